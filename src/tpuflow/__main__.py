@@ -1,0 +1,3 @@
+from tpuflow.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Hand compiled YAML to something that runs it."""

@@ -1,0 +1,1 @@
+"""Settings, hardware, storage and formats: what every other layer stands on."""

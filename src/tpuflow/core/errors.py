@@ -1,0 +1,24 @@
+"""Errors whose message is all that a user needs to see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TpuflowError(Exception):
+    """A failure with a known cause, shown without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(TpuflowError):
+    """Bad settings or data. Trying again unchanged cannot help."""
+
+    exit_status = 2
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence with the nearest spelling of `word`, or else with the choices."""
+    spellings = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), spellings, n=1):
+        return f"Did you mean {spellings[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(spellings.values()) or '(none)'}."

@@ -1,0 +1,159 @@
+"""The hardware catalogue: one name gives chips, hosts, topology, memory and peak speed.
+
+Figures are per chip, from the makers' documentation. GPU speeds are dense bfloat16.
+"""
+
+import functools
+import itertools
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from tpuflow.core.errors import InputError, suggest
+
+MAX_CPU_DEVICES = 1024
+MAX_GPUS = 4096
+MAX_SLICES = 256
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    platform: Literal["cpu", "gpu", "tpu"]
+    memory_gib: int = 0
+    peak_tflops: int = 0
+    memory_gb_per_s: int = 0
+    devices: int = 1  # as JAX sees them
+    cores: int = 1  # what the number in a TPU's name counts
+    largest_slice: int = 0
+    torus: int = 0  # dimensions of the interconnect
+    most_per_host: int = 8
+
+
+_CHIPS = (
+    Chip("v2", "tpu", 16, 46, 716, devices=2, cores=2, largest_slice=256, torus=2, most_per_host=4),
+    Chip("v3", "tpu", 32, 123, 900, devices=2, cores=2, largest_slice=1024, torus=2, most_per_host=4),
+    Chip("v4", "tpu", 32, 275, 1200, cores=2, largest_slice=4096, torus=3, most_per_host=4),
+    Chip("v5e", "tpu", 16, 197, 819, largest_slice=256, torus=2),
+    Chip("v5p", "tpu", 95, 459, 2765, cores=2, largest_slice=6144, torus=3, most_per_host=4),
+    Chip("v6e", "tpu", 32, 918, 1638, largest_slice=256, torus=2),
+    Chip("tpu7x", "tpu", 192, 2307, 7380, 2, cores=2, largest_slice=9216, torus=3, most_per_host=4),
+    Chip("l4", "gpu", 24, 121, 300),
+    Chip("a100", "gpu", 40, 312, 1555),
+    Chip("a100-80gb", "gpu", 80, 312, 2039),
+    Chip("h100", "gpu", 80, 989, 3350),
+    Chip("h200", "gpu", 141, 989, 4800),
+    Chip("b200", "gpu", 180, 2250, 8000),
+    Chip("cpu", "cpu"),
+)  # fmt: skip
+CHIPS = {chip.name: chip for chip in _CHIPS}
+_ALIASES = {"v5litepod": "v5e", "v7x": "tpu7x"}
+_NAME = re.compile(r"(?:([0-9]{1,6})x)?([a-z][a-z0-9-]*?)-([0-9]{1,6})(?:x([0-9]{1,6}))?")
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    name: str
+    chip: Chip
+    chips: int  # of all slices together, as are hosts
+    hosts: int
+    topology: str = ""  # of one slice
+    slices: int = 1
+
+    @property
+    def platform(self) -> str:
+        return self.chip.platform
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips // self.hosts
+
+    @property
+    def devices_per_host(self) -> int:
+        return self.devices // self.hosts
+
+    @property
+    def bytes_per_device(self) -> int:
+        return self.chip.memory_gib * 2**30 // self.chip.devices
+
+    @property
+    def peak_tflops(self) -> int:
+        return self.chip.peak_tflops * self.chips
+
+
+@functools.cache
+def topologies(chip: Chip) -> dict[int, tuple[int, ...]]:
+    """Return the usual topology for each number of chips that a TPU comes in."""
+    shapes: list[tuple[int, ...]]
+    if chip.torus == 3:
+        cubes = itertools.combinations_with_replacement(range(4, 257, 4), 3)
+        shapes = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), *cubes]
+    else:
+        shapes = [(2, 2), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32), (32, 32)]
+        shapes += [(1, 1), (2, 4)] if chip.most_per_host == 8 else []
+    # The last of equal size wins: the most compact, which has the shortest paths.
+    offered = [shape for shape in shapes if math.prod(shape) <= chip.largest_slice]
+    offered.sort(key=lambda shape: (math.prod(shape), -sum(shape)))
+    return {math.prod(shape): shape for shape in offered}
+
+
+def tpu_names() -> list[str]:
+    tpus = [chip for chip in _CHIPS if chip.platform == "tpu"]
+    return [f"{chip.name}-{count * chip.cores}" for chip in tpus for count in topologies(chip)]
+
+
+def accelerator(name: str) -> Accelerator:
+    """Look up a name such as `v5e-16`, `2xv5p-128` (two slices), `h100-8` or `cpu-2x4`."""
+    match = _NAME.fullmatch(name.strip().lower())
+    chip = match and CHIPS.get(_ALIASES.get(match[2], match[2]))
+    if not match or not chip or (match[4] and chip.platform != "cpu"):
+        examples = ["cpu-1", "cpu-8", "cpu-2x4", "l4-1", "a100-8", "h100-8", "h200-8", "b200-8"]
+        examples += ["v2-8", "v3-8", "v4-8", "v5e-8", "v5e-16", "v5p-8", "v6e-8", "tpu7x-8"]
+        raise InputError(f"accelerator: {name!r} is unknown. {suggest(name, examples)}")
+    count = int(match[3])
+    if chip.platform == "tpu":
+        return _tpu(chip, count, slices=int(match[1] or 1))
+    if match[1]:
+        raise InputError(f"accelerator: only TPUs come in slices. Remove '{match[1]}x'.")
+    if chip.platform == "gpu":
+        return _gpu(chip, count)
+    hosts, each = (count, int(match[4])) if match[4] else (1, count)
+    if not 0 < hosts * each <= MAX_CPU_DEVICES:
+        raise InputError(f"accelerator: {name!r} must have 1 to {MAX_CPU_DEVICES} devices.")
+    return Accelerator(f"cpu-{hosts}x{each}" if hosts > 1 else f"cpu-{each}", chip, hosts * each, hosts)
+
+
+def _tpu(chip: Chip, cores: int, slices: int) -> Accelerator:
+    sizes = {chips * chip.cores: shape for chips, shape in topologies(chip).items()}
+    name = f"{chip.name}-{cores}"
+    if cores not in sizes:
+        nearest = sorted(sorted(sizes, key=lambda size: abs(size - cores))[:2])
+        names = " or ".join(f"{chip.name}-{size}" for size in nearest)
+        raise InputError(f"accelerator: there is no {name}. Use {names}.")
+    chips = cores // chip.cores
+    hosts = 1 if chips <= chip.most_per_host else chips // 4
+    if not 0 < slices <= MAX_SLICES:
+        raise InputError(f"accelerator: {slices}x{name} must have 1 to {MAX_SLICES} slices.")
+    if slices > 1 and hosts == 1:
+        raise InputError(
+            f"accelerator: {name} is one host, and only slices of several hosts can be joined. "
+            "Use one larger slice."
+        )
+    topology = "x".join(map(str, sizes[cores]))
+    name = f"{slices}x{name}" if slices > 1 else name
+    return Accelerator(name, chip, chips * slices, hosts * slices, topology, slices)
+
+
+def _gpu(chip: Chip, count: int) -> Accelerator:
+    name = f"{chip.name}-{count}"
+    if count not in (1, 2, 4) and (count % 8 or not 0 < count <= MAX_GPUS):
+        raise InputError(
+            f"accelerator: there is no {name}. Use 1, 2 or 4 GPUs, or a multiple of 8 up to "
+            f"{MAX_GPUS}."
+        )
+    return Accelerator(name, chip, count, hosts=max(1, count // 8))

@@ -1,0 +1,31 @@
+"""Where things lie in storage."""
+
+from dataclasses import dataclass
+
+from tpuflow.core.storage import join
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: str
+
+    def listing(self, fingerprint: str) -> str:
+        return join(self.root, "listings", f"{fingerprint}.parquet")
+
+    def tfds(self, fingerprint: str) -> str:
+        return join(self.root, "tfds", fingerprint)
+
+    def shards(self, *path: str) -> str:
+        return join(self.root, "shards", *path)
+
+    def dataset(self, fingerprint: str, *path: str) -> str:
+        return join(self.root, "datasets", fingerprint, *path)
+
+    def run(self, run_id: str, *path: str) -> str:
+        return join(self.root, "runs", run_id, *path)
+
+    def models(self, name: str, *path: str) -> str:
+        return join(self.root, "models", name, *path)
+
+    def predictions(self, run_id: str) -> str:
+        return join(self.root, "predictions", run_id)

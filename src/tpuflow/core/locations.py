@@ -1,0 +1,59 @@
+"""How settings name places: paths, URIs, and the forms of a `tfds:` source."""
+
+import os
+import re
+from pathlib import Path
+
+from tpuflow.core import storage
+from tpuflow.core.settings import Settings
+
+TFDS = "tfds:"
+_BUILDER_FILE = re.compile(r"(.+\.py)(?::(\w+))?")
+
+
+def absolute(location: str, folder: Path) -> str:
+    location = location.removeprefix("file://")
+    if not location or not storage.is_local(location):
+        return location.rstrip("/")
+    return os.path.normpath(folder / os.path.expanduser(location))
+
+
+def looks_like_path(text: str) -> bool:
+    return "/" in text or text.startswith((".", "~"))
+
+
+def builder_file(source: str) -> tuple[str, str] | None:
+    """Return the path and the class name, if any, of `tfds:FILE.py[:Class]`."""
+    match = source.startswith(TFDS) and _BUILDER_FILE.fullmatch(source.removeprefix(TFDS))
+    return (match[1], match[2] or "") if match else None
+
+
+def source_path(source: str) -> str:
+    """Return the file or folder that a source names, or nothing for a name such as `tfds:mnist`."""
+    if not source.startswith(TFDS):
+        return source
+    if builder := builder_file(source):
+        return builder[0]
+    # A catalogue name may hold a slash too (`name/config`), so a folder must be unmistakable.
+    rest = source.removeprefix(TFDS)
+    return rest if rest.startswith(("/", ".", "~")) or not storage.is_local(rest) else ""
+
+
+def absolute_source(source: str, folder: Path) -> str:
+    if not (path := source_path(source)):
+        return source
+    prefix = TFDS if source.startswith(TFDS) else ""
+    return prefix + absolute(path, folder) + source.removeprefix(prefix).removeprefix(path)
+
+
+def places(settings: Settings) -> dict[str, str]:
+    """Return every path or URI that the settings name, by key."""
+    model = settings.predict.model
+    found = {
+        "storage": settings.storage,
+        "data.source": source_path(settings.data.source),
+        "data.manual_dir": settings.data.manual_dir,
+        "predict.source": source_path(settings.predict.source),
+        "predict.model": model if looks_like_path(model) else "",
+    }
+    return {key: place for key, place in found.items() if place}

@@ -1,0 +1,61 @@
+"""The device mesh, and the one table that decides how arrays lie on it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+BATCH_AXES = ("data", "fsdp")
+# Logical names, which a model may give to a weight's dimensions, and their mesh axes.
+AXIS_RULES = {"embed": "fsdp", "mlp": "tensor", "heads": "tensor", "vocab": "tensor"}
+# Gathering an array smaller than this costs more than keeping a copy on each device.
+MIN_SHARDED_ELEMENTS = 1024
+
+
+def make_mesh(shape: Mapping[str, int], devices: Sequence[Any], slices: int = 1) -> Mesh:
+    """Lay the axes on the physical topology. Only `data` crosses the slow link between slices."""
+    sizes = tuple(shape.values())
+    if devices[0].platform == "cpu":
+        grid = np.array(devices).reshape(sizes)
+    elif slices > 1:
+        within = (sizes[0] // slices, *sizes[1:])
+        grid = mesh_utils.create_hybrid_device_mesh(
+            within, (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
+    else:
+        grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    return Mesh(grid, tuple(shape), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+
+
+def distinct_rows_sharding(mesh: Mesh) -> NamedSharding:
+    """Give every device rows of its own, so that each row is read and written by one host."""
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def weight_sharding(
+    mesh: Mesh, shape: Sequence[int], axes: Sequence[str | None] | None = None
+) -> NamedSharding:
+    """Follow the logical axes where they divide; otherwise split the largest dimension that does."""
+    if math.prod(shape) < MIN_SHARDED_ELEMENTS:
+        return replicated(mesh)
+    spec: list[str | None] = [None] * len(shape)
+    for dimension, name in enumerate(axes or ()):
+        axis = AXIS_RULES.get(name or "")
+        if axis and axis not in spec and shape[dimension] % mesh.shape[axis] == 0:
+            spec[dimension] = axis
+    if "fsdp" not in spec:
+        free = [d for d, size in enumerate(shape) if not spec[d] and size % mesh.shape["fsdp"] == 0]
+        if free:
+            spec[max(free, key=lambda d: shape[d])] = "fsdp"
+    return NamedSharding(mesh, PartitionSpec(*spec))

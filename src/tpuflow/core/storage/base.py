@@ -1,0 +1,36 @@
+"""What a kind of storage must offer. There is no append or rename, because buckets lack them."""
+
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple, Protocol
+
+
+class File(NamedTuple):
+    path: str  # relative to the folder that was listed, with forward slashes
+    size: int
+    version: str  # changes with the content; empty where only reading the file can tell
+
+
+class Store(Protocol):
+    def exists(self, uri: str) -> bool: ...
+
+    def is_file(self, uri: str) -> bool: ...
+
+    def open(self, uri: str) -> BinaryIO:
+        """Open for reading, with seeks. Raises FileNotFoundError."""
+
+    def read(self, uri: str) -> bytes: ...
+
+    def write(self, uri: str, content: BinaryIO) -> None:
+        """Store a file so that readers see all of it or none."""
+
+    def create(self, uri: str, content: bytes) -> bool:
+        """Store a file unless it exists. Of several racing callers, one gets True."""
+
+    def children(self, uri: str) -> list[str]:
+        """Return the names directly under a folder; none where it is missing."""
+
+    def walk(self, uri: str, skip: str) -> Iterator[File]:
+        """Yield every file under a folder, apart from those under the folder `skip`."""
+
+    def remove(self, uri: str) -> None:
+        """Remove a file or a folder, if it is there."""

@@ -1,0 +1,80 @@
+"""Storage on a local or mounted file system."""
+
+import contextlib
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from tpuflow.core.storage.base import File
+
+
+class Folder:
+    def exists(self, uri: str) -> bool:
+        return os.path.exists(uri)
+
+    def is_file(self, uri: str) -> bool:
+        return os.path.isfile(uri)
+
+    def open(self, uri: str) -> BinaryIO:
+        return open(uri, "rb")
+
+    def read(self, uri: str) -> bytes:
+        return Path(uri).read_bytes()
+
+    def write(self, uri: str, content: BinaryIO) -> None:
+        with _draft(uri, content) as draft:
+            os.replace(draft, uri)
+
+    def create(self, uri: str, content: bytes) -> bool:
+        with _draft(uri, io.BytesIO(content)) as draft:
+            try:
+                os.link(draft, uri)  # unlike O_EXCL, never shows a half-written file
+            except FileExistsError:
+                return False
+        return True
+
+    def children(self, uri: str) -> list[str]:
+        return sorted(os.listdir(uri)) if os.path.isdir(uri) else []
+
+    def walk(self, uri: str, skip: str) -> Iterator[File]:
+        return _walk(uri, "", frozenset({os.path.realpath(skip)} if skip else ()))
+
+    def remove(self, uri: str) -> None:
+        if os.path.isdir(uri):
+            shutil.rmtree(uri)
+        else:
+            Path(uri).unlink(missing_ok=True)
+
+
+def _walk(folder: str, prefix: str, closed: frozenset[str]) -> Iterator[File]:
+    # Links are followed, as datasets are often assembled from them, but never back up the tree.
+    real = os.path.realpath(folder)
+    if real in closed:
+        return
+    with os.scandir(folder) as found:
+        entries = list(found)
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", closed | {real})
+        elif entry.is_file():
+            yield File(prefix + entry.name, entry.stat().st_size, "")
+        elif entry.is_symlink():  # a broken link is listed, so that its reader reports it
+            yield File(prefix + entry.name, 0, "")
+
+
+@contextlib.contextmanager
+def _draft(uri: str, content: BinaryIO) -> Iterator[Path]:
+    draft = Path(uri).with_name(f".draft-{secrets.token_hex(8)}")
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("wb") as file:
+            shutil.copyfileobj(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)

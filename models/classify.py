@@ -1,0 +1,80 @@
+"""The task `classify`: one class for each row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tpuflow.core.schema import LABEL, Preprocessing
+from tpuflow.models.contracts import MASK, Arrays, Confusion, Forward, Measures, Signature
+from tpuflow.models.inputs import encode_inputs, scale_inputs
+
+MAX_CONFUSION_CLASSES = 100
+UNKNOWN = -1  # a class that the model never saw: no prediction can match it
+
+
+class Classify:
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self._preprocessing = preprocessing
+        self._classes = pa.array(preprocessing.classes, pa.string())
+        self.signature = Signature(preprocessing.row.inputs, len(preprocessing.classes))
+
+    def encode(self, rows: pa.Table) -> Arrays:
+        labels = pc.index_in(rows[LABEL], self._classes).fill_null(UNKNOWN).to_numpy()
+        return encode_inputs(rows, self._preprocessing) | {LABEL: labels.astype(np.int32)}
+
+    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
+        return _cross_entropy(self._logits(forward, batch), batch)
+
+    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
+        logits, count = self._logits(forward, batch), len(self._classes)
+        real = batch[MASK].astype(jnp.int32)
+        truth = jax.nn.one_hot(batch[LABEL], count, dtype=jnp.int32) * real[:, None]
+        guess = jax.nn.one_hot(logits.argmax(-1), count, dtype=jnp.int32) * real[:, None]
+        loss, weight = _cross_entropy(logits, batch)
+        counts = {
+            "loss": loss,
+            "weight": weight,
+            "rows": real.sum(),
+            "true": truth.sum(0),
+            "guessed": guess.sum(0),
+            "right": (truth * guess).sum(0),
+        }
+        return counts | ({"confusion": truth.T @ guess} if count <= MAX_CONFUSION_CLASSES else {})
+
+    def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
+        seen = totals["true"] + totals["guessed"]
+        metrics = {
+            "accuracy": totals["right"].sum() / totals["rows"],
+            "macro_f1": np.mean(2 * totals["right"][seen > 0] / seen[seen > 0]),
+            "loss": totals["loss"] / max(totals["weight"].item(), 1),
+        }
+        confusion = None
+        if "confusion" in totals:
+            counts = totals["confusion"].astype(int).tolist()
+            confusion = Confusion(classes=self._preprocessing.classes, counts=counts)
+        return Measures(metrics={k: float(v) for k, v in metrics.items()}, confusion=confusion)
+
+    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
+        logits = self._logits(forward, batch)
+        return {"index": logits.argmax(-1), "score": jax.nn.softmax(logits).max(-1)}
+
+    def decode(self, outputs: Arrays) -> dict[str, pa.Array]:
+        return {
+            "prediction": self._classes.take(outputs["index"]),
+            "score": pa.array(outputs["score"], pa.float32()),
+        }
+
+    def _logits(self, forward: Forward, batch: Arrays) -> jax.Array:
+        return forward(scale_inputs(batch, self._preprocessing)).astype(jnp.float32)
+
+
+def _cross_entropy(logits: jax.Array, batch: Arrays) -> tuple[jax.Array, jax.Array]:
+    weights = batch[MASK] * (batch[LABEL] != UNKNOWN)
+    truth = jax.nn.one_hot(batch[LABEL], logits.shape[-1])
+    losses = -(truth * jax.nn.log_softmax(logits)).sum(-1)
+    return (losses * weights).sum(), weights.sum()

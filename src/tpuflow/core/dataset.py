@@ -1,0 +1,79 @@
+"""A prepared dataset: a manifest of Parquet shards, and reading it a block at a time."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tpuflow.core import storage
+from tpuflow.core.errors import TpuflowError
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import Manifest, Record, fingerprint
+from tpuflow.core.schema import Preprocessing
+
+UNSPLIT = "all"  # the one split of a source that is only predicted
+
+
+class Shard(Record):
+    path: str  # under the storage's shards
+    rows: int
+    block_rows: int  # of every row group but the last
+
+
+class Dataset(Manifest):
+    FORMAT = "dataset"
+
+    preprocessing: Preprocessing
+    splits: dict[str, tuple[Shard, ...]]
+    rejected: int = 0  # rows that could not be read
+    ignored: int = 0  # files that are not data
+
+    def rows(self, split: str) -> int:
+        return sum(shard.rows for shard in self.splits.get(split, ()))
+
+    def identity(self, split: str) -> str:
+        return fingerprint(self.splits[split])
+
+
+def dataset_uri(layout: Layout, name: str) -> str:
+    return layout.dataset(name, "manifest.json")
+
+
+class Blocks:
+    """One split's row groups, numbered across its shards."""
+
+    def __init__(self, layout: Layout, shards: Sequence[Shard]) -> None:
+        self._uris = [layout.shards(shard.path) for shard in shards]
+        sizes = [np.diff([*range(0, s.rows, s.block_rows), s.rows]) for s in shards]
+        self._first = np.cumsum([0, *map(len, sizes)])
+        self.sizes = np.concatenate([np.zeros(0, np.int64), *sizes])
+        self._starts = np.concatenate([[0], np.cumsum(self.sizes)])
+        self.rows = int(self._starts[-1])
+
+    def read(self, block: int) -> pa.Table:
+        shard = int(np.searchsorted(self._first, block, side="right")) - 1
+        uri = self._uris[shard]
+        try:
+            with storage.open_file(uri) as file:
+                parquet = pq.ParquetFile(file, page_checksum_verification=True)
+                return parquet.read_row_group(int(block - self._first[shard]), use_threads=False)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise TpuflowError(
+                f"Cannot read the prepared shard {uri}: {error}. If it is damaged, remove its "
+                "folder and run again, which prepares it anew."
+            ) from None
+
+    def batches(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
+        """Yield the rows from `start` to `stop` in order, `size` at a time."""
+        block = int(np.searchsorted(self._starts, start, side="right")) - 1
+        held: pa.Table | None = None
+        while start < stop:
+            rows = self.read(block).slice(start - self._starts[block], stop - start)
+            start, block = start + len(rows), block + 1
+            held = rows if held is None else pa.concat_tables([held, rows])
+            while len(held) >= size:
+                yield held.slice(0, size)
+                held = held.slice(size)
+        if held:
+            yield held

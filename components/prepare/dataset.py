@@ -1,0 +1,119 @@
+"""From a snapshot of a source to a prepared dataset."""
+
+import json
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from tpuflow.components.prepare import moments
+from tpuflow.components.prepare.shards import PreparedPart, prepare_part
+from tpuflow.components.prepare.sources import source_for
+from tpuflow.components.prepare.sources.contract import Contents, Part, Request
+from tpuflow.components.prepare.splits import split_rule
+from tpuflow.core import progress, storage
+from tpuflow.core.dataset import Dataset, dataset_uri
+from tpuflow.core.errors import InputError
+from tpuflow.core.manifests import fingerprint
+from tpuflow.core.schema import Preprocessing, Schema
+
+MAX_CLASSES = 1_000_000
+NAMED_REJECTS = 10
+
+
+def prepare_dataset(request: Request, snapshot: str, wanted: Schema | None) -> tuple[str, bool]:
+    """Return the URI of the dataset's manifest, and whether it had to be made."""
+    choices = request.data.model_dump(exclude={"source", "manual_dir"})
+    name = fingerprint(Dataset.FORMAT_VERSION, snapshot, choices, request.split, wanted)
+    uri = dataset_uri(request.layout, name)
+    if (found := Dataset.find(uri)) and _is_whole(request, found):
+        return uri, False
+    contents = source_for(request.location).contents(request, snapshot, wanted)
+    parts = _prepare_parts(request, contents)
+    rejected = [row for part in parts for row in part.rejected]
+    if rejected:
+        total = sum(part.rows for part in contents.parts)
+        _report_rejected(request, rejected, total, request.layout.dataset(name, "rejected.jsonl"))
+    splits = {
+        split: tuple(part.shards[split] for part in parts if split in part.shards)
+        for split in dict.fromkeys(split for part in parts for split in part.shards)
+    }
+    if request.predicting:
+        preprocessing = Preprocessing(row=contents.row, classes=())
+    else:
+        _refuse_empty_splits(request, list(splits))
+        preprocessing = _preprocessing(request, contents, parts)
+    Dataset(
+        preprocessing=preprocessing, splits=splits, rejected=len(rejected), ignored=contents.ignored
+    ).write(uri)
+    return uri, True
+
+
+def _is_whole(request: Request, dataset: Dataset) -> bool:
+    present = set(storage.children(request.layout.shards()))
+    return all(s.path.split("/")[0] in present for split in dataset.splits.values() for s in split)
+
+
+def _prepare_parts(request: Request, contents: Contents) -> list[PreparedPart]:
+    offered = {part.split for part in contents.parts}
+    meter = progress.Progress("preparing rows", sum(part.rows for part in contents.parts))
+    lock = threading.Lock()
+
+    def advance(rows: int) -> None:
+        with lock:
+            meter.advance(rows)
+
+    def prepare(part: Part) -> PreparedPart:
+        rule = split_rule(part.split, offered, request.data)
+        return prepare_part(request.layout, part, contents.row, rule, advance)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(prepare, contents.parts))
+
+
+def _report_rejected(
+    request: Request, rejected: Sequence[tuple[str, str]], total: int, uri: str
+) -> None:
+    lines = (json.dumps({"id": row_id, "error": reason}) + "\n" for row_id, reason in rejected)
+    storage.write(uri, "".join(lines).encode())
+    named = "".join(f"\n  {row_id}: {why}" for row_id, why in sorted(rejected)[:NAMED_REJECTS])
+    finding = f"{len(rejected):,} of {total:,} rows cannot be used (all are listed in {uri})"
+    # A row to predict is not dropped: it gets a result that holds its error.
+    allowed = total - 1 if request.predicting else request.data.max_rejected_share * total
+    if len(rejected) > allowed:
+        fix = "Mend or remove them"
+        if not request.predicting:
+            fix += ", choose other data.splits, or raise data.max_rejected_share"
+        raise InputError(f"{request.key}: {finding}. {fix}.{named}")
+    progress.note(f"{finding}:{named}")
+
+
+def _refuse_empty_splits(request: Request, splits: list[str]) -> None:
+    if "train" not in splits:
+        raise InputError(
+            f"{request.key}: no rows are left to train on. Add data, or lower data.test_share "
+            "and data.validation_share."
+        )
+    if "test" not in splits:
+        raise InputError(
+            f"{request.key}: no row fell in the test split. Add data, or raise data.test_share."
+        )
+
+
+def _preprocessing(
+    request: Request, contents: Contents, parts: list[PreparedPart]
+) -> Preprocessing:
+    seen = sorted({label for part in parts for label in part.labels})
+    if len(seen) < 2:
+        raise InputError(
+            f"{request.key}: every row has the class {seen[0]!r}, and classifying takes two or "
+            "more. In an image folder, the class folders must lie directly under it."
+        )
+    if len(seen) > MAX_CLASSES:
+        raise InputError(f"data.label: has over {MAX_CLASSES:,} classes. Name another label.")
+    scales = {
+        name: moments.scale(part.moments[name] for part in parts if name in part.moments)
+        for name, column in contents.row.inputs.items()
+        if column.kind == "numbers"
+    }
+    return Preprocessing(row=contents.row, classes=contents.classes or tuple(seen), scales=scales)

@@ -1,0 +1,162 @@
+"""Finds the TFDS builder that a source names, and has it generate its data."""
+
+import contextlib
+import dataclasses
+import hashlib
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import gcs_utils
+
+from tpuflow.components.prepare.listing import is_hidden, take_listing
+from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.core import locations, progress, storage, user_code
+from tpuflow.core.errors import InputError, TpuflowError, suggest
+from tpuflow.core.manifests import fingerprint
+
+gcs_utils._is_gcs_disabled = True  # else building any dataset first asks Google's bucket about it
+
+_MODULE_CLASS = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
+_INFO_FILE = "dataset_info.json"
+
+
+def snapshot(request: Request) -> str:
+    if folder := _prepared_folder(request):
+        return take_listing(folder, request.layout, lambda path: not is_hidden(path))[0]
+    manual = _manual_dir(request)
+    files = manual and take_listing(manual, request.layout, lambda path: not is_hidden(path))[0]
+    with _needing_tensorflow(request):
+        kind = _users_class(request)
+        code = kind and hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
+        return fingerprint(_builder(request, data_dir=None).info.full_name, code, files)
+
+
+def prepared_builder(request: Request, snapshot: str) -> Any:
+    if folder := _prepared_folder(request):
+        return tfds.builder_from_directory(folder)
+    with _needing_tensorflow(request):
+        if not _users_class(request) and not _manual_dir(request):
+            builder = _builder(request, data_dir=None)  # where TFDS itself keeps datasets
+            if builder.is_prepared():
+                return builder
+        builder = _builder(request, request.layout.tfds(snapshot))
+        if not builder.is_prepared():
+            _generate(request, builder)
+        return builder
+
+
+def _generate(request: Request, builder: Any) -> None:
+    if manual := _manual_dir(request):
+        _trust_manual_files(builder, manual)
+    progress.note(f"Generating the TFDS dataset {builder.name}")
+    config = tfds.download.DownloadConfig(manual_dir=manual or None, try_download_gcs=False)
+    try:
+        # Parquet is the one format that TFDS writes without TensorFlow on every platform.
+        builder.download_and_prepare(download_config=config, file_format="parquet")
+    except Exception as error:
+        if type(error).__module__.startswith(("requests", "urllib")) or isinstance(
+            error, tfds.download.DownloadError
+        ):
+            raise TpuflowError(
+                f"{request.key}: cannot download {builder.name}: {error}\n"
+                "Without a network, put its files in a folder and name that in data.manual_dir."
+            ) from None
+        if "No examples were yielded" in str(error):
+            raise InputError(
+                f"{request.key}: the builder {builder.name} gave a split no rows. "
+                "Check that its data is in place."
+            ) from None
+        raise
+
+
+def _manual_dir(request: Request) -> str:
+    folder = request.data.manual_dir
+    return folder if folder and storage.exists(folder) else ""
+
+
+def _trust_manual_files(builder: Any, folder: str) -> None:
+    """Accept files that were packed again, as a distribution's are, and say so."""
+    known = builder.url_infos or {}
+    for url, info in list(known.items()):
+        uri = storage.join(folder, info.filename or "")
+        if info.filename and storage.is_file(uri):
+            with storage.open_file(uri) as file:
+                checksum = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                size = tfds.core.utils.Size(file.tell())
+            if checksum != info.checksum:
+                progress.note(f"Using {uri}, whose checksum is not the one that TFDS records")
+                known[url] = dataclasses.replace(info, checksum=checksum, size=size)
+
+
+def _prepared_folder(request: Request) -> str:
+    folder = locations.source_path(request.location)
+    if not folder or locations.builder_file(request.location):
+        return ""
+    if storage.is_file(storage.join(folder, _INFO_FILE)):
+        return folder
+    files = [] if storage.is_file(folder) else [file.path for file in storage.walk(folder)]
+    inner = sorted(f.removesuffix(f"/{_INFO_FILE}") for f in files if f.endswith(f"/{_INFO_FILE}"))
+    if len(inner) == 1:
+        return storage.join(folder, inner[0])
+    fix = f"Add one of: {', '.join(inner[:10])}." if inner else f"Name the folder of {_INFO_FILE}."
+    raise InputError(f"{request.key}: {folder} is not one prepared TFDS dataset. {fix}")
+
+
+def _users_class(request: Request) -> Any:
+    if named := locations.builder_file(request.location):
+        module, name = user_code.import_file(named[0]), named[1]
+    elif match := _MODULE_CLASS.fullmatch(request.location.removeprefix(locations.TFDS)):
+        module, name = user_code.import_module(match[1], request.key), match[2]
+    else:
+        return None
+    builders = {
+        key: value
+        for key, value in vars(module).items()
+        if inspect.isclass(value)
+        and issubclass(value, tfds.core.DatasetBuilder)
+        and not inspect.isabstract(value)
+    }
+    if not name and len(builders) == 1:
+        [name] = builders
+    if name not in builders:
+        raise InputError(
+            f"{request.key}: name a TFDS builder of {module.__file__} after a colon. "
+            f"{suggest(name, builders)}"
+        )
+    return builders[name]
+
+
+def _builder(request: Request, data_dir: str | None) -> Any:
+    if kind := _users_class(request):
+        return kind(data_dir=data_dir)
+    name = request.location.removeprefix(locations.TFDS)
+    base, known = re.split("[/:]", name)[0], tfds.list_builders(with_community_datasets=False)
+    try:
+        return tfds.builder(name, data_dir=data_dir, try_gcs=False)
+    except (tfds.core.registered.DatasetNotFoundError, ValueError, AssertionError) as error:
+        if base in known:
+            raise InputError(f"{request.key}: {str(error).strip().splitlines()[0]}") from None
+    hint = suggest(base, known)
+    raise InputError(
+        f"{request.key}: TFDS has no dataset {base!r:.80}. "
+        + (hint if hint.startswith("Did") else "For a prepared folder, write tfds:./FOLDER.")
+    )
+
+
+@contextlib.contextmanager
+def _needing_tensorflow(request: Request) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # TFDS wraps some import errors in others.
+        missing = re.search(r"No module named '([\w.]+)'", f"{error} {error.__cause__}")
+        if not missing:
+            raise
+        extra = "tpuflow's `tensorflow` extra" if missing[1] == "tensorflow" else "it"
+        raise InputError(
+            f"{request.key}: the builder needs the module {missing[1]}. Install {extra}."
+        ) from None

@@ -1,0 +1,1 @@
+"""The graphs of the pipelines, and their compilation to YAML."""

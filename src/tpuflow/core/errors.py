@@ -16,6 +16,12 @@ class InputError(TpuflowError):
     exit_status = 2
 
 
+class Interrupted(TpuflowError):
+    """A worker was told to leave. The same job again goes on from where it was."""
+
+    exit_status = 42
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence with the nearest spelling of `word`, or else with the choices."""
     spellings = {choice.lower(): choice for choice in choices}

@@ -109,6 +109,10 @@ class Settings(Record):
         return hardware.accelerator(self.accelerator)
 
     @property
+    def inference_batch_size(self) -> int:
+        return self.predict.batch_size or self.train.batch_size
+
+    @property
     def compute_dtype(self) -> str:
         if self.train.precision != "auto":
             return self.train.precision

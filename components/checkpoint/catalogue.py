@@ -1,0 +1,80 @@
+"""A run's checkpoints, as their manifests describe them."""
+
+from collections.abc import Sequence
+
+from tpuflow.components.handoffs import Run
+from tpuflow.components.registry import Model
+from tpuflow.core import storage
+from tpuflow.core.errors import InputError
+from tpuflow.core.manifests import Manifest
+from tpuflow.core.settings import Settings
+from tpuflow.models.catalogue import judged_metric
+from tpuflow.models.spec import ModelSpec
+
+
+class Checkpoint(Manifest):
+    FORMAT = "checkpoint"
+
+    step: int
+    planned_steps: int
+    spec: ModelSpec
+    checksums: dict[str, dict[str, int]]
+    # None for one that was saved to leave in a hurry: the best must not depend on preemptions.
+    validation: dict[str, float] | None
+
+    def model(self, run: Run) -> Model:
+        arrays = arrays_uri(run, self.step)
+        return Model(spec=self.spec, checksums=self.checksums["weights"], arrays=arrays)
+
+
+def checkpoint_uri(run: Run, step: int, *path: str) -> str:
+    return run.uri("checkpoints", str(step), *path)
+
+
+def arrays_uri(run: Run, step: int) -> str:
+    return checkpoint_uri(run, step, "arrays")
+
+
+def manifest_uri(run: Run, step: int) -> str:
+    return checkpoint_uri(run, step, "manifest.json")
+
+
+def begun_steps(run: Run) -> list[int]:
+    return sorted(int(name) for name in storage.children(run.uri("checkpoints")) if name.isdigit())
+
+
+def checkpoints(run: Run) -> list[Checkpoint]:
+    """Return those that were written to the end, oldest first."""
+    found = (Checkpoint.find(manifest_uri(run, step)) for step in begun_steps(run))
+    return [checkpoint for checkpoint in found if checkpoint]
+
+
+def best_of(saved: Sequence[Checkpoint], settings: Settings) -> Checkpoint | None:
+    """Return the best on validation. The later wins a tie, and wins where there is no such split."""
+    name, metric = judged_metric(settings.task, settings.promote.metric)
+    sign = 1 if metric.higher_is_better else -1
+    return max(
+        (checkpoint for checkpoint in saved if checkpoint.validation is not None),
+        key=lambda found: (sign * (found.validation or {}).get(name, 0), found.step),
+        default=None,
+    )
+
+
+def best_checkpoint(run: Run) -> Checkpoint:
+    if best := best_of(checkpoints(run), run.settings):
+        return best
+    raise InputError(f"{run.uri('checkpoints')} holds no checkpoint. Train under a new run id.")
+
+
+def remove_checkpoint(run: Run, step: int) -> None:
+    storage.remove(manifest_uri(run, step))  # first, so that half a checkpoint never looks whole
+    storage.remove(checkpoint_uri(run, step))
+
+
+def prune(run: Run) -> None:
+    """Keep the latest few, and the best."""
+    saved = checkpoints(run)
+    best = best_of(saved, run.settings)
+    for checkpoint in saved[: -run.settings.checkpoint.keep]:
+        if checkpoint is not best:
+            remove_checkpoint(run, checkpoint.step)

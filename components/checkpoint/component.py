@@ -1,0 +1,16 @@
+"""The KFP face of the checkpoint step."""
+
+from kfp.dsl import Artifact, Input, Model, Output
+
+
+def checkpoint(run: Input[Artifact], training: Input[Artifact], model: Output[Model]) -> None:
+    """Exports the checkpoint that is best on validation as a self-contained model."""
+    from tpuflow.components.step import step
+
+    with step("checkpoint"):
+        from tpuflow.components.checkpoint.export import export
+        from tpuflow.components.handoffs import Run
+
+        exported = export(Run.read(run.path))
+        exported.write(model.path)
+        model.metadata.update(framework="flax", step=exported.step)

@@ -1,0 +1,72 @@
+"""Stores sharded arrays with Orbax, and checks them, which Orbax does not."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from orbax.checkpoint import v1 as ocp
+
+from tpuflow.core.errors import TpuflowError
+
+Groups = dict[str, dict[str, Any]]  # arrays by name, in groups that can be loaded apart
+
+
+class DamagedArrays(TpuflowError):
+    pass
+
+
+def save_in_background(uri: str, groups: Groups) -> Any:
+    """Return once the arrays are off the devices. `.result()` waits until they are stored."""
+    return ocp.save_checkpointables_async(uri, groups)
+
+
+def load(uri: str, shapes: Groups, expected: Mapping[str, Mapping[str, int]]) -> Groups:
+    """Read each device's share straight onto it, whatever mesh wrote the arrays."""
+    try:
+        groups = dict(ocp.load_checkpointables(uri, shapes))
+    except Exception as error:  # Orbax and TensorStore raise many kinds
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        raise DamagedArrays(f"The arrays in {uri} cannot be read: {error!s:.300}") from None
+    for group, found in checksums(groups).items():
+        if wrong := [name for name in found if found[name] != expected[group].get(name)]:
+            raise DamagedArrays(f"The arrays in {uri} are damaged: {wrong[0]} has changed.")
+    return groups
+
+
+def checksums(groups: Groups) -> dict[str, dict[str, int]]:
+    """Return a checksum for each array, taken on the devices and the same on any mesh."""
+    return jax.tree.map(int, jax.device_get(_checksums(groups)))
+
+
+@jax.jit
+def _checksums(groups: Groups) -> Groups:
+    return jax.tree.map(_checksum, groups)
+
+
+def _checksum(array: jax.Array) -> jax.Array:
+    if array.dtype != bool:
+        array = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}"))
+    position = jnp.zeros(array.shape, jnp.uint32)
+    for axis, size in enumerate(array.shape):
+        position = position * size + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+    # Each stage is one-to-one, so any change to a single element changes the sum.
+    mixed = (array.astype(jnp.uint32) ^ position * np.uint32(0x9E3779B1)) * np.uint32(0x85EBCA6B)
+    return (mixed ^ mixed >> 15).sum(dtype=jnp.uint32)
+
+
+def sha256(arrays: Mapping[str, jax.Array]) -> str:
+    """Hash the arrays' values, holding one at a time on the host."""
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        if array.is_fully_addressable:
+            # Through a second handle, because JAX keeps a host copy for as long as the handle.
+            values = np.asarray(jax.device_put(array, array.sharding, may_alias=False))
+        else:
+            values = multihost_utils.process_allgather(array, tiled=True)
+        digest.update(f"{name} {array.dtype} {array.shape}\n".encode() + values.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,23 @@
+"""The little that the hosts of a job must agree on."""
+
+from collections.abc import Callable
+
+import jax
+from jax.experimental import multihost_utils
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def barrier(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+def on_leader(name: str, action: Callable[[], object]) -> None:
+    """Change storage on one host, once no other is still reading it, and have all wait for that."""
+    barrier(f"before {name}")
+    if is_leader():
+        action()
+    barrier(f"after {name}")

@@ -1,0 +1,74 @@
+"""A model as pure functions over a flat dict of sharded weights."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from tpuflow.core import sharding
+from tpuflow.models.spec import ModelSpec
+
+Weights = dict[str, Any]
+
+
+class Network:
+    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: str) -> None:
+        self.spec, self.mesh, self.task = spec, mesh, spec.make_task()
+        self._dtype = jnp.dtype(dtype)
+        self._graph, self._state = nnx.split(nnx.eval_shape(lambda: self._build(0)))
+        stored = _stored(self._state)
+        self.trainable = tuple(n for n, found in stored.items() if isinstance(found, nnx.Param))
+        self.shapes = {name: self._shape(variable) for name, variable in stored.items()}
+
+    def initial_weights(self, seed: int) -> Weights:
+        """Trace this under `jax.jit`, so that each device creates only its own share."""
+        return self.weights_of(self._build(seed))
+
+    def bind(self, weights: Mapping[str, Any], key: jax.Array | None = None) -> Any:
+        """Return the model with these weights: for training if there is a random key."""
+        flat = []
+        for path, variable in nnx.to_flat_state(self._state):
+            name, like = _name(path), variable.get_value()
+            if isinstance(variable, nnx.RngKey):
+                base = jax.random.key(0) if key is None else key
+                value = jax.random.split(jax.random.fold_in(base, zlib.crc32(name.encode())), like.shape)
+            elif isinstance(variable, nnx.RngCount):
+                value = jnp.zeros(like.shape, like.dtype)
+            else:
+                value = weights[name]
+            flat.append((path, jax.tree.unflatten(jax.tree.structure(variable), [value])))
+        model = nnx.merge(self._graph, nnx.from_flat_state(flat))
+        if key is None:
+            model.eval()
+        else:
+            model.train()
+        return model
+
+    def weights_of(self, model: Any) -> Weights:
+        return {name: found.get_value() for name, found in _stored(nnx.state(model)).items()}
+
+    def _build(self, seed: int) -> Any:
+        return self.spec.make_model(self._dtype, nnx.Rngs(jax.random.key(jnp.uint32(seed))))
+
+    def _shape(self, variable: Any) -> jax.ShapeDtypeStruct:
+        like, axes = variable.get_value(), variable.get_metadata().get("axes")
+        placed = sharding.weight_sharding(self.mesh, like.shape, axes)
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
+
+
+def shardings_of(shapes: Any) -> Any:
+    return jax.tree.map(lambda shape: shape.sharding, shapes)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def _stored(state: Any) -> dict[str, Any]:
+    """Every variable but the random keys, which follow from the seed and the step."""
+    flat = nnx.to_flat_state(state)
+    return {_name(path): found for path, found in flat if not isinstance(found, nnx.RngState)}

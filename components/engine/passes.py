@@ -1,0 +1,65 @@
+"""One pass over rows with no learning. Hosts read different rows, but must step together."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import pyarrow as pa
+
+from tpuflow.components.engine.network import Network, Weights
+from tpuflow.components.engine.placement import Placement
+from tpuflow.components.engine.prefetch import prefetch
+from tpuflow.core import columns, sharding
+from tpuflow.core.dataset import Blocks
+from tpuflow.models.contracts import MASK, Arrays, Forward
+
+IN_FLIGHT = 2
+
+
+class Pass:
+    def __init__(
+        self,
+        network: Network,
+        batch_size: int,
+        compute: Callable[[Forward, Arrays], Arrays],
+        *,
+        per_row: bool,
+    ) -> None:
+        mesh = network.mesh
+        rows = sharding.distinct_rows_sharding(mesh)
+        self._placement = Placement(rows, -(-batch_size // mesh.size) * mesh.size)
+        self._task = network.task
+        self._no_rows = columns.arrow_schema(network.spec.preprocessing.row).empty_table()
+        self._fetch = self._placement.take if per_row else jax.device_get
+        self._compute = jax.jit(
+            lambda weights, batch: compute(network.bind(weights), batch),
+            out_shardings=rows if per_row else sharding.replicated(mesh),
+        )
+
+    def over(
+        self, weights: Weights, blocks: Blocks, start: int, stop: int, longest: int
+    ) -> Iterator[tuple[pa.Table, Arrays]]:
+        """Yield this host's rows with their results. `longest` is the most that any host has."""
+        size = len(self._placement.slots)
+        padded = itertools.chain(blocks.batches(start, stop, size), itertools.repeat(self._no_rows))
+        tables = itertools.islice(padded, -(-longest // size))
+        pending: collections.deque[tuple[pa.Table, Any]] = collections.deque()
+        for rows, batch in prefetch((rows, self._batch(rows, size)) for rows in tables):
+            pending.append((rows, self._compute(weights, batch)))
+            if len(pending) == IN_FLIGHT:
+                rows, results = pending.popleft()
+                yield rows, self._fetch(results)
+        for rows, results in pending:
+            yield rows, self._fetch(results)
+
+    def _batch(self, rows: pa.Table, size: int) -> Arrays:
+        arrays = self._task.encode(rows) | {MASK: np.ones(len(rows), np.float32)}
+        if missing := size - len(rows):
+            arrays = {
+                name: np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
+                for name, array in arrays.items()
+            }
+        return self._placement.put(arrays)

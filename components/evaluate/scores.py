@@ -1,0 +1,18 @@
+"""Stored scores on the test split, so that no model is measured twice on the same rows."""
+
+from tpuflow.components.handoffs import Run
+from tpuflow.components.registry import Model
+from tpuflow.core.dataset import Dataset
+from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.models.contracts import Measures
+
+
+class Score(Manifest):
+    FORMAT = "score"
+
+    execution: str
+    measures: Measures
+
+
+def score_uri(run: Run, model: Model, dataset: Dataset) -> str:
+    return run.uri("scores", f"{fingerprint(model.identity, dataset.identity('test'))}.json")

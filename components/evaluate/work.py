@@ -1,0 +1,24 @@
+"""The evaluate step."""
+
+from tpuflow.components.evaluate.scores import Score, score_uri
+from tpuflow.components.handoffs import Evaluated, Exported, Prepared, Run, status
+from tpuflow.components.launch import launch
+from tpuflow.components.launch.job import Job
+from tpuflow.components.prepare.work import dataset_for
+from tpuflow.components.registry import open_model
+from tpuflow.core.dataset import Dataset
+
+
+def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
+    score = score_on_test(run, prepared, exported.uri)
+    return Evaluated(status=status(score.execution == run.execution), measures=score.measures)
+
+
+def score_on_test(run: Run, prepared: Prepared, model_uri: str) -> Score:
+    """Find a model's score, which the training job has usually left, or launch a job for it."""
+    model = open_model(model_uri)
+    dataset = dataset_for(run, prepared.dataset, model, predicting=False)
+    uri = score_uri(run, model, Dataset.read(dataset))
+    if not Score.find(uri):
+        launch(Job(kind="evaluate", run=run, dataset=dataset, model=model))
+    return Score.read(uri)

@@ -1,0 +1,84 @@
+"""The small manifests that steps hand to each other as artifacts. Bulk data stays in storage."""
+
+from typing import Literal
+
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import Manifest
+from tpuflow.core.settings import Settings
+from tpuflow.models.contracts import Measures
+
+Status = Literal["ran", "reused", "skipped"]
+
+
+def status(ran: bool) -> Status:
+    return "ran" if ran else "reused"
+
+
+class Run(Manifest):
+    FORMAT = "run"
+
+    run_id: str
+    execution: str  # differs each time that the run is started
+    pipeline: str
+    settings: Settings
+    data_snapshot: str = ""
+    predict_snapshot: str = ""
+    model: str = ""  # the URI of the stored model that predicts, where that is settled
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.settings.storage)
+
+    def uri(self, *path: str) -> str:
+        return self.layout.run(self.run_id, *path)
+
+
+class Outcome(Manifest):
+    status: Status
+
+
+class Prepared(Outcome):
+    FORMAT = "prepared"
+
+    dataset: str = ""  # URIs of dataset manifests
+    to_predict: str = ""
+    rows: dict[str, int]
+    ignored_files: int
+    inputs: str
+
+
+class Trained(Outcome):
+    FORMAT = "trained"
+
+    execution: str
+    steps: int
+    resumed_from_step: int
+    weights_sha256: str
+
+
+class Exported(Outcome):
+    FORMAT = "exported"
+
+    uri: str
+    step: int
+
+
+class Evaluated(Outcome):
+    FORMAT = "evaluated"
+
+    measures: Measures
+
+
+class Verdict(Outcome):
+    FORMAT = "verdict"
+
+    promoted: bool
+    reason: str
+
+
+class Predicted(Outcome):
+    FORMAT = "predicted"
+
+    uri: str
+    model: str
+    rows: int

@@ -1,0 +1,99 @@
+"""Runs a job's workers as processes on this machine, one for each host."""
+
+import contextlib
+import glob
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from typing import IO
+
+from tpuflow.components.launch import job as protocol
+from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.run_lock import hold_run_lock
+from tpuflow.core import progress
+from tpuflow.core.errors import InputError, Interrupted, TpuflowError
+from tpuflow.core.hardware import Accelerator
+from tpuflow.core.lifeline import Lifeline
+
+REHEARSE_VARIABLE = "TPUFLOW_REHEARSE"
+MAX_PROCESSES = 64
+JOIN_SECONDS = 300
+_DEVICE_FILES = {"tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"), "gpu": ("/dev/nvidia[0-9]*",)}
+_JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+
+
+def platform_here(slice_: Accelerator, rehearse: bool) -> str:
+    """Return what the workers will run on, or refuse an accelerator that this machine lacks."""
+    if slice_.platform == "cpu" or rehearse:
+        if slice_.hosts > MAX_PROCESSES:
+            raise InputError(
+                f"accelerator: {slice_.name} would take {slice_.hosts} processes here, and the "
+                f"limit is {MAX_PROCESSES}. Choose a smaller one."
+            )
+        return "cpu"
+    chips = max(len(glob.glob(pattern)) for pattern in _DEVICE_FILES[slice_.platform])
+    if slice_.hosts > 1 or chips < slice_.chips:
+        raise InputError(
+            f"accelerator: this machine has no {slice_.name}. Add --rehearse to play it with CPU "
+            "processes, or choose one such as cpu-8."
+        )
+    return slice_.platform
+
+
+def is_running(job: Job) -> bool:
+    return False  # these workers never outlive their step
+
+
+def launch(job: Job) -> None:
+    slice_ = job.run.settings.hardware
+    platform = platform_here(slice_, REHEARSE_VARIABLE in os.environ)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hold_run_lock(job.run))
+        command = [sys.executable, "-P", "-m", protocol.WORKER_MODULE, job.store()]
+        environment = {
+            protocol.JOIN_SECONDS_VARIABLE: str(JOIN_SECONDS),
+            **os.environ,
+            **stack.enter_context(Lifeline()).environment,
+            "JAX_PLATFORMS": _JAX_PLATFORMS[platform],
+            protocol.COORDINATOR_VARIABLE: f"127.0.0.1:{_free_port()}",
+        }
+        # In a pod, the workers' output is the step's log. Locally it is kept for a crash.
+        log = None
+        if progress.EVENTS_VARIABLE in os.environ:
+            log = stack.enter_context(tempfile.TemporaryFile())
+        workers = []
+        for host in range(slice_.hosts):
+            own = environment | {protocol.HOST_VARIABLE: str(host)}
+            workers.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+            stack.callback(workers[-1].wait)
+            stack.callback(workers[-1].kill)
+        while (codes := [worker.poll() for worker in workers]) != [0] * len(workers):
+            if code := next(filter(None, codes), None):
+                raise _explain(job, codes.index(code), code, log)
+            time.sleep(0.05)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _explain(job: Job, host: int, code: int, log: IO[bytes] | None) -> TpuflowError:
+    if failure := job.first_failure():
+        return failure.error()
+    again = f"Run again with the run id {job.run.run_id} to go on."
+    if code == Interrupted.exit_status:
+        return TpuflowError(f"The workers were told to stop, and saved their work. {again}")
+    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    if code == -signal.SIGKILL:
+        how += ", which often means that memory ran out"
+    output = b""
+    if log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
+        output = log.read()
+    return TpuflowError(f"Worker {host} {how}. {again}\n{output.decode(errors='replace')}".strip())

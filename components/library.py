@@ -1,0 +1,50 @@
+"""Builds the KFP components for one image and target."""
+
+import dataclasses
+import pkgutil
+from typing import Any
+
+from kfp import dsl
+
+import tpuflow
+from tpuflow.components.step import TARGET_VARIABLE, VERSION_VARIABLE
+from tpuflow.core.errors import InputError, suggest
+
+TARGETS = ("kubeflow", "vertex")
+
+
+@dataclasses.dataclass(frozen=True)
+class Components:
+    """Each is the function of that name in `<name>/component.py`."""
+
+    resolve: Any
+    prepare: Any
+    train: Any
+    checkpoint: Any
+    evaluate: Any
+    promote: Any
+    predict: Any
+    report: Any
+
+
+STEPS = tuple(field.name for field in dataclasses.fields(Components))
+
+
+def check_target(target: str) -> None:
+    if target not in TARGETS:
+        raise InputError(f"There is no target {target!r:.80}. {suggest(target, TARGETS)}")
+
+
+def build(image: str, target: str) -> Components:
+    check_target(target)
+    return Components(**{name: _component(name, image, target) for name in STEPS})
+
+
+def _component(name: str, image: str, target: str) -> Any:
+    function = pkgutil.resolve_name(f"tpuflow.components.{name}.component:{name}")
+    component: Any = dsl.component(function, base_image=image, install_kfp_package=False)
+    component.component_spec.implementation.container.env = {
+        TARGET_VARIABLE: target,
+        VERSION_VARIABLE: tpuflow.__version__,
+    }
+    return component

@@ -1,0 +1,25 @@
+"""The KFP face of the predict step."""
+
+from typing import Optional
+
+from kfp.dsl import Artifact, Dataset, Input, Model, Output
+
+
+def predict(
+    run: Input[Artifact],
+    dataset: Input[Dataset],
+    predictions: Output[Dataset],
+    model: Optional[Input[Model]] = None,
+    verdict: Optional[Input[Artifact]] = None,
+) -> None:
+    """Predicts every row once, into Parquet. With a verdict, it waits for the promotion."""
+    from tpuflow.components.step import step
+
+    with step("predict"):
+        from tpuflow.components.handoffs import Exported, Prepared, Run
+        from tpuflow.components.predict import work
+
+        exported = Exported.read(model.path) if model else None
+        predicted = work.predict(Run.read(run.path), Prepared.read(dataset.path), exported)
+        predicted.write(predictions.path)
+        predictions.metadata.update(rows=predicted.rows)

@@ -1,0 +1,105 @@
+"""Stored models, and the numbered promotions that say which of them is the champion."""
+
+from dataclasses import dataclass
+
+from tpuflow.core import locations, storage
+from tpuflow.core.errors import InputError, suggest
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import Manifest, Record, fingerprint
+from tpuflow.core.settings import Settings
+from tpuflow.models.spec import ModelSpec
+
+MODEL_FILE = "model.json"
+
+
+class Model(Record):
+    """A model whose weights lie in a checkpoint or in the registry."""
+
+    spec: ModelSpec
+    checksums: dict[str, int]
+    arrays: str  # the URI of the Orbax folder
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.spec, self.checksums)
+
+
+class ModelManifest(Manifest):
+    FORMAT = "model"
+
+    spec: ModelSpec
+    checksums: dict[str, int]
+    run_id: str
+    step: int
+
+
+class Promotion(Manifest):
+    FORMAT = "promotion"
+
+    number: int
+    version: str
+    run_id: str
+    metrics: dict[str, float]
+    reason: str
+
+
+def open_model(uri: str) -> Model:
+    found = ModelManifest.find(storage.join(uri, MODEL_FILE)) if not storage.is_file(uri) else None
+    if not found:
+        raise InputError(f"{uri} is not a tpuflow model. Name the folder that holds {MODEL_FILE}.")
+    return Model(spec=found.spec, checksums=found.checksums, arrays=storage.join(uri, "arrays"))
+
+
+@dataclass(frozen=True)
+class Registry:
+    layout: Layout
+    name: str
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Registry":
+        return cls(Layout(settings.storage), settings.name)
+
+    def uri(self, *path: str) -> str:
+        return self.layout.models(self.name, *path)
+
+    def champion(self) -> Promotion | None:
+        records = self._records()
+        return Promotion.read(records[-1]) if records else None
+
+    def promotion_of(self, version: str) -> Promotion | None:
+        return next((p for p in map(Promotion.read, self._records()) if p.version == version), None)
+
+    def add(self, promotion: Promotion) -> bool:
+        """Record a promotion, unless another run took its number first."""
+        record = self.uri("promotions", f"{promotion.number:08}.json")
+        return storage.create(record, promotion.to_bytes())
+
+    def publish(self) -> None:
+        """Copy the last promotion to champion.json, again if another lands meanwhile."""
+        published = None
+        while (champion := self.champion()) and champion != published:
+            champion.write(self.uri("champion.json"))
+            published = champion
+
+    def locate(self, wanted: str) -> str:
+        """Return the URI of the model that `predict.model` names."""
+        if locations.looks_like_path(wanted):
+            return wanted
+        if wanted == "champion" and (champion := self.champion()):
+            return self.uri(champion.version)
+        if wanted == "champion":
+            raise InputError(
+                f"predict.model: there is no champion in {self.uri()} yet. Run the train "
+                "pipeline first, or name a version or a model's folder."
+            )
+        if not storage.exists(self.uri(wanted, MODEL_FILE)):
+            versions = set(storage.children(self.uri())) - {"promotions", "champion.json"}
+            raise InputError(
+                f"predict.model: {self.uri()} has no version {wanted!r:.80}. "
+                f"{suggest(wanted, ['champion', *sorted(versions)[-20:]])}"
+            )
+        return self.uri(wanted)
+
+    def _records(self) -> list[str]:
+        names = storage.children(self.uri("promotions"))
+        return [self.uri("promotions", name) for name in names if name[0].isdigit()]

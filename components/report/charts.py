@@ -1,0 +1,52 @@
+"""The geometry of a line chart, for the report's inline SVG."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+WIDTH, HEIGHT = 400, 170
+MAX_POINTS = 500
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    points: list[tuple[float, float]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def line_chart(title: str, steps: Sequence[float], values: Sequence[float]) -> Chart:
+    """A long run is drawn as the means of neighbouring points."""
+    groups = np.array_split(np.array([steps, values]).T, min(len(steps), MAX_POINTS))
+    means = [group.mean(0) for group in groups]
+    x_ticks, y_ticks = _ticks(max(steps)), _ticks(max(y for _, y in means))
+
+    def x_of(step: float) -> float:
+        return round(WIDTH * step / x_ticks[-1], 1)
+
+    def y_of(value: float) -> float:
+        return round(HEIGHT * (1 - value / y_ticks[-1]), 1)
+
+    return Chart(
+        title,
+        [(x_of(x), y_of(y)) for x, y in means],
+        [(x_of(tick), _label(tick)) for tick in x_ticks if tick == int(tick)],
+        [(y_of(tick), _label(tick)) for tick in y_ticks],
+    )
+
+
+def _ticks(top: float) -> list[float]:
+    top = top if top > 0 else 1
+    unit = 10 ** math.floor(math.log10(top / 5))
+    gap = next(unit * size for size in (1, 2, 5, 10, 20) if top / (unit * size) <= 5)
+    return [gap * index for index in range(math.ceil(top / gap) + 1)]
+
+
+def _label(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.3g}"

@@ -1,0 +1,35 @@
+"""The KFP face of the report step."""
+
+from typing import Optional
+
+from kfp.dsl import HTML, Artifact, Dataset, Input, Metrics, Model, Output
+
+
+def report(
+    run: Input[Artifact],
+    dataset: Input[Dataset],
+    predictions: Input[Dataset],
+    page: Output[HTML],
+    training: Optional[Input[Artifact]] = None,
+    model: Optional[Input[Model]] = None,
+    metrics: Optional[Input[Metrics]] = None,
+    verdict: Optional[Input[Artifact]] = None,
+) -> None:
+    """Writes the run's summary and its HTML report."""
+    from tpuflow.components.step import step
+
+    with step("report"):
+        from tpuflow.components import handoffs
+        from tpuflow.components.report import work
+        from tpuflow.core import storage
+
+        summary = work.report(
+            handoffs.Run.read(run.path),
+            handoffs.Prepared.read(dataset.path),
+            handoffs.Predicted.read(predictions.path),
+            handoffs.Trained.read(training.path) if training else None,
+            handoffs.Exported.read(model.path) if model else None,
+            handoffs.Evaluated.read(metrics.path) if metrics else None,
+            handoffs.Verdict.read(verdict.path) if verdict else None,
+        )
+        storage.copy(summary.report, page.path)

@@ -1,0 +1,21 @@
+"""What a run came to. `tpuflow run --json` prints it."""
+
+from tpuflow.components.handoffs import Status
+from tpuflow.core.manifests import Manifest
+
+
+class Summary(Manifest):
+    FORMAT = "summary"
+
+    run_id: str
+    pipeline: str
+    steps: dict[str, Status]
+    rows: dict[str, int]
+    metrics: dict[str, float]
+    promoted: bool
+    reason: str
+    resumed_from_step: int
+    weights_sha256: str | None
+    model: str
+    predictions: str
+    report: str

@@ -1,0 +1,56 @@
+"""The report step."""
+
+from tpuflow.components.handoffs import (
+    Evaluated,
+    Exported,
+    Outcome,
+    Predicted,
+    Prepared,
+    Run,
+    Trained,
+    Verdict,
+)
+from tpuflow.components.report.page import render
+from tpuflow.components.report.summary import Summary
+from tpuflow.components.train.metrics_log import read_metrics
+from tpuflow.core import progress, storage
+
+
+def report(
+    run: Run,
+    prepared: Prepared,
+    predicted: Predicted,
+    trained: Trained | None = None,
+    exported: Exported | None = None,
+    evaluated: Evaluated | None = None,
+    verdict: Verdict | None = None,
+) -> Summary:
+    steps: dict[str, Outcome | None] = {
+        "prepare": prepared,
+        "train": trained,
+        "checkpoint": exported,
+        "evaluate": evaluated,
+        "promote": verdict,
+        "predict": predicted,
+    }
+    statuses = {name: result.status for name, result in steps.items() if result}
+    summary = Summary(
+        run_id=run.run_id,
+        pipeline=run.pipeline,
+        steps={"resolve": "ran", **statuses, "report": "ran"},
+        rows=prepared.rows,
+        metrics=evaluated.measures.metrics if evaluated else {},
+        promoted=bool(verdict and verdict.promoted),
+        reason=verdict.reason if verdict else "",
+        resumed_from_step=trained.resumed_from_step if trained else 0,
+        weights_sha256=trained.weights_sha256 if trained else None,
+        model=exported.uri if exported else predicted.model,
+        predictions=predicted.uri,
+        report=run.uri("report.html"),
+    )
+    confusion = evaluated.measures.confusion if evaluated else None
+    page = render(run.settings, summary, prepared, read_metrics(run), confusion, exported)
+    storage.write(summary.report, page.encode())
+    summary.write(run.uri("summary.json"))
+    progress.emit("summary", summary.model_dump_json())
+    return summary

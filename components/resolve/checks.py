@@ -1,0 +1,89 @@
+"""What can be found wrong with settings without reading data or importing JAX."""
+
+import os
+import re
+
+from tpuflow.core import locations, storage
+from tpuflow.core.errors import InputError, suggest
+from tpuflow.core.settings import Settings
+from tpuflow.models import catalogue
+
+PIPELINES = ("train", "predict")
+MAX_NAME = 100
+_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME - 1}}}")
+
+
+def check_name(key: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{key}: {name!r:.80} cannot name a folder. Use up to {MAX_NAME} letters, digits, "
+            "dots, hyphens and underscores, starting with a letter or digit."
+        )
+
+
+def check_pipeline(pipeline: str) -> None:
+    if pipeline not in PIPELINES:
+        raise InputError(f"There is no pipeline {pipeline!r:.80}. {suggest(pipeline, PIPELINES)}")
+
+
+def check_settings(settings: Settings, pipeline: str) -> None:
+    check_pipeline(pipeline)
+    if not settings.storage:
+        raise InputError("storage: is needed. Name a folder or a bucket.")
+    if pipeline == "predict":
+        if not settings.predict.source and not settings.data.source:
+            raise InputError("predict.source: is needed. Name the data to predict.")
+    elif not settings.data.source:
+        raise InputError("data.source: is needed. Name a folder of images, or tfds:NAME.")
+    elif not settings.model.name:
+        raise InputError(f"model.name: is needed. Choose from: {', '.join(catalogue.MODELS)}.")
+    check_given(settings, trains=pipeline != "predict")
+
+
+def check_given(settings: Settings, trains: bool) -> None:
+    """Check the settings that have a value. The run form may yet fill in the others."""
+    check_name("name", settings.name)
+    for key, place in locations.places(settings).items():
+        storage.check_scheme(key, place)
+    mesh = settings.mesh_shape
+    _check_promotion(settings)
+    if not trains:
+        return
+    catalogue.model_location(settings.model.name)
+    if settings.data.test_share + settings.data.validation_share >= 1:
+        raise InputError("data.test_share: with data.validation_share, leaves no rows. Lower one.")
+    batch, ways = settings.train.batch_size, mesh["data"] * mesh["fsdp"]
+    if batch % ways:
+        near = [size for size in (batch // ways * ways, -(-batch // ways) * ways) if size]
+        raise InputError(
+            f"train.batch_size: {batch} does not divide over {ways} devices of "
+            f"{settings.accelerator}. Use {' or '.join(map(str, near))}."
+        )
+
+
+def check_sources(settings: Settings, pipeline: str) -> None:
+    for key, source in sources_read(settings, pipeline).items():
+        path = locations.source_path(source)
+        if path and not storage.exists(path):
+            near = os.path.basename(path)
+            hint = "Relative paths start at the settings file's folder."
+            if not os.path.exists(near):
+                hint = "Correct the path, or for a TFDS dataset write tfds:NAME."
+            raise InputError(f"{key}: {path} does not exist. {hint}")
+
+
+def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:
+    sources = {"data.source": settings.data.source, "predict.source": settings.predict.source}
+    if pipeline == "predict" and settings.predict.source:
+        del sources["data.source"]
+    return {key: source for key, source in sources.items() if source}
+
+
+def _check_promotion(settings: Settings) -> None:
+    name, metric = catalogue.judged_metric(settings.task, settings.promote.metric)
+    threshold = settings.promote.threshold
+    if metric.is_share and threshold is not None and 2 <= threshold <= 100:
+        raise InputError(
+            f"promote.threshold: {name} runs from 0 to 1, so write {threshold / 100:g} "
+            f"for {threshold:g}%."
+        )

@@ -1,0 +1,42 @@
+"""The KFP face of the resolve step."""
+
+from typing import Optional
+
+from kfp.dsl import Artifact, Output
+
+
+def resolve(
+    settings: str,
+    run: Output[Artifact],
+    pipeline: str = "train",
+    run_id: str = "",
+    default_run_id: str = "",
+    overrides: str = "",
+    data_source: Optional[str] = None,
+    model: Optional[str] = None,
+    accelerator: Optional[str] = None,
+    storage: Optional[str] = None,
+    steps: Optional[int] = None,
+    batch_size: Optional[int] = None,
+    learning_rate: Optional[float] = None,
+    seed: Optional[int] = None,
+) -> None:
+    """Merges and checks the settings, and fingerprints the data.
+
+    Args:
+        settings: The text of a settings file.
+        pipeline: What the settings are checked for: train or predict.
+        run_id: The run to resume. Empty starts a new one.
+        default_run_id: The id of a new run. Empty makes one up.
+        overrides: Further settings, as KEY=VALUE with spaces between.
+    """
+    fields = dict(locals())
+    from tpuflow.components.step import step
+
+    with step("resolve"):
+        from tpuflow.components.resolve import checks, form, work
+
+        checks.check_pipeline(pipeline)
+        merged = form.merge(settings, pipeline, fields, overrides)
+        chosen = form.unshield(run_id.strip()) or default_run_id or form.new_run_id()
+        work.resolve(merged, pipeline, chosen).write(run.path)

@@ -1,0 +1,76 @@
+"""The run form: its fields, the settings that they stand for, and how text crosses KFP."""
+
+import re
+import secrets
+import time
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+from tpuflow.core import overrides, yaml_text
+from tpuflow.core.errors import InputError
+from tpuflow.core.settings import Settings
+from tpuflow.core.settings_file import settings_from
+
+_SHARED = {"accelerator": "accelerator", "storage": "storage"}
+FIELDS = {
+    "train": {
+        "data_source": "data.source",
+        "model": "model.name",
+        "steps": "train.steps",
+        "batch_size": "train.batch_size",
+        "learning_rate": "train.learning_rate",
+        "seed": "train.seed",
+        **_SHARED,
+    },
+    "predict": {
+        "data_source": "predict.source",
+        "model": "predict.model",
+        "batch_size": "predict.batch_size",
+        **_SHARED,
+    },
+}
+
+# KFP replaces these wherever they stand in a parameter, so text that holds one is escaped.
+_REWRITTEN = re.compile(r"python3|/kfp-workspace|\{\{|\$\(|\$\$")
+_ESCAPED = "escaped:"
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+def shield(text: str) -> str:
+    if not _REWRITTEN.search(text) and not text.startswith(_ESCAPED):
+        return text
+    return _ESCAPED + re.sub(r"[%{$]|(?<=python)3|/(?=kfp)", lambda m: f"%{ord(m[0]):X}", text)
+
+
+def unshield(text: str) -> str:
+    escaped = text.startswith(_ESCAPED)
+    return urllib.parse.unquote(text.removeprefix(_ESCAPED)) if escaped else text
+
+
+def defaults(settings: Settings, pipeline: str) -> dict[str, Any]:
+    """Return the settings file's value for each field."""
+    document = settings.model_dump()
+    document["predict"]["batch_size"] = settings.inference_batch_size
+    values = {}
+    for field, key in FIELDS[pipeline].items():
+        value: Any = document
+        for name in key.split("."):
+            value = value[name]
+        values[field] = shield(value) if isinstance(value, str) else value
+    return values
+
+
+def merge(document: str, pipeline: str, form: Mapping[str, Any], extra: str) -> Settings:
+    """Apply the form to the settings file, and the overrides to both."""
+    parsed = yaml_text.parse(unshield(document), "settings")
+    if not isinstance(parsed, dict):
+        raise InputError("settings: must be the text of a settings file, and not its path.")
+    changes = []
+    for field, key in FIELDS[pipeline].items():
+        if (value := form.get(field)) is not None:
+            changes.append((key, unshield(value.strip()) if isinstance(value, str) else value))
+    return settings_from(parsed, changes + overrides.parse(overrides.split(unshield(extra))))

@@ -1,0 +1,74 @@
+"""The resolve step: checked settings, and a fingerprint of each source as it is now."""
+
+import secrets
+
+from tpuflow.components.handoffs import Run
+from tpuflow.components.launch.run_lock import hold_run_lock
+from tpuflow.components.prepare.sources import source_for
+from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.components.registry import Registry, open_model
+from tpuflow.components.resolve import checks
+from tpuflow.components.resolve.resuming import check_resumable
+from tpuflow.core import progress, storage
+from tpuflow.core.errors import InputError
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import Manifest
+from tpuflow.core.settings import Settings
+from tpuflow.models.spec import model_config
+
+
+class StoredSettings(Settings, Manifest):
+    FORMAT = "settings"
+
+
+def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
+    checks.check_settings(settings, pipeline)
+    checks.check_name("run id", run_id)
+    checks.check_sources(settings, pipeline)
+    if pipeline != "predict":
+        model_config(settings.model)
+    _check_writable(settings)
+    sources = checks.sources_read(settings, pipeline)
+    if pipeline == "predict" and "predict.source" not in sources:
+        progress.note("There is no predict.source, so the test split of data.source is predicted")
+
+    def snapshot(request: Request) -> str:
+        return source_for(request.location).snapshot(request) if request.key in sources else ""
+
+    run = Run(
+        run_id=run_id,
+        execution=secrets.token_hex(8),
+        pipeline=pipeline,
+        settings=settings,
+        model=_settled_model(settings, pipeline),
+        data_snapshot=snapshot(Request.to_train(settings)),
+        predict_snapshot=snapshot(Request.to_predict(settings)),
+    )
+    with hold_run_lock(run):
+        if before := Run.find(run.uri("run.json")):
+            check_resumable(before, run)
+        run.write(run.uri("run.json"))
+        StoredSettings(**dict(settings)).write(run.uri("settings.json"))
+    return run
+
+
+def _settled_model(settings: Settings, pipeline: str) -> str:
+    """In a train run, which model is the champion is known only after promotion."""
+    predict = settings.predict
+    if pipeline != "predict" and (not predict.source or predict.model == "champion"):
+        return ""
+    uri = Registry.of(settings).locate(predict.model)
+    open_model(uri)
+    return uri
+
+
+def _check_writable(settings: Settings) -> None:
+    probe = Layout(settings.storage).run(f".probe-{secrets.token_hex(8)}")
+    try:
+        storage.write(probe, b"")
+        storage.remove(probe)
+    except OSError as error:
+        raise InputError(
+            f"storage: cannot write to {settings.storage}: {error.strerror or error}. "
+            "Name a place that exists and that this account may write to."
+        ) from None

@@ -1,0 +1,14 @@
+"""The KFP face of the train step."""
+
+from kfp.dsl import Artifact, Dataset, Input, Output
+
+
+def train(run: Input[Artifact], dataset: Input[Dataset], training: Output[Artifact]) -> None:
+    """Trains on the accelerator, going on from the run's latest checkpoint."""
+    from tpuflow.components.step import step
+
+    with step("train"):
+        from tpuflow.components.handoffs import Prepared, Run
+        from tpuflow.components.train import work
+
+        work.train(Run.read(run.path), Prepared.read(dataset.path)).write(training.path)

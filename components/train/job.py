@@ -1,0 +1,40 @@
+"""The training job. Before it lets the chips go, it does what later steps would queue for."""
+
+from jax.sharding import Mesh
+
+from tpuflow.components.checkpoint.catalogue import best_checkpoint
+from tpuflow.components.engine import hosts
+from tpuflow.components.evaluate.job import score_model
+from tpuflow.components.launch.job import Job
+from tpuflow.components.predict.job import predict_rows
+from tpuflow.components.promote.verdict import judge
+from tpuflow.components.registry import Model, open_model
+from tpuflow.components.train import loop
+from tpuflow.components.train.record import record
+from tpuflow.core.dataset import UNSPLIT, Dataset
+
+
+def work(job: Job, mesh: Mesh) -> None:
+    run, dataset = job.run, Dataset.read(job.dataset)
+    trained = loop.train(run, dataset, mesh)
+    hosts.on_leader("recording", lambda: record(run, trained))
+    model = best_checkpoint(run).model(run)
+    metrics = score_model(run, model, dataset, mesh).metrics
+    champion = open_model(job.champion) if job.champion else None
+    if champion and not _reads(champion, dataset):
+        champion_metrics = None  # the evaluate step prepares rows for it, and launches
+    else:
+        champion_metrics = champion and score_model(run, champion, dataset, mesh).metrics
+    if not job.to_predict:
+        predict_rows(run, model, dataset, "test", mesh)
+        return
+    if run.model:
+        model = open_model(run.model)
+    elif champion and not judge(run.settings, metrics, champion_metrics).promoted:
+        model = champion
+    if _reads(model, rows := Dataset.read(job.to_predict)):
+        predict_rows(run, model, rows, UNSPLIT, mesh)
+
+
+def _reads(model: Model, dataset: Dataset) -> bool:
+    return model.spec.preprocessing.row == dataset.preprocessing.row

@@ -1,0 +1,47 @@
+"""Watches every step's loss, a little behind the devices so that they never wait for the host."""
+
+import collections
+import math
+
+import jax
+
+from tpuflow.components.train.metrics_log import MetricsLog
+from tpuflow.core.errors import TpuflowError
+from tpuflow.core.progress import Progress
+from tpuflow.core.settings import TrainSettings
+from tpuflow.models.contracts import Arrays
+
+LAG = 2
+
+
+class Monitor:
+    def __init__(self, train: TrainSettings, log: MetricsLog, resumed_from: int) -> None:
+        self._train, self._log = train, log
+        self._progress = Progress("step", train.steps, resumed_from)
+        self._pending: collections.deque[tuple[int, Arrays]] = collections.deque()
+
+    def add(self, step: int, readings: Arrays) -> None:
+        self._pending.append((step, readings))
+        if len(self._pending) > LAG:
+            self._read_next()
+
+    def catch_up(self) -> None:
+        while self._pending:
+            self._read_next()
+        self._log.flush()
+
+    def _read_next(self) -> None:
+        step, on_device = self._pending.popleft()
+        readings = {name: float(value) for name, value in jax.device_get(on_device).items()}
+        for name in ("loss", "gradient_norm"):
+            if not math.isfinite(readings[name]):
+                self._log.flush()
+                raise TpuflowError(
+                    f"Training diverged: the {name.replace('_', ' ')} is "
+                    f"{'NaN' if math.isnan(readings[name]) else 'infinite'} at step {step}. "
+                    f"Nothing was promoted. Lower train.learning_rate (it is "
+                    f"{self._train.learning_rate:g}) and start a new run."
+                )
+        if step in (1, self._train.steps) or step % self._train.log_every == 0:
+            self._log.add(step, readings)
+        self._progress.advance(detail=f"loss {readings['loss']:.4f}")

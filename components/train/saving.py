@@ -1,0 +1,75 @@
+"""Saves checkpoints while training goes on, and restores the latest that is whole."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from tpuflow.components.checkpoint import catalogue
+from tpuflow.components.checkpoint.catalogue import Checkpoint
+from tpuflow.components.engine import arrays, hosts
+from tpuflow.components.handoffs import Run
+from tpuflow.core import progress
+from tpuflow.core.errors import TpuflowError
+from tpuflow.models.spec import ModelSpec
+
+
+class Saver:
+    def __init__(self, run: Run, spec: ModelSpec) -> None:
+        self._run, self._spec = run, spec
+        self._pool = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(self, step: int, state: arrays.Groups, validation: dict[str, float] | None) -> None:
+        self.wait()
+        manifest = Checkpoint(
+            step=step,
+            planned_steps=self._run.settings.train.steps,
+            spec=self._spec,
+            checksums=arrays.checksums(state),
+            validation=validation,
+        )
+        writing = arrays.save_in_background(catalogue.arrays_uri(self._run, step), state)
+        self._pending = self._pool.submit(self._commit, writing, manifest)
+
+    def check(self) -> None:
+        """Raise the failure of a save that has ended, without waiting for one that has not."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _commit(self, writing: Any, manifest: Checkpoint) -> None:
+        try:
+            writing.result()
+        except Exception as error:
+            folder = catalogue.checkpoint_uri(self._run, manifest.step)
+            raise TpuflowError(f"Cannot save the checkpoint {folder}: {error}") from None
+        if hosts.is_leader():
+            manifest.write(catalogue.manifest_uri(self._run, manifest.step))
+            catalogue.prune(self._run)
+
+
+def restore(run: Run, shapes: arrays.Groups) -> tuple[Checkpoint, arrays.Groups] | None:
+    """Load the latest whole checkpoint, and clear away whatever was begun after it."""
+    saved, restored = catalogue.checkpoints(run), None
+    for checkpoint in reversed(saved):
+        uri = catalogue.arrays_uri(run, checkpoint.step)
+        try:
+            restored = checkpoint, arrays.load(uri, shapes, checkpoint.checksums)
+            break
+        except arrays.DamagedArrays as error:
+            if checkpoint is saved[0]:
+                raise TpuflowError(
+                    f"{error}\nNo checkpoint of this run is whole. Start one under a new run id."
+                ) from None
+            progress.note(f"{error} Going back to the checkpoint before it.")
+    whole = {found.step for found in saved if restored and found.step <= restored[0].step}
+
+    def clear() -> None:
+        for step in set(catalogue.begun_steps(run)) - whole:
+            catalogue.remove_checkpoint(run, step)
+
+    hosts.on_leader("clearing checkpoints", clear)
+    return restored

@@ -1,0 +1,48 @@
+"""Compiles pipelines and components to YAML. It reads no data and imports no JAX."""
+
+import pkgutil
+import re
+from pathlib import Path
+from typing import Any
+
+from kfp import compiler, dsl
+
+from tpuflow.components import library
+from tpuflow.components.resolve import form
+from tpuflow.components.resolve.checks import PIPELINES
+from tpuflow.core.settings import Settings
+from tpuflow.pipelines import tasks
+
+PLACEHOLDER_IMAGE = "image-not-set.invalid/tpuflow:placeholder"
+
+
+def pipeline_name(settings: Settings, pipeline: str) -> str:
+    """Both platforms take lower-case letters, digits and hyphens, starting with a letter."""
+    name = re.sub("[^a-z0-9]+", "-", f"{settings.name}-{pipeline}".lower())
+    return name if name[0].isalpha() else f"tpuflow-{name}"
+
+
+def compile_pipeline(settings: Settings, pipeline: str, target: str, path: Path) -> None:
+    components = tasks.configured(library.build(settings.image or PLACEHOLDER_IMAGE, target))
+    document = form.shield(settings.model_dump_json(indent=1, exclude_unset=True))
+    graph = pkgutil.resolve_name(f"tpuflow.pipelines.{pipeline}:graph")
+    function = graph(components, document, form.defaults(settings, pipeline))
+    _write(dsl.pipeline(function, name=pipeline_name(settings, pipeline)), path)
+
+
+def compile_target(settings: Settings, target: str, folder: Path) -> list[Path]:
+    """Write every pipeline and component for one target, and return the files."""
+    components = library.build(settings.image or PLACEHOLDER_IMAGE, target)
+    files = []
+    for pipeline in PIPELINES:
+        files.append(folder / target / f"{pipeline}.yaml")
+        compile_pipeline(settings, pipeline, target, files[-1])
+    for name in library.STEPS:
+        files.append(folder / target / "components" / f"{name}.yaml")
+        _write(getattr(components, name), files[-1])
+    return files
+
+
+def _write(component: Any, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    compiler.Compiler().compile(component, str(path))

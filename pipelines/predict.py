@@ -1,0 +1,48 @@
+"""The predict pipeline: a stored model's predictions for a source."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kfp import dsl
+
+from tpuflow.components.library import Components
+
+
+def graph(use: Components, settings: str, form: Mapping[str, Any]) -> Callable[..., None]:
+    def predict(
+        data_source: str = form["data_source"],
+        model: str = form["model"],
+        accelerator: str = form["accelerator"],
+        batch_size: int = form["batch_size"],
+        storage: str = form["storage"],
+        run_id: str = "",
+        overrides: str = "",
+    ) -> None:
+        """Predicts every row of a source with a stored model, into Parquet.
+
+        Args:
+            data_source: A folder of images, or tfds:NAME.
+            model: champion, a version in the registry, or a model's folder.
+            accelerator: Such as v5e-4, l4-1 or cpu-1.
+            batch_size: Rows in a batch, over all devices.
+            storage: Where the models are, and where the predictions go.
+            run_id: Empty starts a new run. The id of an earlier run resumes it.
+            overrides: Further settings, as in: predict.split=validation
+        """
+        run = use.resolve(
+            settings=settings,
+            pipeline="predict",
+            data_source=data_source,
+            model=model,
+            accelerator=accelerator,
+            batch_size=batch_size,
+            storage=storage,
+            run_id=run_id,
+            default_run_id=dsl.PIPELINE_JOB_ID_PLACEHOLDER,
+            overrides=overrides,
+        ).output
+        dataset = use.prepare(run=run).output
+        predictions = use.predict(run=run, dataset=dataset).output
+        use.report(run=run, dataset=dataset, predictions=predictions)
+
+    return predict

@@ -1,0 +1,69 @@
+"""The train pipeline: from a source to a checked model and its predictions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kfp import dsl
+
+from tpuflow.components.library import Components
+
+
+def graph(use: Components, settings: str, form: Mapping[str, Any]) -> Callable[..., None]:
+    def train(
+        data_source: str = form["data_source"],
+        model: str = form["model"],
+        accelerator: str = form["accelerator"],
+        steps: int = form["steps"],
+        batch_size: int = form["batch_size"],
+        learning_rate: float = form["learning_rate"],
+        seed: int = form["seed"],
+        storage: str = form["storage"],
+        run_id: str = "",
+        overrides: str = "",
+    ) -> None:
+        """Prepares data, trains a Flax model, promotes it if it is good enough, and predicts.
+
+        Args:
+            data_source: A folder of images by class, or tfds:NAME.
+            model: mlp, cnn or vit.
+            accelerator: Such as v5e-16, v5p-8, h100-8 or cpu-1.
+            steps: How many batches to train on.
+            batch_size: Rows in a batch, over all devices.
+            learning_rate: The highest rate, reached after the warm-up.
+            seed: Decides the first weights and the order of the rows.
+            storage: Where data, checkpoints, models and predictions are kept.
+            run_id: Empty starts a new run. The id of an earlier run resumes it.
+            overrides: Further settings, as in: promote.threshold=0.9 model.size=base
+        """
+        run = use.resolve(
+            settings=settings,
+            pipeline="train",
+            data_source=data_source,
+            model=model,
+            accelerator=accelerator,
+            steps=steps,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+            storage=storage,
+            run_id=run_id,
+            default_run_id=dsl.PIPELINE_JOB_ID_PLACEHOLDER,
+            overrides=overrides,
+        ).output
+        dataset = use.prepare(run=run).output
+        training = use.train(run=run, dataset=dataset).output
+        best = use.checkpoint(run=run, training=training).output
+        metrics = use.evaluate(run=run, dataset=dataset, model=best).outputs["metrics"]
+        verdict = use.promote(run=run, dataset=dataset, model=best, metrics=metrics).output
+        predictions = use.predict(run=run, dataset=dataset, model=best, verdict=verdict).output
+        use.report(
+            run=run,
+            dataset=dataset,
+            training=training,
+            model=best,
+            metrics=metrics,
+            verdict=verdict,
+            predictions=predictions,
+        )
+
+    return train

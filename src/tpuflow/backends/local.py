@@ -1,0 +1,111 @@
+"""Executes compiled YAML on this machine with `kfp.local`, and passes on what the steps say."""
+
+import contextlib
+import json
+import os
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tpuflow.components.launch.processes import REHEARSE_VARIABLE, platform_here
+from tpuflow.components.report.summary import Summary
+from tpuflow.components.resolve import checks, form
+from tpuflow.core import locations, storage
+from tpuflow.core.errors import TpuflowError
+from tpuflow.core.failure import Failure
+from tpuflow.core.lifeline import Lifeline
+from tpuflow.core.offline import OFFLINE_ENVIRONMENT
+from tpuflow.core.progress import EVENTS_VARIABLE
+from tpuflow.core.settings import Settings
+from tpuflow.core.user_code import CODE_PATH_VARIABLE
+
+Event = dict[str, Any]
+_RUNNER_MODULE = "tpuflow.backends.kfp_local"
+
+
+def run(
+    settings: Settings,
+    pipeline: str,
+    run_id: str,
+    *,
+    rehearse: bool,
+    code_folder: Path,
+    on_event: Callable[[Event], None],
+) -> Summary:
+    checks.check_settings(settings, pipeline)
+    checks.check_name("run id", run_id)
+    platform_here(settings.hardware, rehearse)
+    environment = {CODE_PATH_VARIABLE: str(code_folder)}
+    if all(map(storage.is_local, locations.places(settings).values())):
+        checks.check_sources(settings, pipeline)
+        environment |= OFFLINE_ENVIRONMENT
+    if rehearse:
+        environment[REHEARSE_VARIABLE] = "1"
+    from tpuflow.pipelines.compiler import compile_pipeline  # after the checks: KFP loads slowly
+
+    summary = None
+    with tempfile.TemporaryDirectory(prefix="tpuflow-") as folder:
+        compiled = Path(folder, "pipeline.yaml")
+        compile_pipeline(settings, pipeline, "vertex", compiled)  # the one with no Kubernetes in it
+        arguments = {"run_id": form.shield(run_id)}
+        with contextlib.closing(_execute(compiled, arguments, environment)) as events:
+            for event in events:
+                if event["kind"] == "summary":
+                    summary = Summary.model_validate_json(event["text"])
+                else:
+                    on_event(event)
+    assert summary
+    return summary
+
+
+def _execute(
+    compiled: Path, arguments: Mapping[str, Any], environment: Mapping[str, str]
+) -> Generator[Event, None, None]:
+    """Run KFP in a process of its own, which keeps its logging and its exits out of this one."""
+    events_file, log_file = compiled.with_name("events"), compiled.with_name("log")
+    events_file.touch()
+    command = [sys.executable, "-m", _RUNNER_MODULE, str(compiled), json.dumps(arguments)]
+    with Lifeline() as lifeline, events_file.open("rb") as events, log_file.open("wb") as log:
+        variables = {
+            **os.environ,
+            **environment,
+            **lifeline.environment,
+            EVENTS_VARIABLE: str(events_file),
+            "PYTHONSAFEPATH": "1",  # so that no file in the user's folder hides a module
+            "PYTHONUTF8": "1",
+        }
+        runner = subprocess.Popen(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C reaches us alone, and the lifeline ends the rest
+        )
+        try:
+            for event in _follow(events, runner):
+                if event["kind"] == "failure":
+                    raise Failure(message=event["text"], exit_status=event["exit_status"]).error()
+                yield event
+        finally:
+            lifeline.cut()
+            runner.wait()
+    if runner.returncode:
+        tail = log_file.read_text(errors="replace")[-4000:]
+        raise TpuflowError(f"A step ended without saying why. The end of its log:\n{tail}")
+
+
+def _follow(events: BinaryIO, runner: subprocess.Popen[bytes]) -> Iterator[Event]:
+    unfinished = b""
+    while True:
+        ended = runner.poll() is not None
+        *lines, unfinished = (unfinished + events.read()).split(b"\n")
+        yield from map(json.loads, lines)
+        if ended:
+            return
+        time.sleep(0.05)

@@ -1,0 +1,58 @@
+"""`tpuflow compile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tpuflow.cli import options
+from tpuflow.components.resolve import checks
+from tpuflow.core import overrides
+from tpuflow.core.errors import InputError
+from tpuflow.core.settings import Settings
+from tpuflow.core.settings_file import load_settings, settings_from
+
+# With no settings file, the run form must be given a source and a storage.
+_BLANK = {"name": "tpuflow", "storage": "", "model": {"name": "cnn"}}
+
+
+def compile_command(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG]", help="Gives the run form its defaults.")
+    ] = None,
+    target: Annotated[
+        str, typer.Option(metavar="kubeflow|vertex", help="Compile for one target, not both.")
+    ] = "",
+    image: Annotated[str, typer.Option(help="The container image that the steps run in.")] = "",
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("compiled"),
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile the pipelines and their components to YAML."""
+    from tpuflow.components.library import TARGETS
+    from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE, compile_target
+
+    settings = _settings(config, [*(assignments or ()), *([f"image={image}"] if image else ())])
+    try:
+        files = [f for t in ([target] if target else TARGETS) for f in compile_target(settings, t, out)]
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {out}: {error.strerror}.") from None
+    if not settings.image:
+        typer.echo(
+            f"Warning: there is no image, so the YAML names the placeholder {PLACEHOLDER_IMAGE} "
+            "and cannot run on a cluster. Give one with --image.",
+            err=True,
+        )
+    pipelines = [str(file) for file in files if file.parent.name != "components"]
+    components = [str(file) for file in files if file.parent.name == "components"]
+    text = "\n".join([*pipelines, f"and {len(components)} components beside them"])
+    options.show({"pipelines": pipelines, "components": components}, text, as_json)
+
+
+def _settings(config: Path | None, assignments: list[str]) -> Settings:
+    if config:
+        settings = load_settings(config, assignments)
+    else:
+        settings = settings_from(_BLANK, overrides.parse(assignments))
+    checks.check_given(settings, trains=bool(settings.model.name))
+    return settings

@@ -1,0 +1,50 @@
+"""The `tpuflow` command."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import tpuflow
+from tpuflow.cli.compile import compile_command
+from tpuflow.cli.display import printable
+from tpuflow.cli.run import run_command
+from tpuflow.core.errors import TpuflowError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run_command)
+app.command("compile")(compile_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"tpuflow {tpuflow.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Kubeflow pipelines that train, check and run Flax models on Cloud TPUs."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        app(arguments, prog_name="tpuflow")
+    except TpuflowError as error:
+        typer.echo(f"Error: {printable(str(error))}", err=True)
+        if "--json" in arguments:
+            typer.echo(json.dumps({"error": str(error)}))
+        sys.exit(error.exit_status)

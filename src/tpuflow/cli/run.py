@@ -1,0 +1,41 @@
+"""`tpuflow run`."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from tpuflow.backends import local
+from tpuflow.cli import options
+from tpuflow.cli.display import Display, describe
+from tpuflow.components.resolve.form import new_run_id
+from tpuflow.core.errors import TpuflowError
+from tpuflow.core.settings_file import load_settings
+
+
+def run_command(
+    config: options.Config,
+    pipeline: options.Pipeline = "train",
+    run_id: options.RunId = "",
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Play the accelerator with CPU processes.")
+    ] = False,
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile a pipeline and execute its YAML on this machine."""
+    settings, run_id = load_settings(config, assignments or ()), run_id or new_run_id()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Display(f"{settings.name}: {pipeline} run {run_id} on {settings.accelerator}") as shown:
+            summary = local.run(
+                settings,
+                pipeline,
+                run_id,
+                rehearse=rehearse,
+                code_folder=config.absolute().parent,
+                on_event=shown.show,
+            )
+    except KeyboardInterrupt:
+        raise TpuflowError(f"Stopped. To go on, run again with --run-id {run_id}") from None
+    options.show(summary.model_dump(mode="json"), describe(summary), as_json)

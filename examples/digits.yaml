@@ -6,7 +6,7 @@ data:
 model:
   name: cnn
 train:
-  steps: 400
+  steps: 1000
   batch_size: 64
   learning_rate: 5e-3
 checkpoint:

@@ -50,7 +50,7 @@ def checkpoints(run: Run) -> list[Checkpoint]:
 
 
 def best_of(saved: Sequence[Checkpoint], settings: Settings) -> Checkpoint | None:
-    """Return the best on validation. The later wins a tie, and wins where there is no such split."""
+    """Return the best on validation. The later wins a tie, or where there is no such split."""
     name, metric = judged_metric(settings.task, settings.promote.metric)
     sign = 1 if metric.higher_is_better else -1
     return max(

@@ -35,7 +35,9 @@ class Network:
             name, like = _name(path), variable.get_value()
             if isinstance(variable, nnx.RngKey):
                 base = jax.random.key(0) if key is None else key
-                value = jax.random.split(jax.random.fold_in(base, zlib.crc32(name.encode())), like.shape)
+                value = jax.random.split(
+                    jax.random.fold_in(base, zlib.crc32(name.encode())), like.shape
+                )
             elif isinstance(variable, nnx.RngCount):
                 value = jnp.zeros(like.shape, like.dtype)
             else:

@@ -22,7 +22,9 @@ class Measurer:
         start = min(rows, share * jax.process_index())
         progress = Progress("measuring rows", rows)
         totals: dict[str, np.ndarray] = {}
-        for read, counts in self._pass.over(weights, blocks, start, min(rows, start + share), share):
+        for read, counts in self._pass.over(
+            weights, blocks, start, min(rows, start + share), share
+        ):
             # In float64 on the host, which stays exact over billions of rows.
             totals = {k: totals.get(k, 0) + np.asarray(v, np.float64) for k, v in counts.items()}
             progress.advance(len(read) * jax.process_count())

@@ -22,6 +22,6 @@ def hold_run_lock(run: Run) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(
-                f"The run {run.run_id} is still going elsewhere. Wait for it, or use another run id."
+                f"The run {run.run_id} is still going elsewhere. Wait for it, or use a new run id."
             ) from None
         yield

@@ -1,7 +1,5 @@
 """The KFP face of the predict step."""
 
-from typing import Optional
-
 from kfp.dsl import Artifact, Dataset, Input, Model, Output
 
 
@@ -9,8 +7,8 @@ def predict(
     run: Input[Artifact],
     dataset: Input[Dataset],
     predictions: Output[Dataset],
-    model: Optional[Input[Model]] = None,
-    verdict: Optional[Input[Artifact]] = None,
+    model: Input[Model] | None = None,
+    verdict: Input[Artifact] | None = None,
 ) -> None:
     """Predicts every row once, into Parquet. With a verdict, it waits for the promotion."""
     from tpuflow.components.step import step

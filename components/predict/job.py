@@ -29,7 +29,10 @@ def work(job: Job, mesh: Mesh) -> None:
 
 
 def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mesh) -> None:
-    subject, blocks = units.subject(model, dataset, split), Blocks(run.layout, dataset.splits[split])
+    subject, blocks = (
+        units.subject(model, dataset, split),
+        Blocks(run.layout, dataset.splits[split]),
+    )
     if units.finished(run, subject):
         return
     hosts.on_leader("planning", lambda: _plan(run, subject, blocks.rows))

@@ -1,6 +1,7 @@
 """Decodes images as people save them into arrays of one shape."""
 
 import io
+import re
 import statistics
 from collections.abc import Iterable
 
@@ -14,10 +15,7 @@ DEFAULT_SIDE = 224
 SAMPLE = 64  # images that decide the size
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
-SUFFIXES = frozenset(
-    ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff")
-    + ("ppm", "pgm", "pbm", "avif", "jp2", "heic", "heif")
-)
+SUFFIXES = re.compile(r"jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|avif|jp2|hei[cf]")
 
 Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS stands in for it, with a clearer message
 

@@ -1,7 +1,5 @@
 """The KFP face of the report step."""
 
-from typing import Optional
-
 from kfp.dsl import HTML, Artifact, Dataset, Input, Metrics, Model, Output
 
 
@@ -10,10 +8,10 @@ def report(
     dataset: Input[Dataset],
     predictions: Input[Dataset],
     page: Output[HTML],
-    training: Optional[Input[Artifact]] = None,
-    model: Optional[Input[Model]] = None,
-    metrics: Optional[Input[Metrics]] = None,
-    verdict: Optional[Input[Artifact]] = None,
+    training: Input[Artifact] | None = None,
+    model: Input[Model] | None = None,
+    metrics: Input[Metrics] | None = None,
+    verdict: Input[Artifact] | None = None,
 ) -> None:
     """Writes the run's summary and its HTML report."""
     from tpuflow.components.step import step

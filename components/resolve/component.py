@@ -1,7 +1,5 @@
 """The KFP face of the resolve step."""
 
-from typing import Optional
-
 from kfp.dsl import Artifact, Output
 
 
@@ -12,14 +10,14 @@ def resolve(
     run_id: str = "",
     default_run_id: str = "",
     overrides: str = "",
-    data_source: Optional[str] = None,
-    model: Optional[str] = None,
-    accelerator: Optional[str] = None,
-    storage: Optional[str] = None,
-    steps: Optional[int] = None,
-    batch_size: Optional[int] = None,
-    learning_rate: Optional[float] = None,
-    seed: Optional[int] = None,
+    data_source: str | None = None,
+    model: str | None = None,
+    accelerator: str | None = None,
+    storage: str | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    seed: int | None = None,
 ) -> None:
     """Merges and checks the settings, and fingerprints the data.
 

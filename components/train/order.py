@@ -50,7 +50,7 @@ class Order:
 
 
 def _permutation(count: int, *key: int) -> np.ndarray:
-    """Sort by a hash. NumPy's own shuffles may change between its versions, and so break resuming."""
+    """Sort by a hash. NumPy's shuffles may change between its versions, and break resuming."""
     state = np.zeros(1, np.uint64)
     for part in key:
         state = _splitmix(state + np.uint64(part))

@@ -64,7 +64,9 @@ def compile_step(network: Network, train: TrainSettings) -> jax.stages.Compiled:
             params, state["weights"], batch, step
         )
         rate, norm = learning_rate(train, step), optax.tree.norm(gradients)
-        gradients = optax.tree.scale(train.clip_norm / jnp.maximum(norm, train.clip_norm), gradients)
+        gradients = optax.tree.scale(
+            train.clip_norm / jnp.maximum(norm, train.clip_norm), gradients
+        )
         moments = optax.ScaleByAdamState(step, state["mean"], state["variance"])
         updates, moments = optax.scale_by_adam().update(gradients, moments)
         for name, param in params.items():

@@ -69,4 +69,4 @@ class Source(Protocol):
         """Return a fingerprint of what the source holds now, or refuse it."""
 
     def contents(self, request: Request, snapshot: str, wanted: Schema | None) -> Contents:
-        """Open a snapshot. `wanted` is what an existing model reads; without it, the source says."""
+        """Open a snapshot. `wanted` is what an existing model reads; else the source says."""

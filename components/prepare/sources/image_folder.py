@@ -64,7 +64,8 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
 
 
 def _is_image(path: str) -> bool:
-    return not is_hidden(path) and path.rpartition(".")[2].strip().lower() in images.SUFFIXES
+    suffix = path.rpartition(".")[2].strip().lower()
+    return not is_hidden(path) and bool(images.SUFFIXES.fullmatch(suffix))
 
 
 def _hash(path: str) -> bytes:
@@ -121,7 +122,9 @@ def _by_split(request: Request, files: list[tuple[str, str]]) -> dict[str, list[
                 continue
             split = folders[names.pop(0)]
         elif request.predicting and len(names) > 1:
-            names = names[1:] if any(names[0].lower() in n for n in SPLIT_FOLDERS.values()) else names
+            names = (
+                names[1:] if any(names[0].lower() in n for n in SPLIT_FOLDERS.values()) else names
+            )
         # macOS spells accents apart from their letters; a class is the same either way.
         label = unicodedata.normalize("NFC", _text(names[0])) if names else None
         splits.setdefault(split, []).append(Entry(path, digest, label))

@@ -55,8 +55,8 @@ def _generate(request: Request, builder: Any) -> None:
     progress.note(f"Generating the TFDS dataset {builder.name}")
     config = tfds.download.DownloadConfig(manual_dir=manual or None, try_download_gcs=False)
     try:
-        # Parquet is the one format that TFDS writes without TensorFlow on every platform.
-        builder.download_and_prepare(download_config=config, file_format="parquet")
+        # TFRecord needs TensorFlow, and the Parquet writer of TFDS 4.9.10 drops rows.
+        builder.download_and_prepare(download_config=config, file_format="array_record")
     except Exception as error:
         if type(error).__module__.startswith(("requests", "urllib")) or isinstance(
             error, tfds.download.DownloadError

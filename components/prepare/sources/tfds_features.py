@@ -69,7 +69,9 @@ class Features:
         feature = self._all[self._label]
         if isinstance(feature, tfds.features.ClassLabel):
             index = int(value)
-            return None if index < 0 else feature.int2str(index) if feature.num_classes else str(index)
+            return (
+                None if index < 0 else feature.int2str(index) if feature.num_classes else str(index)
+            )
         return _spell(value) or None
 
     def _known(self, key: str, name: str) -> str:

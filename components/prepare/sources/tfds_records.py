@@ -62,4 +62,6 @@ def read_records(uri: str, file_format: str, skip: int, take: int) -> Iterator[b
         if found < take:
             raise ValueError("it ends early")
     except (ValueError, RuntimeError, FileNotFoundError) as error:
-        raise InputError(f"{uri} is missing or damaged: {error}. Generate or copy it again.") from None
+        raise InputError(
+            f"{uri} is missing or damaged: {error}. Copy it again, or generate it as array_record."
+        ) from None

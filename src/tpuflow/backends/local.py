@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-
 import subprocess
 import sys
 import tempfile

@@ -34,7 +34,9 @@ def compile_command(
 
     settings = _settings(config, [*(assignments or ()), *([f"image={image}"] if image else ())])
     try:
-        files = [f for t in ([target] if target else TARGETS) for f in compile_target(settings, t, out)]
+        files = [
+            f for t in ([target] if target else TARGETS) for f in compile_target(settings, t, out)
+        ]
     except OSError as error:
         raise InputError(f"--out: cannot write to {out}: {error.strerror}.") from None
     if not settings.image:

@@ -27,7 +27,9 @@ def run_command(
     settings, run_id = load_settings(config, assignments or ()), run_id or new_run_id()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Display(f"{settings.name}: {pipeline} run {run_id} on {settings.accelerator}") as shown:
+        with Display(
+            f"{settings.name}: {pipeline} run {run_id} on {settings.accelerator}"
+        ) as shown:
             summary = local.run(
                 settings,
                 pipeline,

@@ -32,8 +32,8 @@ class Chip:
 
 
 _CHIPS = (
-    Chip("v2", "tpu", 16, 46, 716, devices=2, cores=2, largest_slice=256, torus=2, most_per_host=4),
-    Chip("v3", "tpu", 32, 123, 900, devices=2, cores=2, largest_slice=1024, torus=2, most_per_host=4),
+    Chip("v2", "tpu", 16, 46, 716, 2, cores=2, largest_slice=256, torus=2, most_per_host=4),
+    Chip("v3", "tpu", 32, 123, 900, 2, cores=2, largest_slice=1024, torus=2, most_per_host=4),
     Chip("v4", "tpu", 32, 275, 1200, cores=2, largest_slice=4096, torus=3, most_per_host=4),
     Chip("v5e", "tpu", 16, 197, 819, largest_slice=256, torus=2),
     Chip("v5p", "tpu", 95, 459, 2765, cores=2, largest_slice=6144, torus=3, most_per_host=4),
@@ -125,7 +125,9 @@ def accelerator(name: str) -> Accelerator:
     hosts, each = (count, int(match[4])) if match[4] else (1, count)
     if not 0 < hosts * each <= MAX_CPU_DEVICES:
         raise InputError(f"accelerator: {name!r} must have 1 to {MAX_CPU_DEVICES} devices.")
-    return Accelerator(f"cpu-{hosts}x{each}" if hosts > 1 else f"cpu-{each}", chip, hosts * each, hosts)
+    return Accelerator(
+        f"cpu-{hosts}x{each}" if hosts > 1 else f"cpu-{each}", chip, hosts * each, hosts
+    )
 
 
 def _tpu(chip: Chip, cores: int, slices: int) -> Accelerator:

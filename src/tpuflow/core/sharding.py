@@ -46,7 +46,7 @@ def distinct_rows_sharding(mesh: Mesh) -> NamedSharding:
 def weight_sharding(
     mesh: Mesh, shape: Sequence[int], axes: Sequence[str | None] | None = None
 ) -> NamedSharding:
-    """Follow the logical axes where they divide; otherwise split the largest dimension that does."""
+    """Follow the logical axes where they divide; else split the largest dimension that does."""
     if math.prod(shape) < MIN_SHARDED_ELEMENTS:
         return replicated(mesh)
     spec: list[str | None] = [None] * len(shape)

@@ -1,0 +1,50 @@
+"""TFDS builders, as a user would write them."""
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+
+def measurements(split):
+    random = np.random.default_rng(len(split))
+    for index in range({"train": 1500, "test": 40}[split]):
+        size = random.normal(1e6 + index % 2, 0.3, 3)
+        yield {
+            "serial": f"{split}-{index}",
+            "body": {"size": size, "age": index % 7},
+            "kind": ["even", "odd"][index % 2],
+        }
+
+
+class Measurements(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        body = {"size": tfds.features.Tensor(shape=(3,), dtype=np.float32), "age": np.int64}
+        features = {
+            "serial": tfds.features.Text(),
+            "body": body,
+            "kind": tfds.features.ClassLabel(names=["odd", "even"]),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("body", "kind"),
+        )
+
+    def _split_generators(self, dl_manager):
+        return {split: self._generate_examples(split) for split in ("train", "test")}
+
+    def _generate_examples(self, split):
+        for index, row in enumerate(measurements(split)):
+            row["body"]["size"] = row["body"]["size"].astype(np.float32)
+            yield index, row
+
+
+class Empty(Measurements):
+    def _generate_examples(self, split):
+        yield from ()
+
+
+class Broken(Measurements):
+    def _generate_examples(self, split):
+        yield from {}["the builder's own mistake"]

@@ -1,0 +1,35 @@
+"""Compiles the training step for TPUs that are not there, and prints what the compiler says."""
+
+import json
+import sys
+
+from jax.experimental import topologies
+
+from tpuflow.components.engine.network import Network
+from tpuflow.components.train import update
+from tpuflow.core.schema import Column, Preprocessing, Schema
+from tpuflow.core.settings import Settings
+from tpuflow.core.sharding import make_mesh
+from tpuflow.models.spec import specify
+
+IMAGES = Schema(inputs={"image": Column(kind="image", shape=(32, 32, 3))})
+
+
+def compile_for(accelerator, model):
+    settings = Settings(name="x", accelerator=accelerator, model={"name": model})
+    slice_ = settings.hardware
+    devices = topologies.get_topology_desc(f"{slice_.chip.name}:{slice_.topology}", "tpu").devices
+    spec = specify(settings, Preprocessing(row=IMAGES, classes=tuple("abcdefghij")))
+    network = Network(spec, make_mesh(settings.mesh_shape, devices), settings.compute_dtype)
+    step = update.compile_step(network, settings.train)
+    return {
+        "kind": devices[0].device_kind,
+        "devices": len(devices),
+        "state_bytes": 3 * 4 * sum(shape.size for shape in network.shapes.values()),
+        "donated_bytes": step.memory_analysis().alias_size_in_bytes,
+        "bfloat16": "bf16[" in step.as_text(),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps({model: compile_for(sys.argv[1], model) for model in sys.argv[2:]}))

@@ -1,0 +1,30 @@
+import json
+import shutil
+
+import pyarrow.parquet as pq
+
+from support.command import result_of, sets, write_config
+
+
+def test_a_worse_model_is_not_promoted_and_the_champion_predicts(photos, tmp_path):
+    incoming = shutil.copytree(photos / "red", tmp_path / "incoming")
+    (incoming / "broken.png").write_bytes(b"not a picture")
+    config = write_config(tmp_path, photos, f"predict.source={incoming}", "promote.metric=loss")
+    good = result_of("run", config)
+    # At another image size, so that the champion needs rows of its own.
+    worse = result_of("run", config, *sets("train.steps=1", "data.image_size=5"))
+    assert good["promoted"] and not worse["promoted"]
+    assert f"does not beat the champion's {good['metrics']['loss']:.6g}" in worse["reason"]
+    assert all(worse[field] for field in ("metrics", "model", "weights_sha256", "report"))
+    champion = json.loads((tmp_path / "storage/models/colours/champion.json").read_text())
+    assert good["model"].endswith(champion["version"])
+
+    table = pq.read_table(worse["predictions"])
+    assert table.equals(pq.read_table(good["predictions"]))
+    rows = {row["id"]: row for row in table.to_pylist()}
+    assert sorted(rows) == sorted(path.name for path in incoming.iterdir())
+    broken = rows.pop("broken.png")
+    assert broken["prediction"] is None and "not an image" in broken["error"]
+    assert {(row["prediction"], row["label"], row["error"]) for row in rows.values()} == {
+        ("red", None, None)
+    }

@@ -1,0 +1,48 @@
+import pytest
+
+from support import builders
+from support.command import sets, tpuflow, write_config
+from support.runs import prepared_run
+from tpuflow.components.launch.run_lock import hold_run_lock
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("train.stpes=5", "Did you mean 'steps'"),
+        ("accelerator=v5e-17", "accelerator"),
+        ("model.name=resnett", "unknown model"),
+        ("data.source=nowhere", "does not exist"),
+        ("data.source=empty", "there are no images"),
+        ("accelerator=cpu-3", "does not divide"),
+        ("model={name: vit, options: {heads: 5}}", "model.options.heads"),
+    ],
+)
+def test_bad_input_is_exit_2_and_one_message_before_training(photos, tmp_path, change, message):
+    (tmp_path / "empty").mkdir()
+    done = tpuflow("run", write_config(tmp_path, photos), *sets(change))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.count("Error") == 1 and message in done.stderr.splitlines()[-1]
+    assert not list(tmp_path.glob("storage/runs/*/jobs"))
+
+
+def test_a_failing_step_shows_its_own_error(tmp_path):
+    done = tpuflow("run", write_config(tmp_path, f"tfds:{builders.__file__}:Broken"))
+    assert done.returncode == 1
+    assert "the builder's own mistake" in done.stderr and "builders.py" in done.stderr
+    assert "FAILURE" not in done.stderr
+
+
+def test_a_loss_that_goes_nan_stops_the_run_and_promotes_nothing(photos, tmp_path):
+    changes = ("train.learning_rate=1e30", "train.steps=100000", "accelerator=cpu-2x1")
+    done = tpuflow("run", write_config(tmp_path, photos, *changes))
+    assert done.returncode == 1
+    assert "the loss is NaN at step 2" in done.stderr and "Traceback" not in done.stderr
+    assert not (tmp_path / "storage/models").exists()
+
+
+def test_a_run_that_is_going_cannot_be_started_again(photos, tmp_path):
+    run, _ = prepared_run(photos, tmp_path / "storage")
+    with hold_run_lock(run):
+        done = tpuflow("run", write_config(tmp_path, photos), "--run-id", run.run_id)
+    assert done.returncode == 2 and "still going" in done.stderr

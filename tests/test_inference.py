@@ -1,0 +1,86 @@
+import os
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from scipy.special import softmax
+from sklearn import metrics
+
+from support.runs import mesh_of, prepared_run, rows_of, train
+from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.components.engine.loading import load_model
+from tpuflow.components.evaluate.measure import Measurer
+from tpuflow.components.predict import units
+from tpuflow.components.predict.job import predict_rows
+from tpuflow.core.dataset import Blocks
+
+CHANGES = ("accelerator=cpu-8", "train.steps=1", "train.learning_rate=1e-4")
+
+
+@pytest.fixture(scope="module")
+def barely_trained(photos, tmp_path_factory):
+    """A model that still makes mistakes, with its chances for each train row, one at a time."""
+    storage = tmp_path_factory.mktemp("storage")
+    train(photos, storage, *CHANGES)
+    run, dataset = prepared_run(photos, storage, *CHANGES)
+    model = checkpoints(run)[-1].model(run)
+    network, weights = load_model(model, mesh_of(run.settings), "float32")
+    rows, plain = rows_of(run, dataset, "train"), network.bind(weights)
+    images = network.task.encode(rows)["input.image"] / 127.5 - 1
+    chances = np.array([softmax(np.array(plain({"image": one[None]}))[0]) for one in images])
+    return run, dataset, model, rows, chances
+
+
+@pytest.mark.parametrize("count", [37, 5])
+def test_metrics_are_those_of_scikit_learn_whatever_the_padding(barely_trained, count):
+    run, dataset, model, rows, chances = barely_trained
+    network, weights = load_model(model, mesh_of(run.settings), "float32")
+    found = Measurer(network, 16).measure(
+        weights, Blocks(run.layout, dataset.splits["train"]), count
+    )
+    classes, truth = list(dataset.preprocessing.classes), rows["label"].to_pylist()[:count]
+    guesses = [classes[index] for index in chances[:count].argmax(1)]
+    assert guesses != truth
+    expected = {
+        "accuracy": metrics.accuracy_score(truth, guesses),
+        "macro_f1": metrics.f1_score(truth, guesses, average="macro"),
+        "loss": metrics.log_loss(truth, chances[:count], labels=classes),
+    }
+    assert found.metrics == pytest.approx(expected, abs=1e-5)
+    matrix = metrics.confusion_matrix(truth, guesses, labels=classes)
+    np.testing.assert_array_equal(found.confusion.counts, matrix)
+
+
+def test_memory_does_not_grow_with_the_rows(barely_trained):
+    run, dataset, model, _, _ = barely_trained
+    network, weights = load_model(model, mesh_of(run.settings), "float32")
+    measurer, peaks = Measurer(network, 64), []
+    for copies in (1, 10, 100):
+        tracemalloc.start()
+        measurer.measure(weights, Blocks(run.layout, dataset.splits["train"] * copies))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 2 * peaks[1]
+
+
+def test_stopped_predictions_go_on_and_hold_each_row_once(barely_trained, monkeypatch):
+    run, dataset, model, rows, chances = barely_trained
+    monkeypatch.setattr(units, "MAX_UNIT_ROWS", 22)
+    predict_rows(run, model, dataset, "train", mesh_of(run.settings))
+    folder = Path(units.predictions_uri(run))
+    (folder / units.unit_file(1)).unlink()
+    kept = os.stat(folder / units.unit_file(0))
+    monkeypatch.setattr(units, "MAX_UNIT_ROWS", 50)
+    predict_rows(run, model, dataset, "train", mesh_of(run.settings))
+    assert os.stat(folder / units.unit_file(0)).st_mtime_ns == kept.st_mtime_ns
+    table = pq.read_table(folder)
+    assert table["id"].equals(rows["id"]) and table["label"].equals(rows["label"])
+    classes = pa.array(dataset.preprocessing.classes)
+    assert table["prediction"].to_pylist() == classes.take(chances.argmax(1)).to_pylist()
+    np.testing.assert_allclose(table["score"], chances.max(1), atol=1e-5)
+
+    predict_rows(run, model, dataset, "test", mesh_of(run.settings))
+    assert pq.read_table(folder)["id"].equals(rows_of(run, dataset, "test")["id"])

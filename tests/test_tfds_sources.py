@@ -1,0 +1,118 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from sklearn.datasets import load_digits
+from sklearn.preprocessing import StandardScaler
+
+from support import builders
+from support.runs import ids_by_split, prepared_run, rows_of
+from tpuflow.components.prepare import shards
+from tpuflow.core.columns import to_numpy
+from tpuflow.core.errors import InputError
+
+BUILDER = f"tfds:{builders.__file__}:Measurements"
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+@pytest.fixture(scope="module")
+def storage(tmp_path_factory):
+    return tmp_path_factory.mktemp("storage")
+
+
+def column(run, dataset, split, name):
+    return to_numpy(rows_of(run, dataset, split), name, dataset.preprocessing.row.inputs[name])
+
+
+def test_the_digits_are_those_of_scikit_learn(storage):
+    run, dataset = prepared_run("tfds:tpuflow.datasets.digits:Digits", storage)
+    ink = np.round(column(run, dataset, "test", "image") / 255 * 16).reshape(-1, 64)
+    labels = map(int, rows_of(run, dataset, "test")["label"].to_pylist())
+    digits = load_digits()
+    expected = zip(digits.target[::5].tolist(), digits.data[::5].tolist(), strict=True)
+    assert sorted(zip(labels, ink.tolist(), strict=True)) == sorted(expected)
+    assert dataset.rows("train") + dataset.rows("validation") == 1437
+
+
+def test_numbers_are_scaled_by_the_train_split_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "MAX_BLOCK_ROWS", 100)
+    run, dataset = prepared_run(BUILDER, tmp_path)
+    reference = StandardScaler().fit(column(run, dataset, "train", "body/size").astype(float))
+    scale = dataset.preprocessing.scales["body/size"]
+    np.testing.assert_allclose(scale.mean, reference.mean_, rtol=1e-12)
+    np.testing.assert_allclose(scale.deviation, reference.scale_, rtol=1e-7)
+    assert dataset.preprocessing.classes == ("odd", "even")
+
+
+def test_slices_keep_each_rows_id(storage):
+    slices = ("data.splits.train=train[:60%]", "data.splits.validation=train[60%:80%]")
+    ids = ids_by_split(*prepared_run(BUILDER, storage, *slices, "data.splits.test=train[-10:]"))
+    assert ids["train"] == [f"train:{index}" for index in range(900)]
+    assert ids["validation"] == [f"train:{index}" for index in range(900, 1200)]
+    assert ids["test"] == [f"train:{index}" for index in range(1490, 1500)]
+
+
+def check_prepared_folder(tmp_path, file_format):
+    builder = builders.Measurements(data_dir=tmp_path / "tfds", file_format=file_format)
+    builder.download_and_prepare()
+    run, dataset = prepared_run(f"tfds:{tmp_path}/tfds", tmp_path / "storage", "data.id=serial")
+    rows, sizes = rows_of(run, dataset, "test"), column(run, dataset, "test", "body/size")
+    expected = {row["serial"]: row for row in builders.measurements("test")}
+    assert sorted(rows["id"].to_pylist()) == sorted(expected)
+    for row, size in zip(rows.select(["id", "label"]).to_pylist(), sizes, strict=True):
+        assert row["label"] == expected[row["id"]]["kind"]
+        np.testing.assert_array_equal(size, expected[row["id"]]["body"]["size"].astype("float32"))
+    shard = next(Path(builder.data_dir).glob("*-train.*"))
+    shard.write_bytes(shard.read_bytes()[:-2000])
+    with pytest.raises(InputError, match=f"{shard.name} is missing or damaged"):
+        prepared_run(f"tfds:{tmp_path}/tfds", tmp_path / "storage")
+
+
+def test_a_prepared_folder(tmp_path):
+    check_prepared_folder(tmp_path, "array_record")
+
+
+def test_a_prepared_folder_in_parquet(tmp_path, monkeypatch):
+    adapter = tfds.core.file_adapters.ParquetFileAdapter
+    monkeypatch.setattr(adapter, "_BATCH_SIZE", 2000)  # TFDS drops rows after its first batch
+    check_prepared_folder(tmp_path, "parquet")
+
+
+@pytest.mark.full
+def test_a_prepared_folder_that_tensorflow_wrote(tmp_path):
+    check_prepared_folder(tmp_path, "tfrecord")
+
+
+@pytest.mark.full
+def test_a_catalogue_dataset_has_the_official_test_rows(tmp_path):
+    import gzip
+
+    assert FASHION.is_dir(), "install Debian's dataset-fashion-mnist"
+    changes = (f"data.manual_dir={FASHION}", "data.splits.train=train[:1%]")
+    run, dataset = prepared_run("tfds:fashion_mnist", tmp_path, *changes)
+    official = gzip.decompress((FASHION / "t10k-images-idx3-ubyte.gz").read_bytes())[16:]
+    expected = sorted(official[start : start + 784] for start in range(0, len(official), 784))
+    assert sorted(map(bytes, column(run, dataset, "test", "image"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "message"),
+    [
+        ("tfds:fashon_mnist", "name=x", "Did you mean 'fashion_mnist'"),
+        ("tfds:no.such.module:Class", "name=x", "there is no module"),
+        (f"tfds:{builders.__file__}", "name=x", "name a TFDS builder"),
+        (f"tfds:{builders.__file__}:Empty", "name=x", "no rows"),
+        (BUILDER, "data.splits.test=tset", "data.splits.test: 'tset' is no split"),
+        (BUILDER, "data.splits={train: train, test: 'train[:5]'}", "do not overlap"),
+        (BUILDER, "data.splits.test=test[:0]", "data.splits.test"),
+        (BUILDER, "data.label=kinds", "Did you mean 'kind'"),
+        (BUILDER, "data.input=serial", "neither an image nor numbers"),
+        (BUILDER, "model.name=cnn", "cnn reads one image"),
+        (BUILDER, "model.size=huge", "mlp has no size 'huge'"),
+        (BUILDER, "model.options.widht=3", "model.options.widht: unknown setting"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(storage, source, change, message):
+    with pytest.raises(InputError, match=message):
+        prepared_run(source, storage, change)

@@ -1,0 +1,25 @@
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import tpu_compile
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is for x86 Linux")
+@pytest.mark.parametrize(
+    ("accelerator", "kind", "devices"), [("v5e-16", "TPU v5 lite", 16), ("v5p-8", "TPU v5", 4)]
+)
+def test_the_training_step_compiles_for_a_tpu(accelerator, kind, devices, tmp_path):
+    command = [sys.executable, "-P", tpu_compile.__file__, accelerator, "mlp", "cnn", "vit"]
+    environment = os.environ | {"TPU_LOG_DIR": str(tmp_path), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert len(results) == 3
+    for found in results.values():
+        assert (found["kind"], found["devices"], found["bfloat16"]) == (kind, devices, True)
+        assert found["state_bytes"] / devices <= found["donated_bytes"] < found["state_bytes"]

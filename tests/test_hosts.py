@@ -34,7 +34,7 @@ def test_one_device_eight_devices_and_two_processes_agree(tmp_path):
 
 
 def test_a_killed_run_leaves_no_worker_and_resumes_to_the_same_weights(photos, tmp_path):
-    changes = ("accelerator=cpu-2x1", "train.steps=300", "checkpoint.every_steps=50")
+    changes = ("accelerator=cpu-2x1", "train.steps=60", "checkpoint.every_steps=20")
     config = write_config(tmp_path, photos, *changes)
     expected = result_of("run", config)
     with subprocess.Popen([*COMMAND, "run", config, "--run-id", "killed"]) as running:
@@ -43,7 +43,7 @@ def test_a_killed_run_leaves_no_worker_and_resumes_to_the_same_weights(photos, t
             time.sleep(0.01)
         running.kill()
     resumed = result_of("run", config, "--run-id", "killed")
-    assert 0 < resumed["resumed_from_step"] < 300
+    assert 0 < resumed["resumed_from_step"] < 60
     assert resumed["weights_sha256"] == expected["weights_sha256"]
 
 

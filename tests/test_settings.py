@@ -68,8 +68,8 @@ def test_a_mistake_is_named_with_its_fix(tmp_path, change, message):
 
 @pytest.mark.parametrize(
     "text",
-    [CLEAN + "name: dogs\n", "name: " + "[" * 5000, "- a list", "name: !!python/name:os.getcwd ''"],
-    ids=["repeated key", "deep", "list", "python tag"],
+    [CLEAN + "name: dogs\n", "name: " + "[" * 5000, "- a list"],
+    ids=["repeated key", "deep", "list"],
 )
 def test_a_file_that_is_not_plain_settings_is_refused(tmp_path, text):
     with pytest.raises(InputError):

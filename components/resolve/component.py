@@ -10,16 +10,18 @@ def resolve(
     run_id: str = "",
     default_run_id: str = "",
     overrides: str = "",
-    data_source: str | None = None,
-    model: str | None = None,
-    accelerator: str | None = None,
-    storage: str | None = None,
-    steps: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float | None = None,
-    seed: int | None = None,
+    data_source: str = "",
+    model: str = "",
+    accelerator: str = "",
+    storage: str = "",
+    steps: int = -1,
+    batch_size: int = -1,
+    learning_rate: float = -1.0,
+    seed: int = -1,
 ) -> None:
     """Merges and checks the settings, and fingerprints the data.
+
+    The fields after `overrides` are those of the run form. Empty, or -1, keeps the file's value.
 
     Args:
         settings: The text of a settings file.

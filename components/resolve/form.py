@@ -34,6 +34,7 @@ FIELDS = {
 # KFP replaces these wherever they stand in a parameter, so text that holds one is escaped.
 _REWRITTEN = re.compile(r"python3|/kfp-workspace|\{\{|\$\(|\$\$")
 _ESCAPED = "escaped:"
+_UNSET = ("", -1)  # not None, which kfp.local cannot pass for a number
 
 
 def new_run_id() -> str:
@@ -71,6 +72,8 @@ def merge(document: str, pipeline: str, form: Mapping[str, Any], extra: str) -> 
         raise InputError("settings: must be the text of a settings file, and not its path.")
     changes = []
     for field, key in FIELDS[pipeline].items():
-        if (value := form.get(field)) is not None:
-            changes.append((key, unshield(value.strip()) if isinstance(value, str) else value))
+        value = form.get(field, "")
+        value = unshield(value.strip()) if isinstance(value, str) else value
+        if value not in _UNSET:
+            changes.append((key, value))
     return settings_from(parsed, changes + overrides.parse(overrides.split(unshield(extra))))

@@ -107,12 +107,14 @@ def _prepared_folder(request: Request) -> str:
 
 
 def _users_class(request: Request) -> Any:
-    if named := locations.builder_file(request.location):
-        module, name = user_code.import_file(named[0]), named[1]
-    elif match := _MODULE_CLASS.fullmatch(request.location.removeprefix(locations.TFDS)):
-        module, name = user_code.import_module(match[1], request.key), match[2]
-    else:
-        return None
+    # Unregistered, so that it may have the name of a dataset in the catalogue.
+    with tfds.core.registered.skip_registering():
+        if named := locations.builder_file(request.location):
+            module, name = user_code.import_file(named[0]), named[1]
+        elif match := _MODULE_CLASS.fullmatch(request.location.removeprefix(locations.TFDS)):
+            module, name = user_code.import_module(match[1], request.key), match[2]
+        else:
+            return None
     builders = {
         key: value
         for key, value in vars(module).items()

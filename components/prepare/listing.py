@@ -66,6 +66,6 @@ def _digest(folder: str, file: File) -> str:
         return f"{file.size}-{file.version}"
     try:
         with storage.open_file(storage.join(folder, file.path)) as content:
-            return hashlib.file_digest(content, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+            return hashlib.file_digest(content, "sha256").hexdigest()[:32]  # type: ignore[call-overload]
     except OSError:
         return "unreadable"  # its reader will reject it by name

@@ -21,10 +21,9 @@ def work(job: Job, mesh: Mesh) -> None:
     model = best_checkpoint(run).model(run)
     metrics = score_model(run, model, dataset, mesh).metrics
     champion = open_model(job.champion) if job.champion else None
-    if champion and not _reads(champion, dataset):
-        champion_metrics = None  # the evaluate step prepares rows for it, and launches
-    else:
-        champion_metrics = champion and score_model(run, champion, dataset, mesh).metrics
+    champion_metrics = None
+    if champion and _reads(champion, dataset):  # else the promote step prepares rows, and launches
+        champion_metrics = score_model(run, champion, dataset, mesh).metrics
     if not job.to_predict:
         predict_rows(run, model, dataset, "test", mesh)
         return

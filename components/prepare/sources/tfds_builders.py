@@ -85,7 +85,7 @@ def _trust_manual_files(builder: Any, folder: str) -> None:
         uri = storage.join(folder, info.filename or "")
         if info.filename and storage.is_file(uri):
             with storage.open_file(uri) as file:
-                checksum = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                checksum = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
                 size = tfds.core.utils.Size(file.tell())
             if checksum != info.checksum:
                 progress.note(f"Using {uri}, whose checksum is not the one that TFDS records")
@@ -108,7 +108,7 @@ def _prepared_folder(request: Request) -> str:
 
 def _users_class(request: Request) -> Any:
     # Unregistered, so that it may have the name of a dataset in the catalogue.
-    with tfds.core.registered.skip_registering():
+    with tfds.core.registered.skip_registration():
         if named := locations.builder_file(request.location):
             module, name = user_code.import_file(named[0]), named[1]
         elif match := _MODULE_CLASS.fullmatch(request.location.removeprefix(locations.TFDS)):

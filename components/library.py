@@ -7,10 +7,8 @@ from typing import Any
 from kfp import dsl
 
 import tpuflow
-from tpuflow.components.step import TARGET_VARIABLE, VERSION_VARIABLE
-from tpuflow.core.errors import InputError, suggest
-
-TARGETS = ("kubeflow", "vertex")
+from tpuflow.components.launch.platforms import check_target
+from tpuflow.components.step import IMAGE_VARIABLE, TARGET_VARIABLE, VERSION_VARIABLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +28,6 @@ class Components:
 STEPS = tuple(field.name for field in dataclasses.fields(Components))
 
 
-def check_target(target: str) -> None:
-    if target not in TARGETS:
-        raise InputError(f"There is no target {target!r:.80}. {suggest(target, TARGETS)}")
-
-
 def build(image: str, target: str) -> Components:
     check_target(target)
     return Components(**{name: _component(name, image, target) for name in STEPS})
@@ -44,6 +37,7 @@ def _component(name: str, image: str, target: str) -> Any:
     function = pkgutil.resolve_name(f"tpuflow.components.{name}.component:{name}")
     component: Any = dsl.component(function, base_image=image, install_kfp_package=False)
     component.component_spec.implementation.container.env = {
+        IMAGE_VARIABLE: image,
         TARGET_VARIABLE: target,
         VERSION_VARIABLE: tpuflow.__version__,
     }

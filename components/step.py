@@ -10,6 +10,7 @@ from tpuflow.core import lifeline, progress
 from tpuflow.core.failure import Failure
 
 VERSION_VARIABLE = "TPUFLOW_COMPILED_BY"
+IMAGE_VARIABLE = "TPUFLOW_IMAGE"
 TARGET_VARIABLE = "TPUFLOW_TARGET"
 
 

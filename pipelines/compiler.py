@@ -23,8 +23,11 @@ def pipeline_name(settings: Settings, pipeline: str) -> str:
 
 
 def compile_pipeline(settings: Settings, pipeline: str, target: str, path: Path) -> None:
-    components = tasks.configured(library.build(settings.image or PLACEHOLDER_IMAGE, target))
-    document = form.shield(settings.model_dump_json(indent=1, exclude_unset=True))
+    if pipeline == "predict":
+        settings = settings.for_predicting()
+    plain = library.build(settings.image or PLACEHOLDER_IMAGE, target)
+    components = tasks.configured(plain, settings, target)
+    document = form.shield(settings.model_dump_json(indent=1))
     graph = pkgutil.resolve_name(f"tpuflow.pipelines.{pipeline}:graph")
     function = graph(components, document, form.defaults(settings, pipeline))
     _write(dsl.pipeline(function, name=pipeline_name(settings, pipeline)), path)

@@ -1,19 +1,49 @@
-"""What every task needs beside its inputs."""
+"""What every task needs beside its inputs: resources, retries, volumes and secrets."""
 
 from collections.abc import Callable
 from typing import Any
 
+from kfp import kubernetes
+
 from tpuflow.components.library import STEPS, Components
+from tpuflow.core.settings import Settings
+
+LAUNCHERS = ("train", "evaluate", "promote", "predict")
+# CPUs and gibibytes. On Kubeflow they are requests, and a step may use more.
+LIGHT, HEAVY = (0.5, 2), (2, 8)
+VERTEX_LIGHT, VERTEX_HEAVY = (2, 8), (8, 32)
 
 
-def configured(components: Components) -> Components:
+def configured(components: Components, settings: Settings, target: str) -> Components:
     """Return components whose tasks come ready for a cluster."""
-    return Components(**{name: _configuring(getattr(components, name)) for name in STEPS})
 
+    def configuring(name: str) -> Callable[..., Any]:
+        return lambda **inputs: _configure(getattr(components, name)(**inputs), name)
 
-def _configuring(component: Any) -> Callable[..., Any]:
-    def make_task(**inputs: Any) -> Any:
+    def _configure(task: Any, name: str) -> Any:
         # KFP's cache cannot see the data behind a URI. Each step finds its own earlier work.
-        return component(**inputs).set_caching_options(False)
+        task.set_caching_options(False)
+        if name in LAUNCHERS:
+            # For a launcher that is evicted. The last value is a window from the first attempt.
+            task.set_retry(3, backoff_duration="10s", backoff_max_duration="30d")
+        heavy = name == "prepare" or (name == "train" and settings.hardware.platform == "cpu")
+        if target == "vertex":  # which picks a machine by the limits
+            cpus, memory = VERTEX_HEAVY if heavy else VERTEX_LIGHT
+            return task.set_cpu_limit(str(cpus)).set_memory_limit(f"{memory}G")
+        share, memory = HEAVY if heavy else LIGHT
+        _mount(task, settings)
+        return task.set_cpu_request(str(share)).set_memory_request(f"{memory}Gi")
 
-    return make_task
+    return Components(**{name: configuring(name) for name in STEPS})
+
+
+def _mount(task: Any, settings: Settings) -> None:
+    kubeflow = settings.kubeflow
+    for claim, path in kubeflow.volumes.items():
+        kubernetes.mount_pvc(task, claim, path)
+    for secret, keys in kubeflow.secrets.items():
+        kubernetes.use_secret_as_env(task, secret, {key: key for key in keys})
+    for secret, path in kubeflow.secret_files.items():
+        kubernetes.use_secret_as_volume(task, secret, path)
+    if kubeflow.image_pull_secrets:
+        kubernetes.set_image_pull_secrets(task, kubeflow.image_pull_secrets)

@@ -105,11 +105,10 @@ def test_changed_data_cannot_be_resumed(photos, storage, tmp_path):
 
 
 def test_a_last_save_that_fails_in_the_background_fails_the_run(photos, tmp_path, monkeypatch):
-    class FullDisk:
-        def result(self):
-            raise OSError(28, "No space left on device")
+    def full_disk():
+        raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(arrays, "save_in_background", lambda *_: FullDisk())
+    monkeypatch.setattr(arrays, "save_in_background", lambda *_: full_disk)
     with pytest.raises(TpuflowError, match=r"checkpoints/3: .*No space left"):
         train(photos, tmp_path, "train.steps=3")
     assert not list(tmp_path.glob("runs/one/checkpoints/*/manifest.json"))

@@ -12,6 +12,7 @@ from support.command import COMMAND, logged_losses, result_of, sets, tpuflow, wr
 from support.data import write_photos
 from support.runs import prepared_run
 from tpuflow.components.launch import job as protocol
+from tpuflow.components.launch import peers
 
 
 def test_one_device_eight_devices_and_two_processes_agree(tmp_path):
@@ -62,10 +63,11 @@ def test_a_host_whose_peer_never_starts_says_how_many_it_expected(photos, tmp_pa
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = os.environ | {
-        protocol.COORDINATOR_VARIABLE: address,
-        protocol.HOST_VARIABLE: "0",
+        peers.COORDINATOR_VARIABLE: address,
+        peers.HOST_VARIABLE: "0",
         protocol.JOIN_SECONDS_VARIABLE: "2",
     }
     command = [sys.executable, "-m", protocol.WORKER_MODULE, job.store()]
-    assert subprocess.run(command, env=environment, timeout=50).returncode == 1
-    assert "has 2 hosts, but they had not all started after 2 s" in job.first_failure().message
+    done = subprocess.run(command, env=environment, timeout=50, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "has 2 hosts, but they had not all started after 2 s" in done.stderr

@@ -1,7 +1,9 @@
 """Stores sharded arrays with Orbax, and checks them, which Orbax does not."""
 
 import hashlib
-from collections.abc import Mapping
+import re
+import tempfile
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
+from tpuflow.core import storage
 from tpuflow.core.errors import TpuflowError
 
 Groups = dict[str, dict[str, Any]]  # arrays by name, in groups that can be loaded apart
@@ -19,19 +22,33 @@ class DamagedArrays(TpuflowError):
     pass
 
 
-def save_in_background(uri: str, groups: Groups) -> Any:
-    """Return once the arrays are off the devices. `.result()` waits until they are stored."""
-    return ocp.save_checkpointables_async(uri, groups)
+def save_in_background(uri: str, groups: Groups) -> Callable[[], None]:
+    """Return once the arrays are off the devices, with a function that waits for the rest."""
+    if storage.orbax_can_use(uri):
+        return ocp.save_checkpointables_async(uri, groups).result
+    stage = tempfile.TemporaryDirectory()
+    writing = ocp.save_checkpointables_async(f"{stage.name}/arrays", groups)
+
+    def upload() -> None:
+        with stage:
+            writing.result()
+            storage.copy_folder(f"{stage.name}/arrays", uri)
+
+    return upload
 
 
 def load(uri: str, shapes: Groups, expected: Mapping[str, Mapping[str, int]]) -> Groups:
     """Read each device's share straight onto it, whatever mesh wrote the arrays."""
-    try:
-        groups = dict(ocp.load_checkpointables(uri, shapes))
-    except Exception as error:  # Orbax and TensorStore raise many kinds
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise
-        raise DamagedArrays(f"The arrays in {uri} cannot be read: {error!s:.300}") from None
+    with tempfile.TemporaryDirectory() as stage:
+        folder = uri if storage.orbax_can_use(uri) else stage
+        if folder == stage:
+            storage.copy_folder(uri, stage, lambda p: "/" not in p or p.split("/")[0] in shapes)
+        try:
+            groups = dict(ocp.load_checkpointables(folder, shapes))
+        except Exception as error:  # Orbax and TensorStore raise many kinds
+            if re.search("RESOURCE_EXHAUSTED|UNAVAILABLE|PERMISSION_DENIED", str(error)):
+                raise  # which says nothing against the arrays
+            raise DamagedArrays(f"The arrays in {uri} cannot be read: {error!s:.300}") from None
     for group, found in checksums(groups).items():
         if wrong := [name for name in found if found[name] != expected[group].get(name)]:
             raise DamagedArrays(f"The arrays in {uri} are damaged: {wrong[0]} has changed.")

@@ -2,8 +2,8 @@
 
 from tpuflow.components.evaluate.scores import Score, score_uri
 from tpuflow.components.handoffs import Evaluated, Exported, Prepared, Run, status
-from tpuflow.components.launch import launch
 from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.launcher import launch
 from tpuflow.components.prepare.work import dataset_for
 from tpuflow.components.registry import open_model
 from tpuflow.core.dataset import Dataset

@@ -3,14 +3,21 @@
 from tpuflow.components.handoffs import Run
 from tpuflow.components.registry import Model
 from tpuflow.core import storage
+from tpuflow.core.errors import Interrupted
 from tpuflow.core.failure import Failure
-from tpuflow.core.manifests import Manifest
+from tpuflow.core.labels import JOB_LABEL, label, run_labels
+from tpuflow.core.manifests import Manifest, fingerprint
 
 WORKER_MODULE = "tpuflow.components.launch.worker"
-# Set where JAX cannot find its peers by itself.
-COORDINATOR_VARIABLE = "TPUFLOW_COORDINATOR"
-HOST_VARIABLE = "TPUFLOW_HOST"
+CHILD_FLAG = "--child"  # the worker outlives its launcher, and reports through storage
+COORDINATOR_PORT = 8482
+JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 JOIN_SECONDS_VARIABLE = "TPUFLOW_JOIN_SECONDS"
+
+
+def is_fault(exit_status: int) -> bool:
+    """Whether a worker ended by itself, and not by a signal or because it was told to."""
+    return 0 < exit_status <= 128 and exit_status != Interrupted.exit_status
 
 
 class Job(Manifest):
@@ -23,6 +30,30 @@ class Job(Manifest):
     model: Model | None = None
     to_predict: str = ""
     champion: str = ""
+
+    @property
+    def child_name(self) -> str:
+        """The same for every launcher of this step, and short enough for a JobSet's pod names."""
+        unique = fingerprint(self.run.settings.storage, self.run.run_id)[:8]
+        readable = label(self.run.run_id)[:24].strip("-")
+        return f"tf-{readable}-{unique}-{self.kind}"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return run_labels(self.run.settings.name, self.run.run_id) | {JOB_LABEL: self.child_name}
+
+    @property
+    def child_command(self) -> list[str]:
+        return ["python3", "-m", WORKER_MODULE, self.uri("job.json"), CHILD_FLAG]
+
+    @property
+    def work(self) -> str:
+        """The same for two jobs if either can stand in for the other."""
+        return fingerprint(self.model_dump(exclude={"champion": True, "run": {"execution"}}))[:16]
+
+    def on_its_accelerator(self) -> "Job":
+        run = self.run.model_copy(update={"settings": self.run.settings.for_job(self.kind)})
+        return self.model_copy(update={"run": run})
 
     def uri(self, *path: str) -> str:
         return self.run.uri("jobs", self.kind, *path)

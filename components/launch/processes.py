@@ -12,6 +12,7 @@ import time
 from typing import IO
 
 from tpuflow.components.launch import job as protocol
+from tpuflow.components.launch import peers
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.core import progress
@@ -23,7 +24,6 @@ REHEARSE_VARIABLE = "TPUFLOW_REHEARSE"
 MAX_PROCESSES = 64
 JOIN_SECONDS = 300
 _DEVICE_FILES = {"tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"), "gpu": ("/dev/nvidia[0-9]*",)}
-_JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
 
 def platform_here(slice_: Accelerator, rehearse: bool) -> str:
@@ -44,10 +44,6 @@ def platform_here(slice_: Accelerator, rehearse: bool) -> str:
     return slice_.platform
 
 
-def is_running(job: Job) -> bool:
-    return False  # these workers never outlive their step
-
-
 def launch(job: Job) -> None:
     slice_ = job.run.settings.hardware
     platform = platform_here(slice_, REHEARSE_VARIABLE in os.environ)
@@ -58,8 +54,8 @@ def launch(job: Job) -> None:
             protocol.JOIN_SECONDS_VARIABLE: str(JOIN_SECONDS),
             **os.environ,
             **stack.enter_context(Lifeline()).environment,
-            "JAX_PLATFORMS": _JAX_PLATFORMS[platform],
-            protocol.COORDINATOR_VARIABLE: f"127.0.0.1:{_free_port()}",
+            "JAX_PLATFORMS": protocol.JAX_PLATFORMS[platform],
+            peers.COORDINATOR_VARIABLE: f"127.0.0.1:{_free_port()}",
         }
         # In a pod, the workers' output is the step's log. Locally it is kept for a crash.
         log = None
@@ -67,7 +63,7 @@ def launch(job: Job) -> None:
             log = stack.enter_context(tempfile.TemporaryFile())
         workers = []
         for host in range(slice_.hosts):
-            own = environment | {protocol.HOST_VARIABLE: str(host)}
+            own = environment | {peers.HOST_VARIABLE: str(host)}
             workers.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
             stack.callback(workers[-1].wait)
             stack.callback(workers[-1].kill)
@@ -87,8 +83,6 @@ def _explain(job: Job, host: int, code: int, log: IO[bytes] | None) -> TpuflowEr
     if failure := job.first_failure():
         return failure.error()
     again = f"Run again with the run id {job.run.run_id} to go on."
-    if code == Interrupted.exit_status:
-        return TpuflowError(f"The workers were told to stop, and saved their work. {again}")
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
     if code == -signal.SIGKILL:
         how += ", which often means that memory ran out"
@@ -96,4 +90,5 @@ def _explain(job: Job, host: int, code: int, log: IO[bytes] | None) -> TpuflowEr
     if log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
         output = log.read()
-    return TpuflowError(f"Worker {host} {how}. {again}\n{output.decode(errors='replace')}".strip())
+    kind = TpuflowError if protocol.is_fault(code) else Interrupted
+    return kind(f"Worker {host} {how}. {again}\n{output.decode(errors='replace')}".strip())

@@ -2,19 +2,20 @@
 
 import os
 import pkgutil
+import re
+import signal
+import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
-from tpuflow.components.launch.job import (
-    COORDINATOR_VARIABLE,
-    HOST_VARIABLE,
-    JOIN_SECONDS_VARIABLE,
-    Job,
-)
+from tpuflow.components.launch import heartbeat, log_relay
+from tpuflow.components.launch.job import CHILD_FLAG, JAX_PLATFORMS, JOIN_SECONDS_VARIABLE, Job
+from tpuflow.components.launch.peers import Peers, find_peers
 from tpuflow.core import lifeline, progress
-from tpuflow.core.errors import InputError, Interrupted, TpuflowError
+from tpuflow.core.errors import InputError, Interrupted
 from tpuflow.core.failure import Failure
 from tpuflow.core.hardware import Accelerator
 
@@ -24,19 +25,51 @@ JOBS = {
     "predict": "tpuflow.components.predict.job:work",
 }
 JOIN_SECONDS = 1800  # nodes of one slice can come up minutes apart
+SAVE_SECONDS = 300
+# What a host sees when another is preempted, or the network or a chip fails.
+_PEER_LOST = re.compile(
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|Gloo|NCCL|ICI |SLICE_FAILURE|Connection "
+)
+_before_exit: list[Callable[[], None]] = []
 
 
-def main(job_uri: str) -> NoReturn:
+def main(job_uri: str, is_child: bool) -> NoReturn:
     lifeline.follow()
     job = Job.read(job_uri)
+    # As a container's first process, a worker would otherwise be deaf to it.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(Interrupted.exit_status))
     try:
-        _work(job)
+        slice_ = job.run.settings.hardware
+        os.environ.setdefault("JAX_PLATFORMS", JAX_PLATFORMS[slice_.platform])
+        peers = find_peers(slice_)
+        if is_child:
+            _report_to_launcher(job, str(peers.host) if peers else socket.gethostname())
+        _work(job, peers)
     except Exception as error:
         _fail(job, error)
+    _say_the_rest()
     sys.exit(0)
 
 
-def _work(job: Job) -> None:
+def _report_to_launcher(job: Job, host: str) -> None:
+    gone = Interrupted("The step that launched this job is gone, so the job ends.")
+    _before_exit.append(log_relay.Sender(job, host).send)
+    if not heartbeat.is_fresh(job):  # cancelled while it queued
+        raise gone
+
+    def leave() -> None:
+        from tpuflow.components.engine import interruption
+
+        if interruption.is_watched():
+            print(gone, file=sys.stderr)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(SAVE_SECONDS)
+        _fail(job, gone)
+
+    heartbeat.watch(job, leave)
+
+
+def _work(job: Job, peers: Peers | None) -> None:
     import jax
 
     from tpuflow.components.engine import hosts
@@ -44,11 +77,10 @@ def _work(job: Job) -> None:
 
     settings = job.run.settings
     slice_ = settings.hardware
-    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu"
-    if on_cpu:
+    if os.environ["JAX_PLATFORMS"] == "cpu":
         jax.config.update("jax_num_cpu_devices", slice_.devices_per_host)
     if slice_.hosts > 1:
-        _join(job, slice_)
+        _join(job, slice_, peers)
     if not hosts.is_leader():
         progress.mute()
     devices = jax.devices()
@@ -62,11 +94,11 @@ def _work(job: Job) -> None:
     hosts.barrier("done")
 
 
-def _join(job: Job, slice_: Accelerator) -> None:
+def _join(job: Job, slice_: Accelerator, peers: Peers | None) -> None:
     import jax
 
     seconds = int(os.environ.get(JOIN_SECONDS_VARIABLE, JOIN_SECONDS))
-    late = TpuflowError(
+    late = Interrupted(
         f"{slice_.name} has {slice_.hosts} hosts, but they had not all started after {seconds} s. "
         "Look for a worker that failed or found no node."
     )
@@ -74,13 +106,14 @@ def _join(job: Job, slice_: Accelerator) -> None:
     alarm = threading.Timer(seconds, _fail, (job, late))
     alarm.daemon = True
     alarm.start()
-    if coordinator := os.environ.get(COORDINATOR_VARIABLE):
+    if peers:
+        on_loopback = peers.coordinator.startswith("127.")
         jax.distributed.initialize(
-            coordinator,
+            peers.coordinator,
             slice_.hosts,
-            int(os.environ[HOST_VARIABLE]),
+            peers.host,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator if coordinator.startswith("127.") else None,
+            coordinator_bind_address=peers.coordinator if on_loopback else None,
             initialization_timeout=seconds + 60,
         )
     else:
@@ -89,14 +122,23 @@ def _join(job: Job, slice_: Accelerator) -> None:
 
 
 def _fail(job: Job, error: Exception) -> NoReturn:
+    """Leave a failure for the launcher, unless starting the job again may help."""
+    if type(error).__name__ == "JaxRuntimeError" and _PEER_LOST.search(str(error)):
+        error = Interrupted(f"Lost touch with another host: {error}")
     failure = Failure.of(error)
-    print(failure.message, file=sys.stderr, flush=True)
     try:
+        print(failure.message, file=sys.stderr, flush=True)
+        _say_the_rest()
         if not isinstance(error, Interrupted):
             failure.write(job.uri("failures", f"{time.time_ns()}-{os.getpid()}.json"))
     finally:
         os._exit(failure.exit_status)  # a normal exit would wait for the other hosts
 
 
+def _say_the_rest() -> None:
+    for action in _before_exit:
+        action()
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], CHILD_FLAG in sys.argv[2:])

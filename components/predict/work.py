@@ -1,8 +1,8 @@
 """The predict step."""
 
 from tpuflow.components.handoffs import Exported, Predicted, Prepared, Run, status
-from tpuflow.components.launch import launch
 from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.launcher import launch
 from tpuflow.components.predict import units
 from tpuflow.components.prepare.work import dataset_for
 from tpuflow.components.registry import Registry, open_model

@@ -3,6 +3,7 @@
 import os
 import re
 
+from tpuflow.components.launch import platforms
 from tpuflow.core import locations, storage
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.settings import Settings
@@ -45,11 +46,30 @@ def check_given(settings: Settings, trains: bool) -> None:
     check_name("name", settings.name)
     for key, place in locations.places(settings).items():
         storage.check_scheme(key, place)
+    addresses = {
+        "kubeflow.host": settings.kubeflow.host,
+        "vertex.endpoint": settings.vertex.endpoint,
+    }
+    for key, address in (locations.places(settings) | addresses).items():
+        if re.match(r"\w+://[^/]*@", address):
+            raise InputError(f"{key}: holds a password, which would be stored. Take it out.")
+    if settings.launch.reservation and settings.launch.capacity != "on-demand":
+        raise InputError("launch.reservation: goes only with the capacity on-demand. Remove one.")
     mesh = settings.mesh_shape
+    for kind in ("evaluate", "predict"):
+        try:
+            _ = settings.for_job(kind).hardware
+        except InputError as error:
+            raise InputError(f"{kind}.{error}") from None
     _check_promotion(settings)
     if not trains:
         return
     catalogue.model_location(settings.model.name)
+    if settings.hardware.hosts > 1 and not storage.orbax_can_use(settings.storage):
+        raise InputError(
+            f"storage: the {settings.hardware.hosts} hosts of {settings.accelerator} cannot write "
+            f"checkpoints to {storage.scheme(settings.storage)}://. Use gs:// or a shared volume."
+        )
     if settings.data.test_share + settings.data.validation_share >= 1:
         raise InputError("data.test_share: with data.validation_share, leaves no rows. Lower one.")
     batch, ways = settings.train.batch_size, mesh["data"] * mesh["fsdp"]
@@ -59,6 +79,29 @@ def check_given(settings: Settings, trains: bool) -> None:
             f"train.batch_size: {batch} does not divide over {ways} devices of "
             f"{settings.accelerator}. Use {' or '.join(map(str, near))}."
         )
+
+
+def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
+    """Refuse what would work on this machine, but not on the platform."""
+    platform = platforms.platform(target)
+    unread = {"data.source", "data.manual_dir"} if pipeline == "predict" else set()
+    for key, place in locations.places(settings).items():
+        if key not in unread or not settings.predict.source:
+            platform.check_place(settings, key, place)
+    for job in map(settings.for_job, job_kinds(pipeline)):
+        if job.hardware.platform == "cpu":
+            continue
+        platform.check(job)
+        if not job.worker_image:
+            key = "gpu_image" if job.hardware.platform == "gpu" else "image"
+            raise InputError(
+                f"{key}: is needed for {job.accelerator}. Name one, and build it with "
+                "`tpuflow image`."
+            )
+
+
+def job_kinds(pipeline: str) -> tuple[str, ...]:
+    return ("predict",) if pipeline == "predict" else ("train", "evaluate", "predict")
 
 
 def check_sources(settings: Settings, pipeline: str) -> None:

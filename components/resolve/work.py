@@ -1,14 +1,17 @@
 """The resolve step: checked settings, and a fingerprint of each source as it is now."""
 
+import os
 import secrets
 
 from tpuflow.components.handoffs import Run
+from tpuflow.components.launch.platforms import current_target
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import Registry, open_model
 from tpuflow.components.resolve import checks
 from tpuflow.components.resolve.resuming import check_resumable
+from tpuflow.components.step import IMAGE_VARIABLE
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
@@ -22,8 +25,16 @@ class StoredSettings(Settings, Manifest):
 
 
 def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
+    if pipeline == "predict":
+        settings = settings.for_predicting()
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
+    if target := current_target():
+        settings = settings.model_copy(
+            update={"image": settings.image or os.environ[IMAGE_VARIABLE]}
+        )
+        checks.check_for_target(settings, pipeline, target)
+        progress.note(f"The run id is {run_id}. Start a run with that id to resume this one.")
     checks.check_sources(settings, pipeline)
     if pipeline != "predict":
         model_config(settings.model)

@@ -18,12 +18,16 @@ def work(job: Job, mesh: Mesh) -> None:
     run, dataset = job.run, Dataset.read(job.dataset)
     trained = loop.train(run, dataset, mesh)
     hosts.on_leader("recording", lambda: record(run, trained))
+    if run.settings.evaluate.accelerator:
+        return  # these chips are not for scoring, and what to predict with may depend on the score
     model = best_checkpoint(run).model(run)
     metrics = score_model(run, model, dataset, mesh).metrics
     champion = open_model(job.champion) if job.champion else None
     champion_metrics = None
     if champion and _reads(champion, dataset):  # else the promote step prepares rows, and launches
         champion_metrics = score_model(run, champion, dataset, mesh).metrics
+    if run.settings.predict.accelerator:
+        return
     if not job.to_predict:
         predict_rows(run, model, dataset, "test", mesh)
         return

@@ -1,7 +1,7 @@
 """Saves checkpoints while training goes on, and restores the latest that is whole."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.checkpoint.catalogue import Checkpoint
@@ -40,9 +40,9 @@ class Saver:
         if pending:
             pending.result()
 
-    def _commit(self, writing: Any, manifest: Checkpoint) -> None:
+    def _commit(self, writing: Callable[[], None], manifest: Checkpoint) -> None:
         try:
-            writing.result()
+            writing()
         except Exception as error:
             folder = catalogue.checkpoint_uri(self._run, manifest.step)
             raise TpuflowError(f"Cannot save the checkpoint {folder}: {error}") from None

@@ -2,8 +2,8 @@
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.handoffs import Prepared, Run, Trained
-from tpuflow.components.launch import is_running, launch
 from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.launcher import is_running, launch
 from tpuflow.components.registry import Registry
 from tpuflow.components.train.record import finished
 

@@ -11,6 +11,7 @@ from tpuflow.components.prepare.sources import tfds_builders
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
 from tpuflow.components.prepare.sources.tfds_features import Features
 from tpuflow.components.prepare.sources.tfds_records import READERS, read_records
+from tpuflow.core import storage
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
@@ -22,7 +23,7 @@ USUAL_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val",
 class Span(NamedTuple):
     """Consecutive rows of one file."""
 
-    uri: str
+    file: str
     skip: int
     take: int
     tfds_split: str
@@ -34,7 +35,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
-    info = tfds_builders.prepared_builder(request, snapshot).info
+    info, folder = tfds_builders.prepared(request, snapshot)
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in READERS:
         raise InputError(
@@ -50,7 +51,7 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
     _refuse_overlap(spans)
 
     def records(span: Span) -> Iterator[bytes]:
-        return read_records(span.uri, file_format, span.skip, span.take)
+        return read_records(storage.join(folder, span.file), file_format, span.skip, span.take)
 
     row = features.schema(list(itertools.islice(records(spans[0][1]), images.SAMPLE)), wanted)
 
@@ -107,7 +108,7 @@ def _spans(info: Any, key: str, expression: str) -> list[Span]:
             f"train[:80%], from the splits {', '.join(info.splits)}."
         ) from None
     spans = [
-        Span(str(f.filename), f.skip, f.take, starts[f.filename][0], starts[f.filename][1] + f.skip)
+        Span(f.basename(), f.skip, f.take, starts[f.filename][0], starts[f.filename][1] + f.skip)
         for f in files
         if f.take
     ]

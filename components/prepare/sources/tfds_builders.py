@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import inspect
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,22 +36,39 @@ def snapshot(request: Request) -> str:
         return fingerprint(_builder(request, data_dir=None).info.full_name, code, files)
 
 
-def prepared_builder(request: Request, snapshot: str) -> Any:
-    if folder := _prepared_folder(request):
-        return tfds.builder_from_directory(folder)
-    with _needing_tensorflow(request):
-        if not _users_class(request) and not _manual_dir(request):
-            builder = _builder(request, data_dir=None)  # where TFDS itself keeps datasets
-            if builder.is_prepared():
-                return builder
-        builder = _builder(request, request.layout.tfds(snapshot))
-        if not builder.is_prepared():
-            _generate(request, builder)
-        return builder
+def prepared(request: Request, snapshot: str) -> tuple[Any, str]:
+    """Return a dataset's TFDS info and the folder of its files, generating them if need be."""
+    folder = _prepared_folder(request) or _generated_folder(request, snapshot)
+    if storage.is_local(folder):
+        return tfds.builder_from_directory(folder).info, folder
+    with tempfile.TemporaryDirectory() as local:
+        storage.copy_folder(folder, local, lambda path: path.endswith((".json", ".txt")))
+        return tfds.builder_from_directory(local).info, folder
 
 
-def _generate(request: Request, builder: Any) -> None:
+def _generated_folder(request: Request, snapshot: str) -> str:
+    root = request.layout.tfds(snapshot)
+    with _needing_tensorflow(request), tempfile.TemporaryDirectory() as stage:
+        builder = _builder(request, data_dir=None)  # where TFDS itself keeps datasets
+        if not _users_class(request) and not _manual_dir(request) and builder.is_prepared():
+            return builder.data_dir
+        folder = storage.join(root, builder.info.full_name)
+        if storage.is_file(storage.join(folder, _INFO_FILE)):
+            return folder
+        # TFDS writes to a local disk, and the files then go to the bucket, the info last.
+        builder = _builder(request, root if storage.is_local(root) else stage)
+        _generate(request, builder, stage)
+        if not storage.is_local(root):
+            storage.copy_folder(builder.data_dir, folder, lambda path: path != _INFO_FILE)
+            storage.copy(f"{builder.data_dir}/{_INFO_FILE}", storage.join(folder, _INFO_FILE))
+        return folder
+
+
+def _generate(request: Request, builder: Any, stage: str) -> None:
     if manual := _manual_dir(request):
+        if not storage.is_local(manual):
+            storage.copy_folder(manual, f"{stage}/manual")
+            manual = f"{stage}/manual"
         _trust_manual_files(builder, manual)
     progress.note(f"Generating the TFDS dataset {builder.name}")
     config = tfds.download.DownloadConfig(manual_dir=manual or None, try_download_gcs=False)

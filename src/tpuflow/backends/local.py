@@ -36,9 +36,12 @@ def run(
     code_folder: Path,
     on_event: Callable[[Event], None],
 ) -> Summary:
+    if pipeline == "predict":
+        settings = settings.for_predicting()
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
-    platform_here(settings.hardware, rehearse)
+    for kind in checks.job_kinds(pipeline):
+        platform_here(settings.for_job(kind).hardware, rehearse)
     environment = {CODE_PATH_VARIABLE: str(code_folder)}
     if all(map(storage.is_local, locations.places(settings).values())):
         checks.check_sources(settings, pipeline)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
+from tpuflow.components.launch.platforms import TARGETS
 from tpuflow.components.resolve import checks
 from tpuflow.core import overrides
 from tpuflow.core.errors import InputError
@@ -29,7 +30,6 @@ def compile_command(
     as_json: options.Json = False,
 ) -> None:
     """Compile the pipelines and their components to YAML."""
-    from tpuflow.components.library import TARGETS
     from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE, compile_target
 
     settings = _settings(config, [*(assignments or ()), *([f"image={image}"] if image else ())])

@@ -8,10 +8,13 @@ from typing import Annotated
 import typer
 
 import tpuflow
+from tpuflow.cli import runs, schedules
 from tpuflow.cli.compile import compile_command
 from tpuflow.cli.display import printable
+from tpuflow.cli.image import image_command
 from tpuflow.cli.run import run_command
-from tpuflow.core.errors import TpuflowError
+from tpuflow.cli.submit import submit_command, upload_command
+from tpuflow.core.errors import InputError, TpuflowError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,6 +25,12 @@ app = typer.Typer(
 )
 app.command("run")(run_command)
 app.command("compile")(compile_command)
+app.command("image")(image_command)
+app.command("upload")(upload_command)
+app.command("submit")(submit_command)
+app.command("schedule")(schedules.schedule_command)
+app.add_typer(runs.app, name="runs")
+app.add_typer(schedules.app, name="schedules")
 
 
 def _print_version(asked: bool) -> None:
@@ -47,4 +56,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         typer.echo(f"Error: {printable(str(error))}", err=True)
         if "--json" in arguments:
             typer.echo(json.dumps({"error": str(error)}))
-        sys.exit(error.exit_status)
+        sys.exit(2 if isinstance(error, InputError) else 1)

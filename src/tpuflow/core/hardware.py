@@ -3,6 +3,7 @@
 Figures are per chip, from the makers' documentation. GPU speeds are dense bfloat16.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -107,8 +108,18 @@ def tpu_names() -> list[str]:
     return [f"{chip.name}-{count * chip.cores}" for chip in tpus for count in topologies(chip)]
 
 
-def accelerator(name: str) -> Accelerator:
-    """Look up a name such as `v5e-16`, `2xv5p-128` (two slices), `h100-8` or `cpu-2x4`."""
+def accelerator(name: str, chips_per_host: int | None = None) -> Accelerator:
+    """Look up a name such as `v5e-16`, `2xv5p-128` (two slices), `h100-8` or `cpu-2x4`.
+
+    A TPU of eight chips comes as one host or as two, and `chips_per_host` chooses.
+    """
+    found = _look_up(name)
+    if found.platform == "tpu" and found.chips_per_host == 8 and chips_per_host == 4:
+        return dataclasses.replace(found, hosts=2 * found.hosts)
+    return found
+
+
+def _look_up(name: str) -> Accelerator:
     match = _NAME.fullmatch(name.strip().lower())
     chip = match and CHIPS.get(_ALIASES.get(match[2], match[2]))
     if not match or not chip or (match[4] and chip.platform != "cpu"):

@@ -1,12 +1,13 @@
 """Every setting, with its type and default."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator
 
 from tpuflow.core import hardware
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
+from tpuflow.core.platform_settings import KubeflowSettings, LaunchSettings, VertexSettings
 from tpuflow.core.yaml_text import typed
 
 Split = Literal["train", "validation", "test"]
@@ -79,6 +80,10 @@ class CheckpointSettings(Record):
     keep: Count = 3
 
 
+class EvaluateSettings(Record):
+    accelerator: str = ""
+
+
 class PromoteSettings(Record):
     metric: str = ""
     threshold: float | None = None
@@ -89,6 +94,7 @@ class PredictSettings(Record):
     split: str = ""
     model: str = "champion"
     batch_size: Count | None = None
+    accelerator: str = ""
 
 
 class Settings(Record):
@@ -100,13 +106,40 @@ class Settings(Record):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
     promote: PromoteSettings = PromoteSettings()
     predict: PredictSettings = PredictSettings()
+    launch: LaunchSettings = LaunchSettings()
+    kubeflow: KubeflowSettings = KubeflowSettings()
+    vertex: VertexSettings = VertexSettings()
     image: str = ""
+    gpu_image: str = ""
 
     @property
     def hardware(self) -> hardware.Accelerator:
-        return hardware.accelerator(self.accelerator)
+        return hardware.accelerator(self.accelerator, self.launch.chips_per_host)
+
+    @property
+    def worker_image(self) -> str:
+        return self.gpu_image if self.hardware.platform == "gpu" else self.image
+
+    def for_job(self, kind: str) -> Self:
+        """Return the settings with the accelerator that one kind of job runs on."""
+        own = {"evaluate": self.evaluate.accelerator, "predict": self.predict.accelerator}.get(kind)
+        if not own:
+            return self
+        train = self.train.model_copy(update={"mesh": MeshSettings()})
+        return self.model_copy(update={"accelerator": own, "train": train})
+
+    def for_predicting(self) -> Self:
+        """Return the settings of the predict pipeline, where `accelerator` alone decides."""
+        return self.model_copy(
+            update={
+                "accelerator": self.predict.accelerator or self.accelerator,
+                "train": self.train.model_copy(update={"mesh": MeshSettings()}),
+                "predict": self.predict.model_copy(update={"accelerator": ""}),
+            }
+        )
 
     @property
     def inference_batch_size(self) -> int:

@@ -48,6 +48,7 @@ def _anchor(settings: Settings, folder: Path) -> Settings:
         "storage": locations.absolute(settings.storage, folder),
         "data.source": locations.absolute_source(settings.data.source, folder),
         "data.manual_dir": locations.absolute(settings.data.manual_dir, folder),
+        "kubeflow.ca_cert": locations.absolute(settings.kubeflow.ca_cert, folder),
         "predict.source": locations.absolute_source(settings.predict.source, folder),
     }
     if locations.looks_like_path(settings.predict.model):

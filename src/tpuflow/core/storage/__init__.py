@@ -6,7 +6,8 @@ import io
 import pkgutil
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from tpuflow.core.errors import InputError
@@ -14,6 +15,8 @@ from tpuflow.core.storage.base import File, Store
 
 STORES = {
     "": "tpuflow.core.storage.folder:Folder",
+    "gs": "tpuflow.core.storage.gcs:Gcs",
+    "s3": "tpuflow.core.storage.s3:S3",
 }
 
 
@@ -23,6 +26,11 @@ def scheme(uri: str) -> str:
 
 def is_local(uri: str) -> bool:
     return not scheme(uri)
+
+
+def orbax_can_use(uri: str) -> bool:
+    """Elsewhere, arrays pass through a local folder, which only one host can write."""
+    return scheme(uri) in ("", "gs")
 
 
 def join(uri: str, *parts: str) -> str:
@@ -38,7 +46,11 @@ def check_scheme(key: str, uri: str) -> None:
 @functools.cache
 def _store_for(name: str) -> Store:
     check_scheme("storage", f"{name}://")
-    return pkgutil.resolve_name(STORES[name])()
+    kind = pkgutil.resolve_name(STORES[name])
+    try:
+        return kind()
+    except Exception as error:  # a client looks for its credentials as it starts
+        raise InputError(f"Cannot use {name}:// here: {error}") from None
 
 
 def _store(uri: str) -> Store:
@@ -84,6 +96,15 @@ def remove(uri: str) -> None:
 def copy(source: str, target: str) -> None:
     with open_file(source) as content:
         write(target, content)
+
+
+def copy_folder(source: str, target: str, wanted: Callable[[str], bool] = bool) -> None:
+    """Copy the files whose relative paths are `wanted`."""
+    paths = [file.path for file in walk(source) if wanted(file.path)]
+    if climbing := [path for path in paths if ".." in path.split("/")]:
+        raise InputError(f"{join(source, climbing[0])} has '..' in its name. Rename or remove it.")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda path: copy(join(source, path), join(target, path)), paths))
 
 
 @contextlib.contextmanager

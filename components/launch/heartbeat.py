@@ -1,0 +1,61 @@
+"""The launcher's sign of life. Workers that miss it leave, so a cancelled run holds no chips.
+
+A step that is cancelled in the Kubeflow UI is killed at once, and cannot remove its job.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tpuflow.components.launch.job import Job
+from tpuflow.core import storage
+
+
+def _limit(job: Job) -> float:
+    return job.run.settings.launch.heartbeat_minutes * 60
+
+
+def _interval(job: Job) -> float:
+    return min(30, _limit(job) / 10)
+
+
+@contextlib.contextmanager
+def beating(job: Job) -> Iterator[None]:
+    stopped = threading.Event()
+
+    def beat() -> None:
+        storage.write(job.uri("heartbeat"), str(time.time()).encode())
+
+    def keep_beating() -> None:
+        while not stopped.wait(_interval(job)):
+            with contextlib.suppress(OSError):  # the next one may get through
+                beat()
+
+    beat()
+    threading.Thread(target=keep_beating, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def is_fresh(job: Job) -> bool:
+    try:
+        return time.time() - float(storage.read(job.uri("heartbeat"))) < _limit(job)
+    except FileNotFoundError:
+        return False
+
+
+def watch(job: Job, on_silence: Callable[[], None]) -> None:
+    def listen() -> None:
+        heard = time.monotonic()
+        while time.monotonic() - heard < _limit(job):
+            with contextlib.suppress(OSError):
+                if not is_fresh(job):
+                    break
+                heard = time.monotonic()
+            time.sleep(_interval(job))
+        on_silence()
+
+    threading.Thread(target=listen, daemon=True).start()

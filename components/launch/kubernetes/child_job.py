@@ -1,0 +1,78 @@
+"""Creates, watches and removes one step's child job."""
+
+import dataclasses
+import os
+import time
+
+from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.kubernetes import manifests
+from tpuflow.components.launch.kubernetes.cluster import Cluster, Object
+from tpuflow.components.launch.kubernetes.diagnosis import diagnose
+from tpuflow.components.launch.platforms import Sighting
+from tpuflow.core import progress
+from tpuflow.core.errors import InputError
+from tpuflow.core.labels import JOB_LABEL
+
+
+class ChildJob:
+    CANCEL_ON_SIGTERM = False  # it may be an eviction, after which a retried step adopts the job
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._name = job, job.child_name
+        self._cluster = Cluster(job.run.settings)
+        self._kinds = ("jobsets", "jobs") if self._cluster.has_job_sets else ("jobs",)
+        self._has_service = False
+
+    def look(self) -> Sighting | None:
+        pods = self._pods()  # first, so that a job that is deleted meanwhile is seen as gone
+        found = next(filter(None, (self._cluster.get(k, self._name) for k in self._kinds)), None)
+        if not found or "deletionTimestamp" in found["metadata"]:
+            return None
+        self._ensure_service(found)
+        notes = found["metadata"].get("annotations", {})
+        return dataclasses.replace(
+            diagnose(found, pods, self._job.run.settings.hardware.hosts),
+            work=notes.get(manifests.WORK_NOTE, ""),
+            execution=notes.get(manifests.EXECUTION_NOTE, ""),
+        )
+
+    def create(self) -> None:
+        slice_ = self._job.run.settings.hardware
+        if slice_.slices > 1 and not self._cluster.has_job_sets:
+            raise InputError(
+                f"accelerator: {slice_.name} needs JobSet, which the cluster lacks or this "
+                "account may not use. Install it and apply deploy/rbac.yaml, or use one slice."
+            )
+        build = manifests.job_set if self._cluster.has_job_sets else manifests.indexed_job
+        created = self._cluster.create(self._kinds[0], build(self._job, self._service_account()))
+        self._has_service = False
+        self._ensure_service(created)
+
+    def remove(self) -> None:
+        for kind in self._kinds:
+            self._cluster.delete(kind, self._name)
+        # Old workers may be saving, and the next job's must start from what they save.
+        deadline = time.monotonic() + manifests.GRACE_SECONDS + 60
+        while self._pods() or self._cluster.service(self._name):
+            if time.monotonic() > deadline:
+                progress.note("Some pods of the removed job linger, perhaps on a node that is gone")
+                return
+            time.sleep(1)
+
+    def _pods(self) -> list[Object]:
+        return self._cluster.pods(f"{JOB_LABEL}={self._name}")
+
+    def _ensure_service(self, found: Object) -> None:
+        """Also on adopting, in case the last launcher died between the job and its service."""
+        if found["kind"] == "Job" and not self._has_service:
+            self._cluster.create_service(
+                manifests.headless_service(self._job, found["metadata"]["uid"])
+            )
+            self._has_service = True
+
+    def _service_account(self) -> str:
+        """The step's own, unless one is set, so that workers can reach what it can."""
+        if account := self._job.run.settings.kubeflow.service_account:
+            return account
+        own = self._cluster.pod(os.environ["KFP_POD_NAME"])
+        return own["spec"].get("serviceAccountName", "") if own else ""

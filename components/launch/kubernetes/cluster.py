@@ -1,0 +1,119 @@
+"""The few calls that tpuflow makes to a Kubernetes API server, with plain dicts."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from kubernetes import client, config
+
+from tpuflow.core import service_calls
+from tpuflow.core.errors import TpuflowError
+from tpuflow.core.labels import run_labels
+from tpuflow.core.service_calls import Service, ServiceError
+from tpuflow.core.settings import Settings
+
+Object = dict[str, Any]
+GROUPS = {"jobsets": ("jobset.x-k8s.io", "v1alpha2"), "jobs": ("batch", "v1")}
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_PLAIN = {"_preload_content": False, "_request_timeout": service_calls.TIMEOUT_SECONDS}
+
+
+def _reply_of(error: Exception) -> tuple[int, str] | None:
+    if not isinstance(error, client.ApiException):
+        return None
+    try:
+        return error.status, json.loads(error.body)["message"]
+    except (TypeError, ValueError, KeyError):
+        return error.status, str(error.reason)
+
+
+API = Service(
+    "The Kubernetes API", _reply_of, {403: "If a permission is missing, apply deploy/rbac.yaml."}
+)
+
+
+class Cluster:
+    def __init__(self, settings: Settings) -> None:
+        options = client.Configuration()
+        self.namespace = settings.kubeflow.namespace or "kubeflow"
+        try:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+                config.load_incluster_config(options)
+                if "KFP_POD_NAME" in os.environ:
+                    self.namespace = _OWN_NAMESPACE.read_text().strip()
+            else:
+                config.load_kube_config(os.environ.get("KUBECONFIG"), client_configuration=options)
+        except config.ConfigException as error:
+            raise TpuflowError(f"There is no way into the Kubernetes API: {error}") from None
+        options.retries = False  # ours know which requests are safe to repeat
+        api = client.ApiClient(options)
+        self._objects, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
+
+    @functools.cached_property
+    def has_job_sets(self) -> bool:
+        try:
+            self._list("jobsets", limit=1)
+        except ServiceError as error:
+            if error.status in (403, 404):
+                return False
+            raise
+        return True
+
+    def get(self, plural: str, name: str) -> Object | None:
+        read = self._objects.get_namespaced_custom_object
+        return API.find(lambda: _parsed(read, *self._path(plural), name))
+
+    def create(self, plural: str, body: Object) -> Object:
+        """Safe to repeat, because the name can be taken only once."""
+        send = self._objects.create_namespaced_custom_object
+        try:
+            return API.call(
+                lambda: _parsed(send, *self._path(plural), body, field_validation="Strict")
+            )
+        except ServiceError as error:
+            if error.status == 409 and (found := self.get(plural, body["metadata"]["name"])):
+                return found
+            raise
+
+    def delete(self, plural: str, name: str) -> None:
+        send = self._objects.delete_namespaced_custom_object
+        API.find(lambda: _parsed(send, *self._path(plural), name, propagation_policy="Background"))
+
+    def delete_run(self, name: str, run_id: str) -> int:
+        selector = ",".join(map("=".join, run_labels(name, run_id).items()))
+        deleted = 0
+        for plural in ("jobsets", "jobs") if self.has_job_sets else ("jobs",):
+            for found in self._list(plural, label_selector=selector):
+                self.delete(plural, found["metadata"]["name"])
+                deleted += 1
+        return deleted
+
+    def pods(self, selector: str) -> list[Object]:
+        read = self._core.list_namespaced_pod
+        return API.call(lambda: _parsed(read, self.namespace, label_selector=selector))["items"]
+
+    def pod(self, name: str) -> Object | None:
+        return API.find(lambda: _parsed(self._core.read_namespaced_pod, name, self.namespace))
+
+    def service(self, name: str) -> Object | None:
+        return API.find(lambda: _parsed(self._core.read_namespaced_service, name, self.namespace))
+
+    def create_service(self, body: Object) -> None:
+        try:
+            API.call(lambda: _parsed(self._core.create_namespaced_service, self.namespace, body))
+        except ServiceError as error:
+            if error.status != 409:
+                raise
+
+    def _list(self, plural: str, **query: Any) -> list[Object]:
+        read = self._objects.list_namespaced_custom_object
+        return API.call(lambda: _parsed(read, *self._path(plural), **query))["items"]
+
+    def _path(self, plural: str) -> tuple[str, ...]:
+        return *GROUPS[plural], self.namespace, plural
+
+
+def _parsed(method: Any, *arguments: Any, **options: Any) -> Object:
+    return json.loads(method(*arguments, **options, **_PLAIN).data)

@@ -1,0 +1,88 @@
+"""Reads a job and its pods: what it waits for, or why it ended."""
+
+import datetime
+from typing import Any
+
+from tpuflow.components.launch.job import is_fault
+from tpuflow.components.launch.kubernetes.manifests import CONTAINER, QUEUE_LABEL
+from tpuflow.components.launch.platforms import Sighting
+
+Object = dict[str, Any]
+# These seldom mend themselves, and the pod holds its chips meanwhile.
+STUCK_REASONS = ("ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+STUCK_SECONDS = 600
+
+
+def diagnose(job: Object, pods: list[Object], hosts: int) -> Sighting:
+    conditions = _conditions(job, "True")
+    if conditions.keys() & {"Complete", "Completed"}:
+        return Sighting("succeeded")
+    if job["spec"].get("suspend"):
+        queue = job["metadata"]["labels"].get(QUEUE_LABEL)
+        why = f"the Kueue queue {queue} has not admitted the job; see `kubectl get workloads`"
+        return Sighting("waiting", why if queue else "the job is suspended")
+    if fault := next(filter(None, map(_fault, pods)), None):
+        return Sighting("failed", fault)
+    if ended := conditions.get("Failed") or conditions.get("FailureTarget"):
+        if ended.get("reason") == "DeadlineExceeded":
+            return Sighting("failed", "It ran for longer than launch.max_hours.")
+        return Sighting("lost", next(filter(None, map(_loss, pods)), ended.get("message", "")))
+    started = [pod for pod in pods if pod["status"].get("phase") != "Pending"]
+    if len(started) >= hosts:
+        return Sighting("running")
+    why = next(filter(None, map(_delay, pods)), "the pods are starting")
+    if len(pods) < hosts and why == "the pods are starting":
+        why = "pods are yet to be created; if that lasts, `kubectl describe job` says why"
+    return Sighting("waiting", f"{len(started)} of {hosts} hosts have started: {why}")
+
+
+def _conditions(found: Object, status: str) -> dict[str, Object]:
+    listed = found.get("status", {}).get("conditions") or ()
+    return {condition["type"]: condition for condition in listed if condition["status"] == status}
+
+
+def _state(pod: Object, name: str) -> Object:
+    statuses = pod["status"].get("containerStatuses", ())
+    return next((s["state"].get(name, {}) for s in statuses if s["name"] == CONTAINER), {})
+
+
+def _fault(pod: Object) -> str:
+    name, ended, waiting = (
+        pod["metadata"]["name"],
+        _state(pod, "terminated"),
+        _state(pod, "waiting"),
+    )
+    if "DisruptionTarget" in _conditions(pod, "True") or "deletionTimestamp" in pod["metadata"]:
+        return ""
+    if pod["status"].get("reason") == "DeadlineExceeded":
+        return "It ran for longer than launch.max_hours."
+    if ended.get("reason") == "OOMKilled":
+        return f"{name} ran out of host memory."
+    if is_fault(ended.get("exitCode", 0)):
+        return f"{name} exited with {ended['exitCode']}:\n{ended.get('message', '')}".strip()
+    reason = waiting.get("reason")
+    if reason == "InvalidImageName" or (reason in STUCK_REASONS and _age(pod) > STUCK_SECONDS):
+        return f"{name} cannot start: {reason}: {waiting.get('message', '')}"
+    return ""
+
+
+def _loss(pod: Object) -> str:
+    name, ended = pod["metadata"]["name"], _state(pod, "terminated")
+    if disruption := _conditions(pod, "True").get("DisruptionTarget"):
+        return f"{name}: {disruption.get('message') or disruption.get('reason')}"
+    if ended.get("exitCode"):
+        return f"{name} exited with {ended['exitCode']}. {ended.get('message', '')}".strip()
+    return ""
+
+
+def _delay(pod: Object) -> str:
+    cause = _conditions(pod, "False").get("PodScheduled") or _state(pod, "waiting")
+    return cause.get("message") or cause.get("reason", "")
+
+
+def _age(pod: Object) -> float:
+    """Seconds since the pod reached its node."""
+    since = pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"]
+    return (
+        datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(since)
+    ).total_seconds()

@@ -1,0 +1,155 @@
+"""The Kubernetes objects of a child job.
+
+Nothing in them restarts a worker. Only the launcher can tell a fault, which must end the run, from
+the errors that a preempted host causes in its peers.
+"""
+
+from typing import Any
+
+from tpuflow.components.launch import peers
+from tpuflow.components.launch.job import COORDINATOR_PORT, Job
+from tpuflow.components.launch.kubernetes import nodes
+from tpuflow.core.labels import JOB_LABEL
+from tpuflow.core.settings import Settings
+
+Manifest = dict[str, Any]
+WORK_NOTE, EXECUTION_NOTE = "tpuflow/work", "tpuflow/execution"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+CONTAINER = "worker"
+GRACE_SECONDS = 300
+KEEP_ENDED_SECONDS = 24 * 3600  # for a retried step to learn how its job ended
+_REPLICATED_JOB = "w"
+
+
+def job_set(job: Job, service_account: str) -> Manifest:
+    slice_, name = job.run.settings.hardware, job.child_name
+    metadata = _metadata(job)
+    if slice_.platform == "tpu" and slice_.hosts > slice_.slices:  # each slice is a node pool
+        exclusive = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+        metadata["annotations"][exclusive] = f"{nodes.GKE}/gke-nodepool"
+    pod = _pod(job, service_account, f"{name}-{_REPLICATED_JOB}-0-0.{name}")
+    pod["spec"]["containers"][0]["env"].append(
+        _from_annotation(peers.SLICE_VARIABLE, "jobset.sigs.k8s.io/job-index")
+    )
+    template = {"spec": _job_spec(job, pod)}
+    return {
+        "apiVersion": "jobset.x-k8s.io/v1alpha2",
+        "kind": "JobSet",
+        "metadata": metadata,
+        "spec": {
+            **_lifetime(job),
+            "failurePolicy": {"maxRestarts": 0},
+            "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+            "replicatedJobs": [
+                {"name": _REPLICATED_JOB, "replicas": slice_.slices, "template": template}
+            ],
+        },
+    }
+
+
+def indexed_job(job: Job, service_account: str) -> Manifest:
+    pod = _pod(job, service_account, f"{job.child_name}-0.{job.child_name}")
+    pod["spec"]["subdomain"] = job.child_name
+    spec = _job_spec(job, pod) | _lifetime(job)
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(job), "spec": spec}
+
+
+def headless_service(job: Job, job_uid: str) -> Manifest:
+    """Gives an Indexed Job's pods their host names, and goes when the job does."""
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job.child_name, "uid": job_uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": job.child_name, "labels": job.labels, "ownerReferences": [owner]},
+        "spec": {
+            "clusterIP": "None",
+            "selector": {JOB_LABEL: job.child_name},
+            "publishNotReadyAddresses": True,
+        },
+    }
+
+
+def _metadata(job: Job) -> Manifest:
+    # The step's pod is no owner: it outlives a cancelled run, and may leave a live one.
+    settings = job.run.settings
+    labels, notes = job.labels, {WORK_NOTE: job.work, EXECUTION_NOTE: job.run.execution}
+    if settings.kubeflow.queue:
+        labels[QUEUE_LABEL] = settings.kubeflow.queue
+        if settings.launch.capacity == "flex-start":
+            seconds = str(round(settings.launch.max_hours * 3600))
+            notes["provreq.kueue.x-k8s.io/maxRunDurationSeconds"] = seconds
+    return {"name": job.child_name, "labels": labels, "annotations": notes}
+
+
+def _lifetime(job: Job) -> Manifest:
+    queued = bool(job.run.settings.kubeflow.queue)
+    return {"suspend": queued, "ttlSecondsAfterFinished": KEEP_ENDED_SECONDS}
+
+
+def _job_spec(job: Job, pod: Manifest) -> Manifest:
+    slice_, launch = job.run.settings.hardware, job.run.settings.launch
+    return {
+        "completionMode": "Indexed",
+        "completions": slice_.hosts // slice_.slices,
+        "parallelism": slice_.hosts // slice_.slices,
+        "backoffLimit": 0,
+        # This counts the wait for nodes too. Each pod has the limit on running alone.
+        "activeDeadlineSeconds": max(1, round((launch.wait_hours + launch.max_hours) * 3600)),
+        "template": pod,
+    }
+
+
+def _pod(job: Job, service_account: str, first_host: str) -> Manifest:
+    settings = job.run.settings
+    slice_, kubeflow = settings.hardware, settings.kubeflow
+    volumes = _volumes(settings)
+    chips = {nodes.RESOURCES[slice_.platform]: str(slice_.chips_per_host)}
+    container = {
+        "name": CONTAINER,
+        "image": settings.worker_image,
+        "command": [word.replace("$", "$$") for word in job.child_command],  # else $(X) expands
+        "env": [
+            {"name": peers.COORDINATOR_VARIABLE, "value": f"{first_host}:{COORDINATOR_PORT}"},
+            _from_annotation(peers.HOST_VARIABLE, "batch.kubernetes.io/job-completion-index"),
+            *(
+                {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+                for secret, keys in kubeflow.secrets.items()
+                for key in keys
+            ),
+        ],
+        "resources": {"requests": chips, "limits": chips},
+        "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": max(1, round(settings.launch.max_hours * 3600)),
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
+        "nodeSelector": nodes.node_selector(settings),
+        "tolerations": nodes.tolerations(settings),
+        "containers": [container],
+        "volumes": [volume for _, volume in volumes],
+        "imagePullSecrets": [{"name": name} for name in kubeflow.image_pull_secrets],
+    }
+    if service_account:
+        spec["serviceAccountName"] = service_account
+    notes = {
+        "sidecar.istio.io/inject": "false",
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    }
+    return {"metadata": {"labels": job.labels, "annotations": notes}, "spec": spec}
+
+
+def _volumes(settings: Settings) -> list[tuple[str, Manifest]]:
+    kubeflow = settings.kubeflow
+    sources: list[tuple[str, Manifest]] = [("/dev/shm", {"emptyDir": {"medium": "Memory"}})]
+    sources += [
+        (p, {"persistentVolumeClaim": {"claimName": c}}) for c, p in kubeflow.volumes.items()
+    ]
+    sources += [(p, {"secret": {"secretName": s}}) for s, p in kubeflow.secret_files.items()]
+    return [(path, {"name": f"volume-{n}", **source}) for n, (path, source) in enumerate(sources)]
+
+
+def _from_annotation(variable: str, annotation: str) -> Manifest:
+    field = {"fieldPath": f"metadata.annotations['{annotation}']"}
+    return {"name": variable, "valueFrom": {"fieldRef": field}}

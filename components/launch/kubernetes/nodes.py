@@ -1,0 +1,74 @@
+"""Which GKE nodes an accelerator and a kind of capacity stand for."""
+
+from pathlib import PurePosixPath
+
+from tpuflow.core import storage
+from tpuflow.core.errors import InputError
+from tpuflow.core.settings import Settings
+
+GKE = "cloud.google.com"
+RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
+ACCELERATOR_LABELS = {
+    "v3": "tpu-v3-slice",
+    "v4": "tpu-v4-podslice",
+    "v5e": "tpu-v5-lite-podslice",
+    "v5p": "tpu-v5p-slice",
+    "v6e": "tpu-v6e-slice",
+    "tpu7x": "tpu7x",
+    "l4": "nvidia-l4",
+    "a100": "nvidia-tesla-a100",
+    "a100-80gb": "nvidia-a100-80gb",
+    "h100": "nvidia-h100-80gb",
+    "h200": "nvidia-h200-141gb",
+    "b200": "nvidia-b200",
+}
+MAX_FLEX_START_HOURS = 168
+
+
+def check(settings: Settings) -> None:
+    slice_, launch = settings.hardware, settings.launch
+    if slice_.chip.name not in ACCELERATOR_LABELS:
+        raise InputError(
+            f"accelerator: GKE does not offer {slice_.name}. The nearest that it does is "
+            f"{slice_.name.replace(slice_.chip.name, 'v3')}."
+        )
+    if slice_.slices > 1 and slice_.hosts == slice_.slices:
+        raise InputError(
+            f"accelerator: GKE joins only slices of several hosts, and those of {slice_.name} have "
+            "one. Choose one larger slice."
+        )
+    if launch.capacity == "flex-start" and launch.max_hours > MAX_FLEX_START_HOURS:
+        raise InputError(f"launch.max_hours: flex-start allows {MAX_FLEX_START_HOURS} at most.")
+
+
+def check_place(settings: Settings, key: str, place: str) -> None:
+    mounts = settings.kubeflow.volumes.values()
+    if storage.is_local(place) and not any(map(PurePosixPath(place).is_relative_to, mounts)):
+        raise InputError(
+            f"{key}: {place} is a local path that no volume holds, so the cluster cannot reach "
+            "it. Use gs:// or s3://, or mount a claim there with kubeflow.volumes."
+        )
+
+
+def node_selector(settings: Settings) -> dict[str, str]:
+    slice_, launch = settings.hardware, settings.launch
+    kind = "tpu-v3-device" if slice_.name == "v3-8" else ACCELERATOR_LABELS[slice_.chip.name]
+    if slice_.platform == "tpu":
+        labels = {f"{GKE}/gke-tpu-accelerator": kind, f"{GKE}/gke-tpu-topology": slice_.topology}
+    else:
+        labels = {f"{GKE}/gke-accelerator": kind}
+    labels |= dict.fromkeys(_capacity_labels(settings), "true")
+    labels |= {f"{GKE}/reservation-name": launch.reservation, **settings.kubeflow.node_selector}
+    return {key: value for key, value in labels.items() if value}
+
+
+def tolerations(settings: Settings) -> list[dict[str, str]]:
+    taints = [RESOURCES[settings.hardware.platform], *_capacity_labels(settings)]
+    own = [found.model_dump(exclude_defaults=True) for found in settings.kubeflow.tolerations]
+    return [{"key": key, "operator": "Exists"} for key in taints] + own
+
+
+def _capacity_labels(settings: Settings) -> list[str]:
+    flex_start = "gke-queued" if settings.kubeflow.queue else "gke-flex-start"
+    name = {"spot": "gke-spot", "flex-start": flex_start}.get(settings.launch.capacity)
+    return [f"{GKE}/{name}"] if name else []

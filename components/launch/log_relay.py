@@ -1,0 +1,57 @@
+"""Carries what workers print to the step's log, through storage, the same on every platform."""
+
+import contextlib
+import io
+import sys
+import threading
+import time
+from typing import TextIO
+
+from tpuflow.components.launch.job import Job
+from tpuflow.core import progress, storage
+
+SEND_SECONDS = 10
+MAX_HELD_CHARACTERS = 200_000
+
+
+class _Copying(io.TextIOWrapper):
+    def __init__(self, stream: TextIO, sender: "Sender") -> None:
+        super().__init__(stream.buffer, "utf-8", "backslashreplace", line_buffering=True)
+        self._sender = sender
+
+    def write(self, text: str) -> int:
+        self._sender.hold(text)
+        return super().write(text)
+
+
+class Sender:
+    def __init__(self, job: Job, host: str) -> None:
+        self._job, self._host = job, host
+        self._held, self._lock = "", threading.RLock()
+        sys.stdout, sys.stderr = _Copying(sys.stdout, self), _Copying(sys.stderr, self)
+        threading.Thread(target=self._keep_sending, daemon=True).start()
+
+    def hold(self, text: str) -> None:
+        with self._lock:
+            self._held = (self._held + text)[-MAX_HELD_CHARACTERS:]
+
+    def send(self) -> None:
+        with self._lock:
+            text, _, self._held = self._held.rpartition("\n")
+        if text:
+            with contextlib.suppress(OSError):  # the platform's own log has it too
+                uri = self._job.uri("log", f"{time.time_ns()}-{self._host}")
+                storage.write(uri, text.encode(errors="backslashreplace"))
+
+    def _keep_sending(self) -> None:
+        while True:
+            time.sleep(SEND_SECONDS)
+            self.send()
+
+
+def relay(job: Job) -> None:
+    for name in storage.children(job.uri("log")):
+        if name[0].isdigit():
+            for line in storage.read(job.uri("log", name)).decode().splitlines():
+                progress.note(f"[worker {name.partition('-')[2]}] {line}")
+            storage.remove(job.uri("log", name))

@@ -1,0 +1,78 @@
+"""The platforms that start child jobs, and what a launcher asks of them."""
+
+import importlib
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, cast
+
+from tpuflow.components.launch.job import Job
+from tpuflow.components.step import TARGET_VARIABLE
+from tpuflow.core.errors import InputError, suggest
+from tpuflow.core.progress import EVENTS_VARIABLE
+from tpuflow.core.settings import Settings
+
+# For each target: its package here, and a variable that the platform sets for every step.
+PLATFORMS = {
+    "kubeflow": ("kubernetes", "KFP_POD_NAME"),
+    "vertex": ("vertex", "CLOUD_ML_JOB_ID"),
+}
+TARGETS = tuple(PLATFORMS)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """`lost` is an end that another try may avoid, such as preemption; `failed` is not."""
+
+    phase: Literal["waiting", "running", "succeeded", "lost", "failed"]
+    detail: str = ""
+    work: str = ""  # the `Job.work` and `Run.execution` that it was created for
+    execution: str = ""
+
+    @property
+    def active(self) -> bool:
+        return self.phase in ("waiting", "running")
+
+
+class Child(Protocol):
+    """The one child job of a run's step."""
+
+    CANCEL_ON_SIGTERM: bool
+
+    def look(self) -> Sighting | None: ...
+
+    def create(self) -> None: ...
+
+    def remove(self) -> None:
+        """Free the chips, and return once the job holds none."""
+
+
+class Platform(Protocol):
+    """A package with these functions. Only `child` and `cancel_children` contact anything."""
+
+    def check(self, settings: Settings) -> None:
+        """Refuse an accelerator, or a kind of capacity, that the platform does not offer."""
+
+    def check_place(self, settings: Settings, key: str, place: str) -> None:
+        """Refuse a path or URI that steps cannot reach there."""
+
+    def describe(self, job: Job) -> dict[str, Any]: ...
+
+    def child(self, job: Job) -> Child: ...
+
+    def cancel_children(self, settings: Settings, run_id: str) -> int: ...
+
+
+def check_target(target: str) -> None:
+    if target not in PLATFORMS:
+        raise InputError(f"There is no target {target!r:.80}. {suggest(target, TARGETS)}")
+
+
+def platform(target: str) -> Platform:
+    return cast(Platform, importlib.import_module(f"{__package__}.{PLATFORMS[target][0]}"))
+
+
+def current_target() -> str:
+    """Return the platform that this step runs on, or nothing where the YAML is run locally."""
+    target = os.environ.get(TARGET_VARIABLE, "")
+    is_there = target in PLATFORMS and PLATFORMS[target][1] in os.environ
+    return target if is_there and EVENTS_VARIABLE not in os.environ else ""

@@ -1,0 +1,107 @@
+"""Creates, watches and cancels one step's CustomJob."""
+
+import dataclasses
+import re
+import time
+from typing import Any
+
+from tpuflow.components.launch.job import Job, is_fault
+from tpuflow.components.launch.platforms import Sighting
+from tpuflow.components.launch.vertex import manifests
+from tpuflow.components.launch.vertex.connection import API, Connection, label_filter, message
+from tpuflow.core import progress
+from tpuflow.core.labels import JOB_LABEL, run_labels
+from tpuflow.core.service_calls import ServiceError
+from tpuflow.core.settings import Settings
+
+CANCEL_SECONDS = 600
+_ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
+_EXIT = re.compile(r"non-zero status of (\d+)")
+_PASSING = re.compile(r"stockout|preempt|insufficient|unavailable|internal error|maintenance", re.I)
+_PASSING_CODES = (10, 13, 14)  # ABORTED, INTERNAL and UNAVAILABLE
+
+
+class ChildJob:
+    """Vertex names jobs itself and keeps ended ones, so the newest with our label counts."""
+
+    CANCEL_ON_SIGTERM = True  # which is how Vertex tells a step that its run is cancelled
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._jobs = job, Connection(job.run.settings.vertex, "Job")
+        self._name = ""
+
+    def look(self) -> Sighting | None:
+        if self._name:
+            found = API.find(lambda: self._jobs.send("get_custom_job", name=self._name))
+        else:
+            found = max(self._all(), key=lambda other: other.create_time, default=None)
+            # A launcher cancelled that one on its way out, and so it is free to start again.
+            if found and _state(found).startswith("CANCEL"):
+                return None
+        if not found:
+            return None
+        self._name = found.name
+        return dataclasses.replace(
+            _diagnose(found),
+            work=found.labels.get(manifests.WORK_LABEL, ""),
+            execution=found.labels.get(manifests.EXECUTION_LABEL, ""),
+        )
+
+    def create(self) -> None:
+        body = message("CustomJob", manifests.custom_job(self._job))
+        earlier = {found.name for found in self._all()}
+        self._name = API.create(
+            lambda: self._jobs.send("create_custom_job", parent=self._jobs.parent, custom_job=body),
+            lambda: next((found for found in self._all() if found.name not in earlier), None),
+        ).name
+
+    def remove(self) -> None:
+        _cancel(self._jobs, self._all())
+        deadline = time.monotonic() + CANCEL_SECONDS
+        while any(_state(found) not in _ENDED for found in self._all()):
+            if time.monotonic() > deadline:
+                progress.note("Vertex is slow to cancel the job")
+                return
+            time.sleep(2)
+
+    def _all(self) -> list[Any]:
+        wanted = label_filter({JOB_LABEL: self._job.child_name})
+        return list(self._jobs.list("custom_jobs", filter=wanted))
+
+
+def cancel_run(settings: Settings, run_id: str) -> int:
+    jobs, wanted = Connection(settings.vertex, "Job"), run_labels(settings.name, run_id)
+    return _cancel(jobs, list(jobs.list("custom_jobs", filter=label_filter(wanted))))
+
+
+def _cancel(jobs: Connection, found: list[Any]) -> int:
+    active = [job for job in found if _state(job) not in (*_ENDED, "CANCELLING")]
+    for job in active:
+        try:
+            jobs.call("cancel_custom_job", name=job.name)
+        except ServiceError as error:
+            if error.status not in (400, 404):  # it ended meanwhile
+                raise
+    return len(active)
+
+
+def _state(found: Any) -> str:
+    return found.state.name.removeprefix("JOB_STATE_")
+
+
+def _diagnose(found: Any) -> Sighting:
+    state, text = _state(found), found.error.message
+    if state in ("RUNNING", "UPDATING"):
+        return Sighting("running")
+    if state == "SUCCEEDED":
+        return Sighting("succeeded")
+    if state.startswith("CANCEL"):
+        return Sighting("failed", text or "It was cancelled, or ran past launch.max_hours.")
+    if state not in _ENDED:
+        why = "quota" if state == "QUEUED" else "machines"
+        return Sighting("waiting", text or f"Vertex has the job {state.lower()}, for want of {why}")
+    if exited := _EXIT.search(text):
+        lost = not is_fault(int(exited[1])) and "memory" not in text
+    else:
+        lost = bool(_PASSING.search(text)) or found.error.code in _PASSING_CODES
+    return Sighting("lost" if lost else "failed", text or state.lower())

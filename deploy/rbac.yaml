@@ -1,0 +1,34 @@
+# Lets a run's steps start and watch their workers. Apply it in each namespace that has runs:
+#   kubectl apply -n NAMESPACE -f deploy/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: tpuflow-launcher
+rules:
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [create, get, list, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, get, list, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create, get]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tpuflow-launcher
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: tpuflow-launcher
+# Add the account in `kubeflow.service_account` here, if you set one.
+subjects:
+  - kind: ServiceAccount
+    name: pipeline-runner  # standalone Kubeflow Pipelines
+  - kind: ServiceAccount
+    name: default-editor  # multi-user Kubeflow

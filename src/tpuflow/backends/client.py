@@ -1,0 +1,207 @@
+"""tpuflow's Python API: what the commands do on a platform."""
+
+import dataclasses
+import datetime
+import itertools
+import os
+import pkgutil
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tpuflow.backends import cron as crons
+from tpuflow.backends.contract import BACKENDS, Backend, Compiled, RemoteRun, Schedule, Upload
+from tpuflow.components.handoffs import Run
+from tpuflow.components.launch import platforms
+from tpuflow.components.launch.job import Job
+from tpuflow.components.library import STEPS
+from tpuflow.components.resolve import checks, form
+from tpuflow.core import progress
+from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.core.service_calls import ServiceError
+from tpuflow.core.settings import Settings
+from tpuflow.core.settings_file import load_settings
+from tpuflow.models.spec import model_config
+from tpuflow.pipelines import compiler
+
+FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 1, 30
+OUTAGE_SECONDS = 600
+
+
+class Client:
+    """One settings file on one platform. `overrides` are `KEY=VALUE` strings, as for `--set`."""
+
+    def __init__(
+        self, config: str | os.PathLike[str], target: str, overrides: Iterable[str] = ()
+    ) -> None:
+        platforms.check_target(target)
+        self._settings, self._target = load_settings(config, overrides), target
+        checks.check_given(self._settings, trains=False)
+        self._backend: Backend = pkgutil.resolve_name(BACKENDS[target])(self._settings)
+
+    def upload(self, pipeline: str = "train") -> Upload:
+        """Make the pipeline available in the platform's UI, without starting it."""
+        return self._backend.upload(self._compile(pipeline))
+
+    def submit(self, pipeline: str = "train", run_id: str = "") -> RemoteRun:
+        """Start a run. The id of an earlier run resumes it."""
+        compiled = self._compile(pipeline)
+        if run_id:
+            checks.check_name("run id", run_id)
+            if going := next((run for run in self._backend.runs(run_id) if not run.ended), None):
+                raise InputError(
+                    f"run id: {run_id} is still {going.state}. Wait for it, cancel it, or use a "
+                    f"new run id. {going.link}"
+                )
+        return self._backend.submit(compiled, run_id or form.new_run_id())
+
+    def preview(self, pipeline: str = "train", run_id: str = "") -> dict[str, Any]:
+        """Return the `request` that `submit` would send and the child `job`, contacting nothing."""
+        compiled, run_id = self._compile(pipeline), run_id or form.new_run_id()
+        checks.check_name("run id", run_id)
+        settings, job = self._settings_of(pipeline), None
+        if settings.hardware.platform != "cpu":  # else the step does the work itself
+            run = Run(run_id=run_id, execution="dry-run", pipeline=pipeline, settings=settings)
+            planned = Job(kind=checks.job_kinds(pipeline)[0], run=run, dataset="")
+            job = platforms.platform(self._target).describe(planned)
+        return {"request": self._backend.run_request(compiled, run_id), "job": job}
+
+    def runs(self, limit: int = 20) -> list[RemoteRun]:
+        """Return the latest runs, newest first."""
+        return list(map(_tidy, itertools.islice(self._backend.runs(), limit)))
+
+    def run(self, run_id: str) -> RemoteRun:
+        """Find the latest run with this run id, or the one with this id on the platform."""
+        checks.check_name("run id", run_id)
+        found = next(self._backend.runs(run_id), None)
+        found = self._backend.run(found.id if found else run_id)  # a list leaves out the steps
+        found = found or next((run for run in self.runs(1000) if run.run_id == run_id), None)
+        if not found:
+            raise InputError(f"There is no run {run_id!r}. `tpuflow runs list` shows the ids.")
+        return _tidy(found)
+
+    def wait(self, run_id: str) -> RemoteRun:
+        """Follow a run until it ends, and return it."""
+        run, said = self.run(run_id), ""
+        delay, answered = float(FIRST_POLL_SECONDS), time.monotonic()
+        while not run.ended:
+            going = [name for name, state in run.steps.items() if state == "running"]
+            if (text := f"{run.state}: {', '.join(going)}".removesuffix(": ")) != said:
+                progress.note(said := text)
+            time.sleep(delay)
+            delay = min(LAST_POLL_SECONDS, delay * 1.2)
+            try:
+                found = self._backend.run(run.id)
+            except ServiceError as error:
+                if not error.may_pass or time.monotonic() - answered > OUTAGE_SECONDS:
+                    raise TpuflowError(f"{error} The run itself goes on: {run.link}") from None
+                continue
+            if not found:
+                raise TpuflowError(f"The run {run.run_id} has been deleted.")
+            run, answered = _tidy(found), time.monotonic()
+        return run
+
+    def cancel(self, run_id: str) -> RemoteRun:
+        """Stop a run, and free the chips of its child jobs."""
+        run = self.run(run_id)
+        if not run.ended:
+            self._backend.cancel(run.id)
+        # Not if the run id has been submitted again, because the jobs are then that run's.
+        if any(other.id != run.id and not other.ended for other in self._backend.runs(run.run_id)):
+            return self.run(run.id)
+        try:
+            count = platforms.platform(self._target).cancel_children(self._settings, run.run_id)
+        except TpuflowError as error:
+            count = 0
+            progress.note(f"Cannot look for its jobs. {error}")
+        minutes = self._settings.launch.heartbeat_minutes
+        progress.note(
+            f"Removed {count} child job{'s' * (count > 1)}"
+            if count
+            else f"Any workers that it has will save and leave within about {minutes:g} minutes"
+        )
+        return self.run(run.id)
+
+    def schedule(self, cron: str, timezone: str = "UTC", pipeline: str = "train") -> Schedule:
+        """Create the pipeline's one schedule, or replace it. A paused one stays paused."""
+        timing, compiled = _timing(cron, timezone), self._compile(pipeline)
+        self._backend.schedule_request(compiled, timing)  # refuses before anything is sent
+        old = self._backend.schedules(compiled.name)
+        # Neither platform can change a schedule's pipeline. The new comes first, so none is lost.
+        new = self._backend.create_schedule(compiled, timing, bool(old) and old[0].paused)
+        for schedule in old:
+            self._backend.delete_schedule(schedule.id)
+        return new
+
+    def preview_schedule(
+        self, cron: str, timezone: str = "UTC", pipeline: str = "train"
+    ) -> dict[str, Any]:
+        """Return the `request` that `schedule` would send, contacting nothing."""
+        timing = _timing(cron, timezone)
+        return {"request": self._backend.schedule_request(self._compile(pipeline), timing)}
+
+    def schedules(self) -> list[Schedule]:
+        names = (compiler.pipeline_name(self._settings, pipeline) for pipeline in checks.PIPELINES)
+        return [schedule for name in names for schedule in self._backend.schedules(name)]
+
+    def pause_schedule(self, pipeline: str = "train") -> Schedule:
+        return self._set_paused(pipeline, True)
+
+    def resume_schedule(self, pipeline: str = "train") -> Schedule:
+        """Firings that were missed meanwhile are not made up."""
+        return self._set_paused(pipeline, False)
+
+    def delete_schedule(self, pipeline: str = "train") -> Schedule:
+        for schedule in self._schedules_of(pipeline):
+            self._backend.delete_schedule(schedule.id)
+        return schedule
+
+    def _set_paused(self, pipeline: str, paused: bool) -> Schedule:
+        for schedule in self._schedules_of(pipeline):
+            if schedule.paused != paused:
+                self._backend.set_paused(schedule.id, paused)
+        return dataclasses.replace(schedule, paused=paused)
+
+    def _schedules_of(self, pipeline: str) -> list[Schedule]:
+        checks.check_pipeline(pipeline)
+        name = compiler.pipeline_name(self._settings, pipeline)
+        if not (found := self._backend.schedules(name)):
+            raise InputError(f"There is no schedule {name}. `tpuflow schedule` makes one.")
+        return found
+
+    def _settings_of(self, pipeline: str) -> Settings:
+        return self._settings.for_predicting() if pipeline == "predict" else self._settings
+
+    def _compile(self, pipeline: str) -> Compiled:
+        settings = self._settings_of(pipeline)
+        checks.check_settings(settings, pipeline)
+        if settings.image in ("", compiler.PLACEHOLDER_IMAGE):
+            raise InputError(
+                "image: is needed on a platform, and a placeholder will not do. Name one, and "
+                "build it with `tpuflow image`."
+            )
+        checks.check_for_target(settings, pipeline, self._target)
+        if pipeline != "predict" and (settings.model.size or settings.model.options):
+            model_config(settings.model)
+        with tempfile.TemporaryDirectory() as folder:
+            compiler.compile_pipeline(settings, pipeline, self._target, Path(folder, "p.yaml"))
+            text = Path(folder, "p.yaml").read_text("utf-8")
+        name = compiler.pipeline_name(settings, pipeline)
+        return Compiled(name, text, form.defaults(settings, pipeline))
+
+
+def _timing(text: str, timezone: str) -> crons.Cron:
+    cron = crons.parse(text, timezone)
+    if cron.meets_a_clock_change(datetime.datetime.now(datetime.UTC)):
+        progress.note(
+            f"Warning: clocks in {cron.zone} change at that hour. On those days the platform may "
+            "skip the run or start it twice."
+        )
+    return cron
+
+
+def _tidy(run: RemoteRun) -> RemoteRun:
+    """Leave out the platform's own tasks, and put the steps in order."""
+    return dataclasses.replace(run, steps={s: run.steps[s] for s in STEPS if s in run.steps})

@@ -1,0 +1,84 @@
+"""What a platform that takes compiled pipelines must offer."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from tpuflow.backends.cron import Cron
+
+BACKENDS = {
+    "kubeflow": "tpuflow.backends.kubeflow:Kubeflow",
+    "vertex": "tpuflow.backends.vertex:Vertex",
+}
+State = Literal["pending", "running", "cancelling", "succeeded", "failed", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    yaml: str
+    parameters: dict[str, Any]
+
+    @property
+    def version(self) -> str:
+        return f"{self.name}-{hashlib.sha256(self.yaml.encode()).hexdigest()[:12]}"
+
+
+@dataclass(frozen=True)
+class Upload:
+    name: str
+    version: str
+    link: str
+
+
+@dataclass(frozen=True)
+class RemoteRun:
+    id: str  # the platform's own
+    run_id: str  # tpuflow's, which names the run in storage and resumes it
+    state: State
+    created: str
+    link: str
+    steps: dict[str, str]
+    error: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("succeeded", "failed", "cancelled")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    id: str
+    name: str
+    cron: str
+    timezone: str
+    paused: bool
+    link: str
+
+
+class Backend(Protocol):
+    """Built from `Settings`. It contacts the platform only when it must."""
+
+    def run_request(self, pipeline: Compiled, run_id: str) -> dict[str, Any]: ...
+
+    def schedule_request(self, pipeline: Compiled, cron: Cron) -> dict[str, Any]: ...
+
+    def upload(self, pipeline: Compiled) -> Upload: ...
+
+    def submit(self, pipeline: Compiled, run_id: str) -> RemoteRun: ...
+
+    def runs(self, run_id: str = "") -> Iterator[RemoteRun]:
+        """Yield this model's runs, or those that were submitted with one run id, newest first."""
+
+    def run(self, platform_id: str) -> RemoteRun | None: ...
+
+    def cancel(self, platform_id: str) -> None: ...
+
+    def create_schedule(self, pipeline: Compiled, cron: Cron, paused: bool) -> Schedule: ...
+
+    def schedules(self, name: str) -> list[Schedule]: ...
+
+    def set_paused(self, schedule_id: str, paused: bool) -> None: ...
+
+    def delete_schedule(self, schedule_id: str) -> None: ...

@@ -1,0 +1,206 @@
+"""Pipelines, runs and schedules on Kubeflow."""
+
+import datetime
+import functools
+import secrets
+import tempfile
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tpuflow.backends import cron as crons
+from tpuflow.backends.contract import Compiled, RemoteRun, Schedule, State, Upload
+from tpuflow.backends.kubeflow_connection import Connection
+from tpuflow.core.settings import Settings
+
+Object = dict[str, Any]
+_STATES: dict[str, State] = {
+    "RUNNING": "running",
+    "PAUSED": "running",
+    "CANCELING": "cancelling",
+    "SUCCEEDED": "succeeded",
+    "SKIPPED": "cancelled",
+    "FAILED": "failed",
+    "CANCELED": "cancelled",
+}
+_UNASSIGNED = "(the server assigns this)"
+
+
+class Kubeflow:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings.kubeflow
+        self._experiment_name = settings.kubeflow.experiment or settings.name
+
+    def run_request(self, pipeline: Compiled, run_id: str) -> Object:
+        return self._request(pipeline, run_id) | {"display_name": run_id}
+
+    def schedule_request(self, pipeline: Compiled, cron: crons.Cron) -> Object:
+        zone = crons.zone_named("kubeflow.timezone", self._settings.timezone)
+        converted = crons.convert(cron, zone, datetime.datetime.now(datetime.UTC))
+        return self._request(pipeline, "") | {
+            "display_name": pipeline.name,
+            "trigger": {"cron_schedule": {"cron": f"0 {converted}"}},  # seconds come first
+            "mode": "ENABLE",
+            "no_catchup": True,
+            "max_concurrency": "1",
+        }
+
+    def upload(self, pipeline: Compiled) -> Upload:
+        ids = self._upload(pipeline)
+        page = f"pipelines/details/{ids['pipeline_id']}/version/{ids['pipeline_version_id']}"
+        return Upload(pipeline.name, pipeline.version, self._link(page))
+
+    def submit(self, pipeline: Compiled, run_id: str) -> RemoteRun:
+        body = self._placed(self.run_request(pipeline, run_id), pipeline)
+        return self._run(self._create("run", body))
+
+    def runs(self, run_id: str = "") -> Iterator[RemoteRun]:
+        return map(self._run, self._listed("run", run_id))
+
+    def run(self, platform_id: str) -> RemoteRun | None:
+        api = self._api
+        found = api.service.find(lambda: api.send("run", "run_service_get_run", platform_id))
+        return self._run(found) if found else None
+
+    def cancel(self, platform_id: str) -> None:
+        self._api.call("run", "run_service_terminate_run", platform_id)
+
+    def create_schedule(self, pipeline: Compiled, cron: crons.Cron, paused: bool) -> Schedule:
+        body = self.schedule_request(pipeline, cron) | ({"mode": "DISABLE"} if paused else {})
+        return self._schedule(self._create("recurring_run", self._placed(body, pipeline)))
+
+    def schedules(self, name: str) -> list[Schedule]:
+        """Look in every experiment, so that changing the experiment moves the schedule."""
+        method, namespace = "recurring_run_service_list_recurring_runs", self._settings.namespace
+        found = self._api.list("recurring_run", method, named=name, namespace=namespace)
+        return list(map(self._schedule, found))
+
+    def set_paused(self, schedule_id: str, paused: bool) -> None:
+        method = f"recurring_run_service_{'disable' if paused else 'enable'}_recurring_run"
+        self._api.call("recurring_run", method, schedule_id)
+
+    def delete_schedule(self, schedule_id: str) -> None:
+        method = "recurring_run_service_delete_recurring_run"
+        self._api.service.find(lambda: self._api.send("recurring_run", method, schedule_id))
+
+    @functools.cached_property
+    def _api(self) -> Connection:
+        return Connection(self._settings)
+
+    def _request(self, pipeline: Compiled, run_id: str) -> Object:
+        reference = dict.fromkeys(("pipeline_id", "pipeline_version_id"), _UNASSIGNED)
+        body = {
+            "experiment_id": _UNASSIGNED,
+            "pipeline_version_reference": reference,
+            "runtime_config": {"parameters": pipeline.parameters | {"run_id": run_id}},
+        }
+        account = self._settings.service_account
+        return body | ({"service_account": account} if account else {})
+
+    def _placed(self, body: Object, pipeline: Compiled) -> Object:
+        return body | {
+            "pipeline_version_reference": self._upload(pipeline),
+            "experiment_id": self._ensure_experiment()["experiment_id"],
+            # KFP has no request ids, so this is how a request is recognised when its reply is lost.
+            "description": f"tpuflow request {secrets.token_hex(8)}",
+        }
+
+    def _create(self, kind: str, body: Object) -> Object:
+        def look() -> Object | None:
+            named = self._listed(kind, body["display_name"])
+            return next((it for it in named if it.get("description") == body["description"]), None)
+
+        return self._api.service.create(
+            lambda: self._api.send(kind, f"{kind}_service_create_{kind}", body), look
+        )
+
+    def _listed(self, kind: str, name: str) -> Iterator[Object]:
+        if experiment := self._experiment():
+            yield from self._api.list(
+                kind,
+                f"{kind}_service_list_{kind}s",
+                named=name,
+                experiment_id=experiment["experiment_id"],
+                namespace=self._settings.namespace,
+                sort_by="created_at desc",
+            )
+
+    def _experiment(self) -> Object | None:
+        method, namespace = "experiment_service_list_experiments", self._settings.namespace
+        named = self._api.list(
+            "experiment", method, named=self._experiment_name, namespace=namespace
+        )
+        return next(named, None)
+
+    def _ensure_experiment(self) -> Object:
+        body = {"display_name": self._experiment_name, "namespace": self._settings.namespace}
+        method = "experiment_service_create_experiment"
+        return self._experiment() or self._api.service.create(
+            lambda: self._api.send("experiment", method, body), self._experiment
+        )
+
+    def _upload(self, pipeline: Compiled) -> dict[str, str]:
+        api, namespace = self._api, self._settings.namespace
+
+        def parent() -> Object | None:
+            method = "pipeline_service_list_pipelines"
+            return next(
+                api.list("pipelines", method, named=pipeline.name, namespace=namespace), None
+            )
+
+        def version() -> Object | None:
+            method = "pipeline_service_list_pipeline_versions"
+            return next(api.list("pipelines", method, pipeline_id, named=pipeline.version), None)
+
+        # Made empty, because uploading a new pipeline would name its first version after itself.
+        body = {"display_name": pipeline.name, "namespace": namespace}
+        found = parent() or api.service.create(
+            lambda: api.send("pipelines", "pipeline_service_create_pipeline", body), parent
+        )
+        pipeline_id = found["pipeline_id"]
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "pipeline.yaml")
+            file.write_text(pipeline.yaml, "utf-8")
+            query = {"name": pipeline.version, "pipelineid": pipeline_id}
+            found = version() or api.service.create(
+                lambda: api.send("upload", "upload_pipeline_version", str(file), **query), version
+            )
+        return {"pipeline_id": pipeline_id, "pipeline_version_id": found["pipeline_version_id"]}
+
+    def _link(self, page: str) -> str:
+        namespace = self._settings.namespace
+        query = f"?{urllib.parse.urlencode({'ns': namespace})}" if namespace else ""
+        return f"{self._api.host}/{query}#/{page}"
+
+    def _run(self, found: Object) -> RemoteRun:
+        tasks = found.get("run_details", {}).get("task_details", ())
+        state = _STATES.get(found.get("state", ""), "pending")
+        # KFP records a run that it has terminated as failed.
+        if state == "failed" and any(
+            s.get("state") == "CANCELING" for s in found.get("state_history", ())
+        ):
+            state = "cancelled"
+        parameters = found.get("runtime_config", {}).get("parameters", {})
+        return RemoteRun(
+            id=found["run_id"],
+            run_id=parameters.get("run_id") or found["run_id"],
+            state=state,
+            created=found.get("created_at", ""),
+            link=self._link(f"runs/details/{found['run_id']}"),
+            steps={
+                t.get("display_name", ""): _STATES.get(t.get("state"), "pending") for t in tasks
+            },
+            error=found.get("error", {}).get("message", ""),
+        )
+
+    def _schedule(self, found: Object) -> Schedule:
+        six_fields = found.get("trigger", {}).get("cron_schedule", {}).get("cron", "")
+        return Schedule(
+            id=found["recurring_run_id"],
+            name=found["display_name"],
+            cron=six_fields.partition(" ")[2],
+            timezone=self._settings.timezone,
+            paused=found.get("status") == "DISABLED",
+            link=self._link(f"recurringrun/details/{found['recurring_run_id']}"),
+        )

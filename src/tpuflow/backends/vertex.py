@@ -1,0 +1,173 @@
+"""Pipelines, runs and schedules on Vertex AI."""
+
+import dataclasses
+import functools
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from tpuflow.backends.contract import Compiled, RemoteRun, Schedule, State, Upload
+from tpuflow.backends.cron import Cron
+from tpuflow.components.launch.vertex.connection import (
+    API,
+    Connection,
+    label_filter,
+    message,
+    parent_of,
+)
+from tpuflow.components.launch.vertex.manifests import encryption, identity
+from tpuflow.core import storage
+from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.core.labels import NAME_LABEL, label, run_labels
+from tpuflow.core.settings import Settings
+
+Object = dict[str, Any]
+_STATES: dict[str, State] = {
+    "RUNNING": "running",
+    "PAUSED": "running",
+    "CANCELLING": "cancelling",
+    "SUCCEEDED": "succeeded",
+    "FAILED": "failed",
+    "CANCELLED": "cancelled",
+}
+# Vertex labels each run with the number that its steps are given as the job's id.
+_JOB_ID_LABEL = "vertex-ai-pipelines-run-billing-id"
+
+
+class Vertex:
+    def __init__(self, settings: Settings) -> None:
+        self._name, self._vertex = settings.name, settings.vertex
+        self._root = storage.join(settings.storage, "pipelines")
+        if not (self._vertex.project and self._vertex.region):
+            raise InputError(
+                "vertex.project and vertex.region: are needed, as in "
+                "vertex: {project: my-project, region: us-central1}."
+            )
+
+    def run_request(self, pipeline: Compiled, run_id: str) -> Object:
+        labels = run_labels(self._name, run_id) if run_id else {NAME_LABEL: label(self._name)}
+        return {
+            "displayName": pipeline.name,
+            "pipelineSpec": yaml.safe_load(pipeline.yaml),
+            "runtimeConfig": {
+                "gcsOutputDirectory": self._root,
+                "parameterValues": pipeline.parameters | {"run_id": run_id},
+            },
+            "labels": self._vertex.labels | labels,
+            **identity(self._vertex),
+            **encryption(self._vertex),
+        }
+
+    def schedule_request(self, pipeline: Compiled, cron: Cron) -> Object:
+        job = self.run_request(pipeline, "")
+        return {
+            "displayName": pipeline.name,
+            "cron": f"TZ={cron.zone} {cron}",
+            "maxConcurrentRunCount": "1",
+            "maxConcurrentActiveRunCount": "1",  # it is this one that stops runs from overlapping
+            "allowQueueing": False,
+            "createPipelineJobRequest": {"parent": parent_of(self._vertex), "pipelineJob": job},
+        }
+
+    def upload(self, pipeline: Compiled) -> Upload:
+        """The console's run form takes a pipeline from Cloud Storage."""
+        uri = storage.join(self._root, "templates", f"{pipeline.version}.yaml")
+        try:
+            storage.write(uri, pipeline.yaml.encode())
+        except OSError as error:
+            raise TpuflowError(f"Cannot write {uri}: {error.strerror}") from None
+        return Upload(pipeline.name, pipeline.version, uri)
+
+    def submit(self, pipeline: Compiled, run_id: str) -> RemoteRun:
+        jobs, body = self._jobs, message("PipelineJob", self.run_request(pipeline, run_id))
+        job_id = f"{pipeline.name[:50]}-{label(run_id)}-{secrets.token_hex(3)}"
+        request = {"parent": jobs.parent, "pipeline_job": body, "pipeline_job_id": job_id}
+        return API.create(
+            lambda: self._run(jobs.send("create_pipeline_job", **request)), lambda: self.run(job_id)
+        )
+
+    def runs(self, run_id: str = "") -> Iterator[RemoteRun]:
+        labels = run_labels(self._name, run_id) if run_id else {NAME_LABEL: label(self._name)}
+        query = {"filter": label_filter(labels), "order_by": "create_time desc"}
+        return map(self._run, self._jobs.list("pipeline_jobs", **query))
+
+    def run(self, platform_id: str) -> RemoteRun | None:
+        if not re.fullmatch(r"[a-z][-a-z0-9]{0,127}", platform_id):
+            return None
+        name = f"{self._jobs.parent}/pipelineJobs/{platform_id}"
+        found = API.find(lambda: self._jobs.send("get_pipeline_job", name=name))
+        return self._run(found) if found else None
+
+    def cancel(self, platform_id: str) -> None:
+        name = f"{self._jobs.parent}/pipelineJobs/{platform_id}"
+        self._jobs.call("cancel_pipeline_job", name=name)
+
+    def create_schedule(self, pipeline: Compiled, cron: Cron, paused: bool) -> Schedule:
+        timers, body = self._timers, message("Schedule", self.schedule_request(pipeline, cron))
+        earlier = {found.id for found in self.schedules(pipeline.name)}
+        created = API.create(
+            lambda: self._schedule(
+                timers.send("create_schedule", parent=timers.parent, schedule=body)
+            ),
+            lambda: next((s for s in self.schedules(pipeline.name) if s.id not in earlier), None),
+        )
+        if paused:
+            self.set_paused(created.id, True)
+        return dataclasses.replace(created, paused=paused)
+
+    def schedules(self, name: str) -> list[Schedule]:
+        found = self._timers.list("schedules", filter=f'display_name="{name}"')
+        return list(map(self._schedule, found))
+
+    def set_paused(self, schedule_id: str, paused: bool) -> None:
+        name = f"{self._timers.parent}/schedules/{schedule_id}"
+        if paused:
+            self._timers.call("pause_schedule", name=name)
+        else:
+            self._timers.call("resume_schedule", name=name, catch_up=False)
+
+    def delete_schedule(self, schedule_id: str) -> None:
+        name = f"{self._timers.parent}/schedules/{schedule_id}"
+        API.find(lambda: self._timers.send("delete_schedule", name=name))
+
+    @functools.cached_property
+    def _jobs(self) -> Connection:
+        return Connection(self._vertex, "Pipeline")
+
+    @functools.cached_property
+    def _timers(self) -> Connection:
+        return Connection(self._vertex, "Schedule")
+
+    def _link(self, page: str) -> str:
+        return (
+            f"https://console.cloud.google.com/vertex-ai/locations/{self._vertex.region}"
+            f"/pipelines/{page}?project={self._vertex.project}"
+        )
+
+    def _run(self, found: Any) -> RemoteRun:
+        job_id, values = found.name.rpartition("/")[2], found.runtime_config.parameter_values
+        tasks = found.job_detail.task_details
+        return RemoteRun(
+            id=job_id,
+            run_id=(values and values.get("run_id")) or found.labels.get(_JOB_ID_LABEL, job_id),
+            state=_STATES.get(found.state.name.removeprefix("PIPELINE_STATE_"), "pending"),
+            created=f"{found.create_time:%Y-%m-%dT%H:%M:%SZ}" if found.create_time else "",
+            link=self._link(f"runs/{job_id}"),
+            steps={task.task_name: _STATES.get(task.state.name, "pending") for task in tasks},
+            error=found.error.message,
+        )
+
+    def _schedule(self, found: Any) -> Schedule:
+        schedule_id = found.name.rpartition("/")[2]
+        zoned = re.fullmatch(r"(?:CRON_)?TZ=(\S+) (.*)", found.cron)
+        return Schedule(
+            id=schedule_id,
+            name=found.display_name,
+            cron=zoned[2] if zoned else found.cron,
+            timezone=zoned[1] if zoned else "UTC",
+            paused=found.state.name == "PAUSED",
+            link=self._link(f"schedules/{schedule_id}"),
+        )

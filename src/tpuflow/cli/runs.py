@@ -1,0 +1,77 @@
+"""`tpuflow runs`: list, show and cancel."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+import tpuflow
+from tpuflow.backends.contract import RemoteRun
+from tpuflow.cli import options
+
+app = typer.Typer(help="List, show and cancel runs on a platform.", no_args_is_help=True)
+Id = Annotated[str, typer.Argument(metavar="ID", help="A run id, or the platform's id.")]
+
+
+@app.command("list")
+def list_command(
+    config: options.Config,
+    target: options.Target,
+    limit: Annotated[int, typer.Option(min=1, help="How many, from the newest.")] = 20,
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the latest runs."""
+    runs = tpuflow.Client(config, target, assignments or ()).runs(limit)
+    rows = [(run.run_id, run.state, run.created, run.link) for run in runs]
+    options.show_table({"runs": list(map(dataclasses.asdict, runs))}, rows, as_json)
+
+
+@app.command("show")
+def show_command(
+    config: options.Config,
+    run_id: Id,
+    target: options.Target,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its end.")] = False,
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a run and its steps."""
+    client = tpuflow.Client(config, target, assignments or ())
+    if wait:
+        follow(client, run_id, as_json)
+    else:
+        show_run(client.run(run_id), as_json)
+
+
+@app.command("cancel")
+def cancel_command(
+    config: options.Config,
+    run_id: Id,
+    target: options.Target,
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Stop a run and free its chips."""
+    show_run(tpuflow.Client(config, target, assignments or ()).cancel(run_id), as_json)
+
+
+def follow(client: "tpuflow.Client", run_id: str, as_json: bool) -> None:
+    try:
+        run = client.wait(run_id)
+    except KeyboardInterrupt:
+        raise tpuflow.TpuflowError(
+            "Stopped following. The run goes on, and `tpuflow runs cancel` ends it."
+        ) from None
+    show_run(run, as_json)
+    if run.state != "succeeded":
+        raise typer.Exit(1)
+
+
+def show_run(run: RemoteRun, as_json: bool) -> None:
+    rows = [("run id", run.run_id), ("state", run.state)]
+    rows += [(f"step {name}", state) for name, state in run.steps.items()]
+    rows += [("error", run.error)] if run.error else []
+    if run.state in ("failed", "cancelled"):
+        rows.append(("to go on", f"submit again with --run-id {run.run_id}"))
+    options.show_table(dataclasses.asdict(run), [*rows, ("link", run.link)], as_json)

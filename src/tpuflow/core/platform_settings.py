@@ -1,0 +1,78 @@
+"""The settings that say where a run goes, and how its workers get their chips."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tpuflow.core.manifests import Record
+
+
+def _matching(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"should be {what}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+_NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
+_KUBERNETES = "a Kubernetes name (lower-case letters and digits with hyphens between)"
+_LABEL = "up to 63 lower-case letters or digits or hyphens or underscores"
+Name = Annotated[str, _matching(_NAME, _KUBERNETES)]
+OptionalName = Annotated[str, _matching(f"({_NAME})?", _KUBERNETES)]
+MountPath = Annotated[str, _matching(r"/[^:]+", "an absolute path")]
+Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
+LabelKey = Annotated[str, _matching(r"[a-z][a-z0-9_-]{0,62}", f"{_LABEL} with a letter first")]
+LabelValue = Annotated[str, _matching(r"[a-z0-9_-]{0,63}", _LABEL)]
+GoogleName = Annotated[str, _matching(r"[a-z0-9.:-]*", "an id such as my-project or us-central1")]
+Hours = Annotated[float, Field(gt=0, le=24 * 366)]
+
+
+class LaunchSettings(Record):
+    capacity: Literal["on-demand", "spot", "flex-start"] = "on-demand"
+    reservation: str = ""
+    chips_per_host: Annotated[int, Field(ge=4, le=8, multiple_of=4)] | None = None
+    wait_hours: Hours = 24
+    max_hours: Hours = 168
+    max_restarts: Annotated[int, Field(ge=0)] = 10
+    heartbeat_minutes: Annotated[float, Field(gt=0)] = 10
+
+
+class Toleration(Record):
+    key: str = ""
+    operator: Literal["Equal", "Exists", ""] = ""
+    value: str = ""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute", ""] = ""
+
+
+class KubeflowSettings(Record):
+    host: str = ""
+    namespace: OptionalName = ""
+    experiment: str = ""
+    timezone: str = "UTC"
+    iap_client_id: str = ""
+    ca_cert: str = ""
+    service_account: OptionalName = ""
+    queue: OptionalName = ""
+    volumes: dict[Name, MountPath] = {}  # by claim
+    secrets: dict[Name, Annotated[list[Variable], BeforeValidator(_listed)]] = {}
+    secret_files: dict[Name, MountPath] = {}
+    image_pull_secrets: Annotated[list[Name], BeforeValidator(_listed)] = []
+    tolerations: Annotated[list[Toleration], BeforeValidator(_listed)] = []
+    node_selector: dict[str, str] = {}
+
+
+class VertexSettings(Record):
+    project: GoogleName = ""
+    region: GoogleName = ""
+    service_account: str = ""
+    network: str = ""
+    labels: Annotated[dict[LabelKey, LabelValue], Field(max_length=60)] = {}
+    encryption_key: str = ""
+    endpoint: str = ""

@@ -1,0 +1,104 @@
+"""Storage in a bucket, through an fsspec file system, which retries passing faults itself."""
+
+import contextlib
+import errno
+import shutil
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from tpuflow.core.storage.base import File
+
+CHUNK_BYTES = 64 * 2**20
+READ_AHEAD_BYTES = 2**20
+
+
+class Bucket:
+    VERSION_FIELD: str  # of an object's listing: it changes with the content
+
+    def __init__(self, files: Any) -> None:
+        self._files = files
+
+    def exists(self, uri: str) -> bool:
+        with _as_os_error(uri):
+            return self._files.exists(uri)
+
+    def is_file(self, uri: str) -> bool:
+        with _as_os_error(uri), contextlib.suppress(FileNotFoundError):
+            return self._files.info(uri)["type"] == "file"
+        return False
+
+    def open(self, uri: str) -> BinaryIO:
+        with _as_os_error(uri):
+            return self._files.open(uri, "rb", block_size=READ_AHEAD_BYTES, cache_type="readahead")
+
+    def read(self, uri: str) -> bytes:
+        with _as_os_error(uri):
+            return self._files.cat_file(uri)
+
+    def write(self, uri: str, content: BinaryIO) -> None:
+        with _as_os_error(uri):
+            first = content.read(CHUNK_BYTES)
+            if len(first) < CHUNK_BYTES:
+                self._files.pipe_file(uri, first)
+                return
+            # Committed by hand, because closing would store even half of the content.
+            target = self._files.open(uri, "wb", block_size=CHUNK_BYTES, autocommit=False)
+            try:
+                with target:
+                    target.write(first)
+                    shutil.copyfileobj(content, target, CHUNK_BYTES)
+            except BaseException:
+                target.discard()
+                raise
+            target.commit()
+
+    def create(self, uri: str, content: bytes) -> bool:
+        with _as_os_error(uri):
+            try:
+                self._files.pipe_file(uri, content, mode="create")
+            except FileExistsError:
+                return self.read(uri) == content  # a retry may have met its own first try
+        return True
+
+    def children(self, uri: str) -> list[str]:
+        with _as_os_error(uri), contextlib.suppress(FileNotFoundError):
+            prefix = _key(uri) + "/"
+            inside = (name for name in self._files.ls(uri, detail=False) if name.startswith(prefix))
+            return sorted({name.removeprefix(prefix).rstrip("/") for name in inside} - {""})
+        return []
+
+    def walk(self, uri: str, skip: str) -> Iterator[File]:
+        prefix, skipped = _key(uri) + "/", _key(skip) + "/"
+        with _as_os_error(uri):
+            found = self._files.find(uri, detail=True)
+        for name, info in found.items():
+            is_folder = name.endswith("/") or info["type"] != "file"
+            left_out = name.startswith(skipped) and skipped.startswith(prefix)
+            if name.startswith(prefix) and not is_folder and not left_out:
+                yield File(name.removeprefix(prefix), int(info["size"]), self._version(info))
+
+    def remove(self, uri: str) -> None:
+        # Object by object, because fsspec's own `rm` takes `[` and `*` in a name as patterns.
+        for name in [*(f"{uri}/{file.path}" for file in self.walk(uri, "")), uri]:
+            with _as_os_error(name), contextlib.suppress(FileNotFoundError):
+                self._files.rm_file(name)
+
+    def _version(self, info: dict[str, Any]) -> str:
+        return str(info.get(self.VERSION_FIELD) or "")
+
+
+def _key(uri: str) -> str:
+    return uri.partition("://")[2].rstrip("/")
+
+
+@contextlib.contextmanager
+def _as_os_error(uri: str) -> Iterator[None]:
+    """The clients raise many kinds, for missing credentials among others. Callers know one."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", uri) from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename == uri:
+            raise
+        raise OSError(errno.EIO, str(error) or type(error).__name__, uri) from error

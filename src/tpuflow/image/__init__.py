@@ -1,0 +1,1 @@
+"""The container image: its Dockerfile, its locked dependencies, and building it."""

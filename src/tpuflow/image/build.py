@@ -1,0 +1,89 @@
+"""Builds the image from the installed package, so that it holds the version that compiles."""
+
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpuflow.core.errors import InputError, TpuflowError, suggest
+
+VARIANTS = ("tpu", "cpu", "gpu")
+BUILDERS = ("docker", "podman", "buildah")
+MAX_CODE_BYTES = 200 * 2**20
+_REFERENCE = re.compile(r"[A-Za-z0-9][\w.:-]*(/[a-z0-9][a-z0-9._-]*)*(:\w[\w.-]{0,127})?")
+# Hidden files are left out because they often hold secrets, as `.env` does.
+_NOT_CODE = shutil.ignore_patterns(".*", "__pycache__", "*.pyc", "venv", "tpuflow-storage")
+
+
+def build_image(
+    tag: str, variant: str, code: Path | None, builder: str, extra: Sequence[str], push: bool
+) -> None:
+    if variant not in VARIANTS:
+        raise InputError(f"--variant: there is no {variant!r:.80}. {suggest(variant, VARIANTS)}")
+    if not _REFERENCE.fullmatch(tag):
+        raise InputError(
+            f"image: cannot build {tag!r:.200}. Give a name and a tag, as in "
+            "registry.example.com/tpuflow:1."
+        )
+    with tempfile.TemporaryDirectory(prefix="tpuflow-image-") as folder:
+        write_context(Path(folder), code)
+        tool = _choose(builder)
+        options = ["--platform=linux/amd64", f"--build-arg=VARIANT={variant}", *extra]
+        _run(tool, "build", *options, "--tag", tag, folder)
+    if push:
+        _run(tool, "push", tag)
+
+
+def write_context(folder: Path, code: Path | None) -> None:
+    # In an editable install, these packages lie apart.
+    for name in ("tpuflow", "tpuflow.components", "tpuflow.models", "tpuflow.pipelines"):
+        source = Path(importlib.import_module(name).__path__[0])
+        shutil.copytree(
+            source, folder / name.replace(".", "/"), ignore=_NOT_CODE, dirs_exist_ok=True
+        )
+    shutil.copy(folder / "tpuflow/image/Dockerfile", folder)
+    (folder / "code").mkdir()
+    if code:
+        _copy_code(code, folder / "code")
+    (folder / "code/requirements.txt").touch()
+    for path in folder.rglob("*"):  # whatever the umask, the image's user must read them
+        path.chmod(0o755 if path.is_dir() else 0o644)
+
+
+def _copy_code(code: Path, target: Path) -> None:
+    if not code.is_dir():
+        raise InputError(f"--code: {code} is not a folder. Name the one that holds your modules.")
+    copied = 0
+
+    def copy(source: str, destination: str) -> None:
+        nonlocal copied
+        copied += Path(source).stat().st_size
+        if copied > MAX_CODE_BYTES:
+            raise InputError(
+                f"--code: {code} holds over {MAX_CODE_BYTES >> 20} MiB. Name a folder with only "
+                "your code, and keep data in storage."
+            )
+        shutil.copyfile(source, destination)
+
+    shutil.copytree(code, target, ignore=_NOT_CODE, copy_function=copy, dirs_exist_ok=True)
+
+
+def _choose(builder: str) -> str:
+    if builder and builder not in BUILDERS:
+        raise InputError(f"--builder: there is no {builder!r:.80}. {suggest(builder, BUILDERS)}")
+    candidates = [builder] if builder else BUILDERS
+    for tool in filter(shutil.which, candidates):
+        # Docker's client may be there with no engine behind it.
+        if builder or not subprocess.run([tool, "info"], capture_output=True).returncode:
+            return tool
+    raise InputError(f"Building an image needs {' or '.join(candidates)}. Install or start it.")
+
+
+def _run(tool: str, verb: str, *arguments: str) -> None:
+    if subprocess.run([tool, verb, *arguments], stdout=sys.stderr).returncode:
+        hint = f" If it was refused, sign in with `{tool} login`." if verb == "push" else ""
+        raise TpuflowError(f"`{tool} {verb}` failed, for the reason above.{hint}")

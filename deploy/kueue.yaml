@@ -15,12 +15,14 @@ metadata:
 spec:
   namespaceSelector: {}
   resourceGroups:
-    - coveredResources: [google.com/tpu, nvidia.com/gpu]
+    - coveredResources: [google.com/tpu, nvidia.com/gpu, cpu, memory]
       flavors:
         - name: tpuflow
           resources:
             - {name: google.com/tpu, nominalQuota: 64}
             - {name: nvidia.com/gpu, nominalQuota: 16}
+            - {name: cpu, nominalQuota: 100000}
+            - {name: memory, nominalQuota: 1000Ti}
 ---
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: LocalQueue
@@ -59,12 +61,14 @@ spec:
     admissionChecks:
       - name: tpuflow-flex
   resourceGroups:
-    - coveredResources: [google.com/tpu, nvidia.com/gpu]
+    - coveredResources: [google.com/tpu, nvidia.com/gpu, cpu, memory]
       flavors:
         - name: tpuflow
           resources:
             - {name: google.com/tpu, nominalQuota: 256}
             - {name: nvidia.com/gpu, nominalQuota: 64}
+            - {name: cpu, nominalQuota: 100000}
+            - {name: memory, nominalQuota: 1000Ti}
 ---
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: LocalQueue

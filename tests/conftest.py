@@ -1,11 +1,12 @@
+import contextlib
 import os
 
 import hypothesis
 import pytest
 
-from tpuflow.core.offline import OFFLINE_ENVIRONMENT
+from tpuflow.core.offline import offline_environment
 
-os.environ.update(OFFLINE_ENVIRONMENT, JAX_PLATFORMS="cpu")
+os.environ.update(offline_environment(), JAX_PLATFORMS="cpu")
 hypothesis.settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=40
 )
@@ -32,3 +33,27 @@ def photos(tmp_path_factory):
     from support.data import write_photos
 
     return write_photos(tmp_path_factory.mktemp("photos"), 120)
+
+
+@contextlib.contextmanager
+def _bucket(server, folder):
+    with server(folder) as environment, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from support.servers import BUCKET, s3_server
+
+    with _bucket(s3_server, tmp_path_factory.mktemp("s3")):
+        yield f"s3://{BUCKET}"
+
+
+@pytest.fixture(scope="session")
+def gs(tmp_path_factory):
+    from support.servers import BUCKET, gcs_emulator
+
+    with _bucket(gcs_emulator, tmp_path_factory.mktemp("gs")):
+        yield f"gs://{BUCKET}"

@@ -25,7 +25,8 @@ class DamagedArrays(TpuflowError):
 def save_in_background(uri: str, groups: Groups) -> Callable[[], None]:
     """Return once the arrays are off the devices, with a function that waits for the rest."""
     if storage.orbax_can_use(uri):
-        return ocp.save_checkpointables_async(uri, groups).result
+        # Overwriting, because a bucket with real folders keeps those of a removed checkpoint.
+        return ocp.save_checkpointables_async(uri, groups, overwrite=True).result
     stage = tempfile.TemporaryDirectory()
     writing = ocp.save_checkpointables_async(f"{stage.name}/arrays", groups)
 

@@ -107,12 +107,21 @@ def job_kinds(pipeline: str) -> tuple[str, ...]:
 def check_sources(settings: Settings, pipeline: str) -> None:
     for key, source in sources_read(settings, pipeline).items():
         path = locations.source_path(source)
-        if path and not storage.exists(path):
+        if path and not _exists(key, path):
             near = os.path.basename(path)
             hint = "Relative paths start at the settings file's folder."
             if not os.path.exists(near):
                 hint = "Correct the path, or for a TFDS dataset write tfds:NAME."
             raise InputError(f"{key}: {path} does not exist. {hint}")
+
+
+def _exists(key: str, path: str) -> bool:
+    try:
+        return storage.exists(path)
+    except OSError as error:
+        raise InputError(
+            f"{key}: cannot read {path}: {error.strerror}. Check this account's access to it."
+        ) from None
 
 
 def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:

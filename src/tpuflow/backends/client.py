@@ -50,7 +50,8 @@ class Client:
         compiled = self._compile(pipeline)
         if run_id:
             checks.check_name("run id", run_id)
-            if going := next((run for run in self._backend.runs(run_id) if not run.ended), None):
+            earlier = self._backend.runs(run_id)
+            if going := next((r for r in earlier if r.state in ("pending", "running")), None):
                 raise InputError(
                     f"run id: {run_id} is still {going.state}. Wait for it, cancel it, or use a "
                     f"new run id. {going.link}"

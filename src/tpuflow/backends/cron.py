@@ -20,7 +20,7 @@ SHORTHANDS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
-HORIZON = datetime.timedelta(days=2 * 366)  # over which two zones are compared
+HORIZON_DAYS = 2 * 366  # over which two zones are compared
 _MINUTES, _HOURS, _WEEKDAYS = frozenset(range(60)), frozenset(range(24)), frozenset(range(7))
 _DAYS, _MONTHS = frozenset(range(1, 32)), frozenset(range(1, 13))
 _NAMES = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|sun|mon|tue|wed|thu|fri|sat"
@@ -94,12 +94,7 @@ def parse(text: str, zone: str) -> Cron:
 
 def convert(cron: Cron, zone: zoneinfo.ZoneInfo, now: datetime.datetime) -> Cron:
     """Return the cron that fires at the same moments in another zone, or offer the nearest."""
-    start = now.astimezone(datetime.UTC).replace(minute=0, second=0, microsecond=0)
-    gaps: dict[int, datetime.datetime] = {}  # each gap in minutes, and when it first holds
-    for half_hour in range(HORIZON // datetime.timedelta(minutes=30)):
-        moment = start + datetime.timedelta(minutes=30 * half_hour)
-        clocks = [moment.astimezone(z).replace(tzinfo=None) for z in (zone, cron.zone)]
-        gaps.setdefault((clocks[0] - clocks[1]) // datetime.timedelta(minutes=1), moment)
+    gaps = _gaps(cron.zone, zone, now.astimezone(datetime.UTC))
     shifted = [_shift(cron, gap, zone) for gap in gaps]
     nearest, exact = shifted[0]
     if exact and len(set(shifted)) == 1:
@@ -113,6 +108,26 @@ def convert(cron: Cron, zone: zoneinfo.ZoneInfo, now: datetime.datetime) -> Cron
         f"moments of '{cron}' in {cron.zone}. The nearest is --cron '{nearest}' --timezone {zone}, "
         f"{why}. If the cluster has another zone, set kubeflow.timezone."
     )
+
+
+def _gaps(
+    one: zoneinfo.ZoneInfo, other: zoneinfo.ZoneInfo, now: datetime.datetime
+) -> dict[int, datetime.datetime]:
+    """Return each number of minutes by which `other` is ahead, and when that first holds."""
+
+    def offsets(moment: datetime.datetime) -> list[int]:
+        spans = (moment.astimezone(zone).utcoffset() for zone in (one, other))
+        return [int(span.total_seconds()) // 60 if span else 0 for span in spans]
+
+    gaps: dict[int, datetime.datetime] = {}
+    days = (now + datetime.timedelta(days=day) for day in range(HORIZON_DAYS))
+    for today, tomorrow in itertools.pairwise(days):
+        # Two zones may change their clocks hours apart, so such a day is looked at closely.
+        for minutes in range(0, 24 * 60, 15) if offsets(today) != offsets(tomorrow) else (0,):
+            moment = today + datetime.timedelta(minutes=minutes)
+            behind, ahead = offsets(moment)
+            gaps.setdefault(ahead - behind, moment)
+    return gaps
 
 
 def _shift(cron: Cron, gap: int, zone: zoneinfo.ZoneInfo) -> tuple[Cron, bool]:

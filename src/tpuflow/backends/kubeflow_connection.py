@@ -10,7 +10,8 @@ from typing import Any
 
 import kfp
 import kfp_server_api
-from kfp.client import set_volume_credentials as volume_token
+from kfp.client import KF_PIPELINES_SA_TOKEN_ENV, KF_PIPELINES_SA_TOKEN_PATH
+from kfp.client.set_volume_credentials import ServiceAccountTokenVolumeCredentials
 
 from tpuflow.core import service_calls
 from tpuflow.core.errors import InputError
@@ -100,10 +101,7 @@ def _connect(kubeflow: KubeflowSettings) -> kfp.Client:
     if kubeflow.ca_cert and not os.path.isfile(kubeflow.ca_cert):
         raise InputError(f"kubeflow.ca_cert: there is no file {kubeflow.ca_cert}.")
     token, cookie = _secret(TOKEN_VARIABLE).removeprefix("Bearer "), _secret(COOKIE_VARIABLE)
-    token_file = os.environ.get(
-        volume_token.token_credentials_base.KF_PIPELINES_SA_TOKEN_ENV,
-        volume_token.token_credentials_base.KF_PIPELINES_SA_TOKEN_PATH,
-    )
+    token_file = os.environ.get(KF_PIPELINES_SA_TOKEN_ENV) or KF_PIPELINES_SA_TOKEN_PATH
     in_cluster = not cookie and os.path.isfile(token_file)
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
@@ -113,9 +111,7 @@ def _connect(kubeflow: KubeflowSettings) -> kfp.Client:
                 existing_token=token or None,
                 cookies=cookie or None,
                 client_id=kubeflow.iap_client_id or None,
-                credentials=volume_token.ServiceAccountTokenVolumeCredentials()
-                if in_cluster
-                else None,
+                credentials=ServiceAccountTokenVolumeCredentials() if in_cluster else None,
                 ssl_ca_cert=kubeflow.ca_cert or None,
             )
         except Exception as error:

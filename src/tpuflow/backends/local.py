@@ -18,7 +18,7 @@ from tpuflow.core import locations, storage
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.failure import Failure
 from tpuflow.core.lifeline import Lifeline
-from tpuflow.core.offline import OFFLINE_ENVIRONMENT
+from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
 from tpuflow.core.settings import Settings
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
@@ -40,12 +40,12 @@ def run(
         settings = settings.for_predicting()
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
-    for kind in checks.job_kinds(pipeline):
-        platform_here(settings.for_job(kind).hardware, rehearse)
-    environment = {CODE_PATH_VARIABLE: str(code_folder)}
-    if all(map(storage.is_local, locations.places(settings).values())):
+    slices = [settings.for_job(kind).hardware for kind in checks.job_kinds(pipeline)]
+    on_tpu = "tpu" in [platform_here(slice_, rehearse) for slice_ in slices]
+    schemes = set(map(storage.scheme, locations.places(settings).values()))
+    if schemes == {""}:
         checks.check_sources(settings, pipeline)
-        environment |= OFFLINE_ENVIRONMENT
+    environment = offline_environment(schemes, on_tpu) | {CODE_PATH_VARIABLE: str(code_folder)}
     if rehearse:
         environment[REHEARSE_VARIABLE] = "1"
     from tpuflow.pipelines.compiler import compile_pipeline  # after the checks: KFP loads slowly

@@ -1,10 +1,21 @@
 """Keeps Google's and Amazon's libraries from probing a cloud metadata address."""
 
-OFFLINE_ENVIRONMENT = {
+import os
+from collections.abc import Collection
+
+_NOWHERE = "127.0.0.1:9"
+_GOOGLE = {
     "NO_GCE_CHECK": "true",
-    "GCE_METADATA_HOST": "127.0.0.1:9",
-    "GCE_METADATA_IP": "127.0.0.1:9",
+    "GCE_METADATA_HOST": _NOWHERE,
+    "GCE_METADATA_IP": _NOWHERE,
+    "GCE_METADATA_ROOT": _NOWHERE,
     "TPU_SKIP_MDS_QUERY": "1",
-    "AWS_EC2_METADATA_DISABLED": "true",
     "GCSFS_NO_TELEMETRY": "1",
 }
+_AMAZON = {"AWS_EC2_METADATA_DISABLED": "true"}
+
+
+def offline_environment(schemes: Collection[str] = (), on_tpu: bool = False) -> dict[str, str]:
+    """Leave open only what a real bucket needs for credentials, or a real TPU for its shape."""
+    needs_google = on_tpu or ("gs" in schemes and "STORAGE_EMULATOR_HOST" not in os.environ)
+    return ({} if needs_google else _GOOGLE) | ({} if "s3" in schemes else _AMAZON)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import shutil
+import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -41,22 +42,20 @@ class Bucket:
             if len(first) < CHUNK_BYTES:
                 self._files.pipe_file(uri, first)
                 return
-            # Committed by hand, because closing would store even half of the content.
-            target = self._files.open(uri, "wb", block_size=CHUNK_BYTES, autocommit=False)
-            try:
-                with target:
-                    target.write(first)
-                    shutil.copyfileobj(content, target, CHUNK_BYTES)
-            except BaseException:
-                target.discard()
-                raise
-            target.commit()
+            # Through a file, because closing a stream would store even half of the content.
+            with tempfile.NamedTemporaryFile() as whole:
+                whole.write(first)
+                shutil.copyfileobj(content, whole, CHUNK_BYTES)
+                whole.flush()
+                self._files.put_file(whole.name, uri)
 
     def create(self, uri: str, content: bytes) -> bool:
         with _as_os_error(uri):
             try:
                 self._files.pipe_file(uri, content, mode="create")
-            except FileExistsError:
+            except Exception:  # each client has its own error for a failed precondition
+                if not self.is_file(uri):
+                    raise
                 return self.read(uri) == content  # a retry may have met its own first try
         return True
 

@@ -1,0 +1,198 @@
+import pytest
+
+import tpuflow
+from support.cluster import Namespace, api_server
+from support.command import result_of, write_config
+from support.kfp_server import KfpServer
+from support.nodes import Kubelet
+from support.runs import settings_for
+from support.servers import eventually
+from support.steps import TWO_HOSTS, TrainStep, run_pipeline
+from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.components.handoffs import Run
+from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.kubernetes import manifests
+from tpuflow.core import hardware
+
+pytestmark = pytest.mark.full
+STEPS = ("train.steps=120", "checkpoint.every_steps=20", "model.options.depth=1")
+without_job_sets = pytest.mark.parametrize("namespace", ["plain"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("plain"), job_sets=False) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def with_job_sets(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("job-sets"), job_sets=True) as server:
+        yield server
+
+
+@pytest.fixture
+def namespace(request):
+    return Namespace(request.getfixturevalue(getattr(request, "param", "with_job_sets")))
+
+
+@pytest.fixture
+def settings(photos, tmp_path, namespace):
+    volumes = f"kubeflow.volumes={{data: {photos}, work: {tmp_path}}}"
+    place = (volumes, f"kubeflow.namespace={namespace.name}")
+    return lambda *more: settings_for(
+        photos, tmp_path / "storage", *TWO_HOSTS, *STEPS, *place, *more
+    )
+
+
+@pytest.fixture(scope="module")
+def expected(photos, tmp_path_factory):
+    config = write_config(tmp_path_factory.mktemp("local"), photos, *STEPS, "accelerator=cpu-2x4")
+    return result_of("run", config)["weights_sha256"]
+
+
+def test_the_job_for_every_slice_is_accepted_under_the_shipped_rbac(namespace, settings):
+    cases = [[f"accelerator={name}"] for name in hardware.tpu_names() if not name.startswith("v2")]
+    cases += [[f"accelerator={name}"] for name in ("256xv6e-256", "2xv5p-128", "l4-1", "h100-16")]
+    cases += [
+        [
+            "launch.capacity=spot",
+            "kubeflow.tolerations=[{key: team, value: ml, effect: NoSchedule}]",
+        ],
+        ["launch.capacity=flex-start", "kubeflow.queue=tpuflow-flex"],
+        ["launch.reservation=mine", "kubeflow.secrets={s3: [A, B]}", "kubeflow.secret_files.k=/k"],
+    ]
+    assert len(cases) > 50
+
+    def create(plural, body, query="&dryRun=All"):
+        reply = namespace.request(
+            "POST", plural, f"?fieldValidation=Strict{query}", body, namespace.token
+        )
+        assert reply.status_code == 201, reply.text
+
+    for index, changes in enumerate(cases):
+        chosen = settings("gpu_image=flow:gpu", "launch.chips_per_host=", *changes)
+        run = Run(
+            run_id=f"{index}_A.Long" + "x" * 90, execution="e", pipeline="train", settings=chosen
+        )
+        job = Job(kind="evaluate", run=run, dataset="")
+        job_set, slice_ = manifests.job_set(job, "pipeline-runner"), chosen.hardware
+        create("jobsets", job_set, "")
+        [replicated] = job_set["spec"]["replicatedJobs"]
+        spec = replicated["template"]["spec"]
+        create("jobs", {"metadata": {"name": job.child_name}, "spec": spec})
+        create("jobs", manifests.indexed_job(job, "pipeline-runner"))
+        [chips] = spec["template"]["spec"]["containers"][0]["resources"]["limits"].values()
+        assert replicated["replicas"] * spec["parallelism"] * int(chips) == slice_.chips
+        assert len(f"{job.child_name}-w-{slice_.slices}-{spec['parallelism']}-abcde") <= 63
+    assert namespace.request("GET", "secrets", token=namespace.token).status_code == 403
+
+
+@without_job_sets
+def test_a_whole_run_takes_one_job_and_gives_the_local_weights(
+    namespace, settings, tmp_path, expected
+):
+    namespace.kubectl("create", "secret", "generic", "keys", "--from-literal=API_KEY=s3cret")
+    chosen = settings("kubeflow.secrets.keys=API_KEY")
+    with Kubelet(namespace, tmp_path) as kubelet:
+        log, summary = run_pipeline(
+            chosen, "kubeflow", namespace.step_environment("step"), tmp_path
+        )
+    assert summary["weights_sha256"] == expected and summary["promoted"]
+    assert len(kubelet.jobs) == 1
+    assert [(e["API_KEY"], e["account"]) for e in kubelet.environments] == [
+        ("s3cret", "pipeline-runner")
+    ] * 2
+    assert "[worker 0] Step 120 on validation" in log and "s3cret" not in log
+    assert not namespace.list("jobs") + namespace.list("services") + namespace.workers()
+
+
+def test_a_new_launcher_adopts_the_job_and_restarts_it_after_preemption(
+    namespace, settings, tmp_path, expected
+):
+    step = TrainStep(settings(), tmp_path)
+    with step.started(namespace.step_environment("first-pod")):
+        [first] = eventually(lambda: namespace.list("jobsets"))
+    with step.started(namespace.step_environment("second-pod")) as launcher:
+        eventually(lambda: "Adopting" in step.log)
+        assert namespace.list("jobsets") == [first]
+        with Kubelet(namespace, tmp_path, plays_job_sets=True) as kubelet:
+            eventually(lambda: checkpoints(step.run))
+            kubelet.preempt(namespace.workers()[-1])
+            assert launcher.wait(300) == 0, step.log
+    assert "Restarting the job" in step.log and len(kubelet.jobs) == 2
+    assert step.result["resumed_from_step"] >= 20 and step.result["weights_sha256"] == expected
+
+
+@without_job_sets
+def test_a_run_killed_in_the_ui_frees_its_chips_and_its_id_goes_on(namespace, settings, tmp_path):
+    endless = (
+        "train.steps=100000",
+        "checkpoint.every_steps=100000",
+        "launch.heartbeat_minutes=0.1",
+    )
+    step = TrainStep(settings(*endless), tmp_path)
+    with Kubelet(namespace, tmp_path) as kubelet:
+        with step.started(namespace.step_environment("step")):
+            eventually(lambda: "[worker 0] step " in step.log)
+        eventually(lambda: not kubelet.alive())
+        eventually(lambda: "Failed" in str(namespace.list("jobs")[0]["status"]))
+        [saved] = checkpoints(step.run)
+        assert len(kubelet.processes) == 2
+
+        again = TrainStep(settings(f"train.steps={saved.step + 5}"), tmp_path)
+        assert again.finish(namespace.step_environment("later")) == 0, again.log
+    assert again.result["resumed_from_step"] == saved.step
+
+
+def test_the_cancel_command_removes_the_job_and_none_takes_its_place(
+    namespace, settings, tmp_path, monkeypatch
+):
+    step, environment = TrainStep(settings(), tmp_path), namespace.step_environment("step")
+    (tmp_path / "settings.json").write_text(settings().model_dump_json())
+    monkeypatch.setenv("KUBECONFIG", namespace.kubeconfig)
+    with KfpServer() as server, step.started(environment) as launcher:
+        client = tpuflow.Client(tmp_path / "settings.json", "kubeflow", server.settings[:1])
+        client.submit(run_id="one")
+        eventually(lambda: "Waiting" in step.log)
+        assert client.cancel("one").state == "cancelled"
+        assert not namespace.list("jobsets")
+        assert launcher.wait(60) == 1 and "deleted or cancelled" in step.log
+    assert step.finish(environment) == 1 and not namespace.list("jobsets")
+
+
+@without_job_sets
+def test_a_fault_fails_at_once_with_the_workers_error(namespace, settings, tmp_path):
+    step, environment = (
+        TrainStep(settings("train.learning_rate=1e30"), tmp_path),
+        namespace.step_environment("step"),
+    )
+    with Kubelet(namespace, tmp_path) as kubelet:
+        for _ in ("the first attempt", "KFP's retry"):
+            assert step.finish(environment) == 1
+            assert step.log.splitlines()[-1].startswith("Training diverged")
+        assert len(kubelet.jobs) == 1 and not kubelet.alive()
+
+
+@without_job_sets
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ("launch.capacity=spot", "Insufficient google.com/tpu"),
+        ("kubeflow.queue=tpus", "queue tpus"),
+    ],
+)
+def test_a_job_that_waits_says_why_and_gives_up(namespace, settings, tmp_path, change, why):
+    step = TrainStep(settings(change, "launch.wait_hours=0.002"), tmp_path)
+    no_node = {
+        "type": "PodScheduled",
+        "status": "False",
+        "message": "3 Insufficient google.com/tpu",
+    }
+    with step.started(namespace.step_environment("step")) as launcher:
+        if "spot" in change:
+            for pod in eventually(namespace.workers):
+                namespace.set_status("pods", pod, {"conditions": [no_node]})
+        assert launcher.wait(60) == 1
+    assert why in step.log.partition("Gave up")[0] and why in step.log.partition("Gave up")[2]
+    assert not namespace.list("jobs") + namespace.workers()

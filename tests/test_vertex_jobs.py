@@ -1,0 +1,69 @@
+import secrets
+
+import pytest
+
+from support.command import result_of, write_config
+from support.nodes import VertexNodes
+from support.runs import settings_for
+from support.servers import eventually
+from support.steps import TWO_HOSTS, TrainStep, run_pipeline
+from support.vertex_server import VertexServer
+from tpuflow.core import storage
+
+pytestmark = pytest.mark.full
+ON_VERTEX = {"CLOUD_ML_JOB_ID": "1", "TPUFLOW_TARGET": "vertex"}
+NEW_JOB = "POST .*/customJobs"
+
+
+@pytest.fixture
+def server():
+    with VertexServer() as started:
+        yield started
+
+
+def test_a_whole_run_takes_one_job_and_gives_the_local_weights(server, gs, photos, tmp_path):
+    root = f"{gs}/{secrets.token_hex(4)}"
+    storage.copy_folder(str(photos), f"{root}/photos")
+    settings = settings_for(f"{root}/photos", f"{root}/storage", *TWO_HOSTS, *server.settings)
+    server.fail(NEW_JOB, "silence", after_acting=True)
+    with VertexNodes(server, tmp_path) as nodes:
+        log, summary = run_pipeline(settings, "vertex", ON_VERTEX, tmp_path)
+    local = result_of("run", write_config(tmp_path, photos, "accelerator=cpu-2x4"))
+    assert (summary["weights_sha256"], summary["metrics"]) == (
+        local["weights_sha256"],
+        local["metrics"],
+    )
+    assert len(server.jobs) == 1 and len(nodes.processes) == 2
+    assert "[worker 0] Step 12 on validation" in log
+
+
+def test_adopting_restarting_and_cancelling(server, photos, tmp_path):
+    step = TrainStep(settings_for(photos, tmp_path, *TWO_HOSTS, *server.settings), tmp_path)
+    with step.started(ON_VERTEX):
+        eventually(lambda: "Waiting: Vertex has the job pending" in step.log)
+    with step.started(ON_VERTEX) as launcher:
+        eventually(lambda: "Adopting" in step.log)
+        assert len(server.jobs) == 1
+        server.jobs[0] |= {"state": "JOB_STATE_FAILED", "error": {"code": 8, "message": "STOCKOUT"}}
+        eventually(lambda: "Created the job" in step.log)
+        launcher.terminate()
+        assert launcher.wait(60) != 0
+    assert [job["state"] for job in server.jobs] == ["JOB_STATE_FAILED", "JOB_STATE_CANCELLED"]
+
+
+@pytest.mark.parametrize(("status", "jobs", "said"), [(1, 1, "failed"), (137, 3, "max_restarts")])
+def test_a_fault_is_not_restarted_and_a_loss_only_so_often(
+    server, photos, tmp_path, status, jobs, said
+):
+    settings = settings_for(photos, tmp_path, *TWO_HOSTS, *server.settings, "launch.max_restarts=2")
+    step, error = TrainStep(settings, tmp_path), {"message": f"non-zero status of {status}"}
+
+    def end_every_job():
+        with server.lock:
+            for job in server.jobs:
+                job |= {"state": "JOB_STATE_FAILED", "error": error}
+        return launcher.poll()
+
+    with step.started(ON_VERTEX) as launcher:
+        assert eventually(end_every_job) == 1
+    assert len(server.jobs) == jobs and said in step.log and error["message"] in step.log

@@ -128,7 +128,7 @@ def test_predicting_may_take_a_smaller_slice():
 def test_the_first_step_on_a_cluster_refuses_a_local_path(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("TPUFLOW_TARGET", "kubeflow")
     monkeypatch.setenv("KFP_POD_NAME", "resolve")
-    with pytest.raises(InputError, match="storage: .* no volume holds"):
+    with pytest.raises(InputError, match=r"storage: .* no volume holds"):
         resolve(settings_for(photos, tmp_path, *PLACE), "train", "one")
     assert not os.listdir(tmp_path)
 

@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "tpuflow"]
 
 
-def tpuflow(*arguments, **options):
+def tpuflow(*arguments, timeout=600, **options):
     command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def result_of(*arguments, **options):

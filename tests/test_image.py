@@ -1,0 +1,112 @@
+import json
+import os
+import shutil
+import ssl
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+
+from support import builders
+from support.command import ROOT, result_of, sets, tpuflow, write_config
+from tpuflow.core.offline import offline_environment
+from tpuflow.image import build
+
+
+def test_the_lock_meets_every_dependency():
+    lines = (ROOT / "src/tpuflow/image/cpu.txt").read_text().split()
+    pinned = dict(line.split("==") for line in lines)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for needed in map(Requirement, project["dependencies"]):
+        assert pinned.get(needed.name, "0") in needed.specifier, f"run .ci/lock for {needed}"
+
+
+def test_hidden_files_stay_out_of_the_image(tmp_path):
+    (tmp_path / "code").mkdir()
+    for name in ("mine.py", ".env"):
+        (tmp_path / "code" / name).touch()
+    build.write_context(tmp_path / "context", tmp_path / "code")
+    assert sorted(os.listdir(tmp_path / "context/code")) == ["mine.py", "requirements.txt"]
+    assert (tmp_path / "context/tpuflow/components/report/page.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("image", "message"), [("", "is needed"), ("--privileged", "cannot build")]
+)
+def test_an_image_needs_a_proper_name(photos, tmp_path, image, message):
+    done = tpuflow("image", write_config(tmp_path, photos, f"image={image}"))
+    assert done.returncode == 2 and message in done.stderr
+
+
+def buildah(*arguments):
+    done = subprocess.run(["buildah", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture
+def base(tmp_path, monkeypatch):
+    """A base from Debian's packages, so that the test needs no image registry."""
+    store = tmp_path / "containers"
+    config = f'[storage]\ndriver = "vfs"\ngraphroot = "{store}/graph"\nrunroot = "{store}/run"\n'
+    (tmp_path / "storage.conf").write_text(config)
+    monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(tmp_path / "storage.conf"))
+    monkeypatch.setenv("BUILDAH_ISOLATION", "chroot")
+    subprocess.run(
+        ["debootstrap", "--variant=minbase", "trixie", store / "root"],
+        check=True,
+        capture_output=True,
+    )
+    shutil.copy(ssl.get_default_verify_paths().cafile, store / "root/etc/host-authorities.pem")
+    buildah("from", "--name=base", "scratch")
+    buildah("add", "base", store / "root", "/")
+    path = "PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+    buildah("config", "--env", "PIP_CERT=/etc/host-authorities.pem", "--env", path, "base")
+    buildah("commit", "--rm", "base", "localhost/base")
+    yield "localhost/base"
+    shutil.rmtree(store)
+
+
+@pytest.mark.full
+def test_the_steps_own_commands_run_in_the_image(base, tmp_path):
+    (tmp_path / "code").mkdir()
+    shutil.copy(builders.__file__, tmp_path / "code/mine.py")
+    changes = sets("image=localhost/flow:1", "storage=/home/tpuflow/storage")
+    config = write_config(tmp_path, "tfds:mine:Measurements")
+    options = ("--builder=buildah", f"--base={base}", "--code", tmp_path / "code", "--no-push")
+    result_of("image", config, *options, *changes, timeout=1500)
+    result_of("compile", config, "--out", tmp_path, *changes)
+    spec = yaml.safe_load((tmp_path / "kubeflow/train.yaml").read_text())
+    buildah("from", "--name=pod", "localhost/flow:1")
+    assert buildah("run", "pod", "id", "-u").strip() == "1000"
+
+    def run_step(name, parameters, inputs, output, **variables):
+        def artifact(file):
+            return {
+                "artifacts": [{"uri": f"/tmp/{file}", "type": {"schemaTitle": "system.Artifact"}}]
+            }
+
+        given = {
+            "inputs": {
+                "parameterValues": parameters,
+                "artifacts": {i: artifact(i) for i in inputs},
+            },
+            "outputs": {"artifacts": {output: artifact(output)}, "outputFile": "/tmp/outputs.json"},
+        }
+        container = spec["deploymentSpec"]["executors"][f"exec-{name}"]["container"]
+        variables = (
+            {e["name"]: e["value"] for e in container["env"]} | offline_environment() | variables
+        )
+        arguments = [json.dumps(given) if word == "{{$}}" else word for word in container["args"]]
+        flags = [f"--env={key}={value}" for key, value in variables.items()]
+        return buildah("run", *flags, "pod", "--", *container["command"], *arguments)
+
+    settings = spec["root"]["dag"]["tasks"]["resolve"]["inputs"]["parameters"]["settings"]
+    parameters = {"settings": settings["runtimeValue"]["constant"]}
+    log = run_step("resolve", parameters, [], "run", TPUFLOW_COMPILED_BY="0.0.1")
+    assert "tpuflow 0.0.1 compiled this pipeline" in log
+    assert "compiled this pipeline" not in run_step("prepare", {}, ["run"], "dataset")
+    run_step("train", {}, ["run", "dataset"], "training")
+    assert json.loads(buildah("run", "pod", "cat", "/tmp/training"))["steps"] == 12

@@ -36,7 +36,13 @@ def build(image: str, target: str) -> Components:
 def _component(name: str, image: str, target: str) -> Any:
     function = pkgutil.resolve_name(f"tpuflow.components.{name}.component:{name}")
     component: Any = dsl.component(function, base_image=image, install_kfp_package=False)
-    component.component_spec.implementation.container.env = {
+    container = component.component_spec.implementation.container
+    # In place of KFP's shell, or a step would never hear that its run is cancelled.
+    container.command = [
+        word.replace("_KFP_RUNTIME=true python3", "export _KFP_RUNTIME=true; exec python3")
+        for word in container.command
+    ]
+    container.env = {
         IMAGE_VARIABLE: image,
         TARGET_VARIABLE: target,
         VERSION_VARIABLE: tpuflow.__version__,

@@ -10,7 +10,7 @@ rules:
     verbs: [create, get, list, delete]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, get, list, delete]
+    verbs: [create, get, list, patch, delete]
   - apiGroups: [""]
     resources: [services]
     verbs: [create, get]

@@ -15,6 +15,7 @@ from tpuflow.models.inputs import encode_inputs, scale_inputs
 
 MAX_CONFUSION_CLASSES = 100
 UNKNOWN = -1  # a class that the model never saw: no prediction can match it
+UNKNOWN_LOSS = 36.0  # for such a row: as scikit-learn charges for a probability of zero
 
 
 class Classify:
@@ -37,8 +38,7 @@ class Classify:
         guess = jax.nn.one_hot(logits.argmax(-1), count, dtype=jnp.int32) * real[:, None]
         loss, weight = _cross_entropy(logits, batch)
         counts = {
-            "loss": loss,
-            "weight": weight,
+            "loss": loss + UNKNOWN_LOSS * (real.sum() - weight),
             "rows": real.sum(),
             "true": truth.sum(0),
             "guessed": guess.sum(0),
@@ -51,7 +51,7 @@ class Classify:
         metrics = {
             "accuracy": totals["right"].sum() / totals["rows"],
             "macro_f1": np.mean(2 * totals["right"][seen > 0] / seen[seen > 0]),
-            "loss": totals["loss"] / max(totals["weight"].item(), 1),
+            "loss": totals["loss"] / totals["rows"],
         }
         confusion = None
         if "confusion" in totals:

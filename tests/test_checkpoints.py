@@ -12,8 +12,9 @@ from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.checkpoint.export import export
 from tpuflow.components.engine import arrays
 from tpuflow.components.engine.loading import load_model
+from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.registry import open_model
-from tpuflow.components.train import monitor, update
+from tpuflow.components.train import monitor, record, update
 from tpuflow.core.errors import InputError, Interrupted, TpuflowError
 from tpuflow.models.catalogue import MODELS
 
@@ -134,3 +135,35 @@ def test_a_checksum_sees_swapped_elements():
     values = jnp.arange(12.0).reshape(3, 4)
     sums = arrays.checksums({"x": {"a": values, "b": values[::-1], "c": values.T}})["x"]
     assert len(set(sums.values())) == 3
+
+
+def test_an_outage_is_not_taken_for_damage(photos, storage, monkeypatch):
+    def unavailable(*_):
+        raise KeyError("no handler could load it") from ValueError("UNAVAILABLE: 503")
+
+    monkeypatch.setattr(arrays.ocp, "load_checkpointables", unavailable)
+    with pytest.raises(KeyError) as raised:
+        train(photos, storage)
+    assert is_loss(raised.value)
+    assert len(list(storage.glob("runs/one/checkpoints/*/manifest.json"))) == 3
+
+
+def test_a_run_can_end_at_the_step_where_it_was_stopped(photos, tmp_path):
+    stop_at(3, photos, tmp_path)
+    run, _ = train(photos, tmp_path, "train.steps=3")
+    assert export(run).step == 3
+
+
+def test_a_run_is_not_finished_once_its_last_checkpoint_is_gone(photos, storage, unbroken):
+    run, _ = prepared_run(photos, storage)
+    record.record(run, unbroken[1])
+    assert record.finished(run)
+    catalogue.remove_checkpoint(run, 12)
+    assert not record.finished(run)
+
+
+def test_a_start_with_other_settings_cannot_take_over_a_run(photos, tmp_path):
+    late, _ = prepared_run(photos, tmp_path, "train.seed=1")
+    train(photos, tmp_path)
+    with pytest.raises(InputError, match=r"train\.seed"):
+        record.finished(late)

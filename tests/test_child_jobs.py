@@ -152,6 +152,7 @@ def test_each_host_of_each_slice_or_pool_has_its_own_number(monkeypatch):
         ({"terminated": {"exitCode": 1, "message": "ImportError"}}, False, "failed", "ImportError"),
         ({"terminated": {"exitCode": 1}}, True, "lost", "Evicted"),
         ({"terminated": {"exitCode": 134}}, False, "lost", "134"),
+        ({"waiting": {"reason": "ContainerCreating"}}, False, "failed", "ReadWriteMany"),
         ({"waiting": {"reason": "ImagePullBackOff"}}, False, "failed", "ImagePullBackOff"),
     ],
 )

@@ -74,3 +74,13 @@ def test_a_mistake_is_found_when_compiling(tmp_path):
     done = tpuflow("compile", "--out", tmp_path, *sets("accelerator=v9-8"))
     assert done.returncode == 2 and "accelerator" in done.stderr
     assert not files_in(tmp_path)
+
+
+def test_a_steps_python_is_the_process_that_gets_the_signals(compiled, tmp_path):
+    spec = yaml.safe_load((compiled[0] / "vertex/train.yaml").read_text())
+    command = spec["deploymentSpec"]["executors"]["exec-train"]["container"]["command"]
+    (tmp_path / "python3").write_text("#!/bin/sh\necho $$ $_KFP_RUNTIME")
+    (tmp_path / "python3").chmod(0o700)
+    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as step:
+        assert step.stdout.read().split() == [str(step.pid), "true"]

@@ -47,6 +47,16 @@ def test_a_killed_run_leaves_no_worker_and_resumes_to_the_same_weights(photos, t
     assert 0 < resumed["resumed_from_step"] < 60
     assert resumed["weights_sha256"] == expected["weights_sha256"]
 
+    # Damage that only the second host meets.
+    (tmp_path / "storage/runs/killed/trained.json").unlink()
+    own = tmp_path / "storage/runs/killed/checkpoints/60/arrays/weights/ocdbt.process_1/d"
+    max(own.iterdir(), key=lambda file: file.stat().st_size).write_bytes(b"")
+    mended = result_of("run", config, "--run-id", "killed")
+    assert (mended["resumed_from_step"], mended["weights_sha256"]) == (
+        40,
+        expected["weights_sha256"],
+    )
+
 
 def test_a_missing_tpu_is_refused_and_can_be_rehearsed(photos, tmp_path):
     config = write_config(tmp_path, photos, "accelerator=v4-16")

@@ -6,10 +6,11 @@ import pytest
 from PIL import Image
 
 from support.data import write_photos
-from support.runs import ids_by_split, prepared_run, rows_of
+from support.runs import ids_by_split, prepared_run, rows_of, settings_for
 from tpuflow.components.prepare import images
 from tpuflow.components.prepare.sources import image_folder
 from tpuflow.components.prepare.work import prepare
+from tpuflow.components.resolve.work import resolve
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.schema import Column
@@ -58,10 +59,11 @@ def test_litter_is_counted_and_changes_nothing(photos, folder, tmp_path):
         (saved(Image.new("CMYK", (9, 9), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
         (saved(Image.new("RGB", (9, 9), "red").convert("P"), "GIF"), (255, 0, 0)),
         (saved(Image.new("I;16", (9, 9), 32768), "PNG"), (128, 128, 128)),
+        (saved(Image.new("I", (9, 9), 200), "TIFF"), (200, 200, 200)),
         (saved(Image.new("RGBA", (9, 9), (0, 0, 0, 0)), "PNG"), (255, 255, 255)),
         (saved(Image.new("1", (9, 9), 1), "BMP"), (255, 255, 255)),
     ],
-    ids=["cmyk", "palette", "16-bit", "transparent", "1-bit"],
+    ids=["cmyk", "palette", "16-bit", "8 bits in 32", "transparent", "1-bit"],
 )
 def test_every_colour_mode_keeps_its_colour(content, colour):
     np.testing.assert_allclose(images.decode(content, RGB)[2, 2], colour, atol=3)
@@ -157,3 +159,28 @@ def test_a_damaged_shard_is_named_and_can_be_made_again(photos, tmp_path):
 def test_the_wrong_level_of_folder_is_explained(photos, tmp_path, part, message):
     with pytest.raises(InputError, match=message):
         prepared_run(photos / part, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("other", "classes", "message"),
+    [
+        ("eval", ("red", "blue"), "split folders beside 'eval'"),
+        ("test", ("Red", "blue"), "class 'Red', but some have 'red'"),
+        ("test", ("rot", "blau"), "Name the classes the same"),
+    ],
+)
+def test_splits_that_do_not_match_are_refused(tmp_path, other, classes, message):
+    write_photos(tmp_path / "data/train", 30)
+    write_photos(tmp_path / "data" / other, 6, dict.fromkeys(classes, (0, 0, 0)))
+    with pytest.raises(InputError, match=message):
+        prepared_run(tmp_path / "data", tmp_path / "storage")
+
+
+def test_a_file_that_changes_under_the_run_spoils_no_shard(folder, tmp_path):
+    run = resolve(settings_for(folder, tmp_path / "storage"), "train", "one")
+    content = (folder / "red/0.png").read_bytes()
+    (folder / "red/0.png").write_bytes(b"")
+    with pytest.raises(InputError, match=r"red/0\.png changed"):
+        prepare(run)
+    (folder / "red/0.png").write_bytes(content)
+    assert prepare(run).rows["rejected"] == 0

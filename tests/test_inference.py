@@ -16,6 +16,8 @@ from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.predict import units
 from tpuflow.components.predict.job import predict_rows
 from tpuflow.core.dataset import Blocks
+from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.models.classify import Classify
 
 CHANGES = ("accelerator=cpu-8", "train.steps=1", "train.learning_rate=1e-4")
 
@@ -84,3 +86,13 @@ def test_stopped_predictions_go_on_and_hold_each_row_once(barely_trained, monkey
 
     predict_rows(run, model, dataset, "test", mesh_of(run.settings))
     assert pq.read_table(folder)["id"].equals(rows_of(run, dataset, "test")["id"])
+
+
+def test_a_class_that_the_model_never_saw_counts_against_it():
+    task = Classify(Preprocessing(row=Schema(inputs={}), classes=("a", "b")))
+    batch = {"label": np.array([0, -1]), "mask": np.ones(2)}
+    totals = task.tally(lambda _: np.array([[9.0, 0.0], [9.0, 0.0]]), batch)
+    chances = [[*softmax([9, 0]), 0]] * 2
+    expected = metrics.log_loss(["a", "new"], chances, labels=["a", "b", "new"])
+    found = task.summarize({name: np.asarray(total) for name, total in totals.items()}).metrics
+    assert (found["accuracy"], found["loss"]) == pytest.approx((0.5, expected), rel=0.01)

@@ -196,3 +196,18 @@ def test_a_job_that_waits_says_why_and_gives_up(namespace, settings, tmp_path, c
         assert launcher.wait(60) == 1
     assert why in step.log.partition("Gave up")[0] and why in step.log.partition("Gave up")[2]
     assert not namespace.list("jobs") + namespace.workers()
+
+
+@without_job_sets
+def test_workers_that_never_start_expire_with_their_launcher(namespace, settings, tmp_path):
+    step = TrainStep(settings("launch.heartbeat_minutes=0.02"), tmp_path)
+
+    def deadline():
+        return namespace.list("jobs")[0]["spec"]["activeDeadlineSeconds"]
+
+    with step.started(namespace.step_environment("step")):
+        eventually(namespace.workers)
+        first = deadline()
+        eventually(lambda: deadline() > first)
+    eventually(lambda: not namespace.workers())
+    assert "DeadlineExceeded" in str(namespace.list("jobs")[0]["status"])

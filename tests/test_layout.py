@@ -6,7 +6,7 @@ import tomllib
 from support.command import ROOT
 from tpuflow.components.launch.worker import JOBS
 
-LAYERS = ["core", "models", "components", "pipelines", "backends", "cli"]
+LAYERS = ["core", "models", "components", "pipelines", "backends", "image", "cli"]
 
 
 def folder_of(layer):

@@ -74,7 +74,8 @@ def test_a_run_id_can_be_used_again_only_once_its_run_has_ended(connect, server)
 
 def test_scheduling_twice_leaves_one_schedule(connect, server):
     client = connect()
-    client.schedule("0 3 * * *")
+    assert client.schedule("0 3 * * *") == client.schedule("0 03 * * *")
+    assert server.count(NEW_SCHEDULE) == 1
     client.schedule("0 4 * * *", pipeline="predict")
     assert client.pause_schedule().paused
     connect("train.steps=7").schedule("10 10 * * sun")
@@ -283,3 +284,40 @@ def test_the_other_commands(config, server, connect):
     assert len(result_of("schedule", config, "--cron", "@daily", *options)["next"]) == 3
     assert result_of("schedules", "pause", config, *options)["paused"]
     assert result_of("schedules", "list", config, *options)["schedules"][0]["paused"]
+
+
+@on_kubeflow
+def test_a_schedule_is_not_replaced_under_its_run(connect, server):
+    client = connect()
+    first = client.schedule("0 3 * * *")
+    fired = {"recurring_run_id": first.id, "state": "RUNNING", "run_id": "fired"}
+    server.runs.append(
+        fired
+        | {"display_name": "runofflowers", "experiment_id": server.schedules[0]["experiment_id"]}
+    )
+    for action in (lambda: client.schedule("0 4 * * *"), client.delete_schedule):
+        with pytest.raises(tpuflow.InputError, match="has a run going, fired"):
+            action()
+    with pytest.raises(tpuflow.InputError, match="fired is still running"):
+        client.submit(run_id="fired")
+    assert client.schedules() == [first]
+    server.finish("SUCCEEDED")
+    client.pause_schedule()
+    resumed = client.resume_schedule()  # as a new one, which has missed no firing
+    assert resumed.id != first.id and (resumed.revision, resumed.paused) == (first.revision, False)
+    assert len(server.schedules) == 1
+
+
+def test_cancelling_survives_a_lost_reply(connect, server):
+    connect().submit(run_id="one")
+    server.fail("POST .*:(terminate|cancel)", "silence", after_acting=True)
+    assert connect().cancel("one").state == connect().cancel("one").state == "cancelled"
+
+
+@on_kubeflow
+def test_an_expired_iap_token_is_renewed(connect, server, monkeypatch):
+    tokens = iter([("old", False), ("new", False)])
+    monkeypatch.setattr("kfp.client.auth.get_auth_token", lambda *_: next(tokens))
+    server.fail(".*", 401)
+    assert connect("kubeflow.iap_client_id=app").runs() == []
+    assert server.requests[-1].headers["Authorization"] == "Bearer new"

@@ -9,8 +9,11 @@ from sklearn.preprocessing import StandardScaler
 from support import builders
 from support.runs import ids_by_split, prepared_run, rows_of
 from tpuflow.components.prepare import shards
+from tpuflow.components.prepare.dataset import prepare_dataset
+from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
+from tpuflow.core.schema import Schema
 
 BUILDER = f"tfds:{builders.__file__}:Measurements"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -116,3 +119,11 @@ def test_a_catalogue_dataset_has_the_official_test_rows(tmp_path):
 def test_a_mistake_is_named_with_its_fix(storage, source, change, message):
     with pytest.raises(InputError, match=message):
         prepared_run(source, storage, change)
+
+
+def test_a_model_is_never_fed_features_of_other_names(storage):
+    run, dataset = prepared_run(BUILDER, storage)
+    age, size = dataset.preprocessing.row.inputs.values()
+    wanted = Schema(inputs={"body/income": age, "body/size": size})
+    with pytest.raises(InputError, match="but the model reads body/income"):
+        prepare_dataset(Request.to_train(run.settings), run.data_snapshot, wanted)

@@ -67,3 +67,18 @@ def test_a_fault_is_not_restarted_and_a_loss_only_so_often(
     with step.started(ON_VERTEX) as launcher:
         assert eventually(end_every_job) == 1
     assert len(server.jobs) == jobs and said in step.log and error["message"] in step.log
+
+
+def test_other_settings_replace_a_job_only_once_its_launcher_is_gone(server, photos, tmp_path):
+    def step(folder, *changes):
+        (tmp_path / folder).mkdir()
+        common = (*TWO_HOSTS, *server.settings, "launch.heartbeat_minutes=0.3")
+        return TrainStep(settings_for(photos, tmp_path, *common, *changes), tmp_path / folder)
+
+    first, second, third = step("a"), step("b", "accelerator=v5e-4"), step("c", "accelerator=v5e-4")
+    with first.started(ON_VERTEX):
+        eventually(lambda: "Waiting" in first.log)
+        assert second.finish(ON_VERTEX) == 2 and "still going" in second.log
+    with third.started(ON_VERTEX):
+        eventually(lambda: "Waiting" in third.log)
+    assert [job["state"] for job in server.jobs] == ["JOB_STATE_CANCELLED", "JOB_STATE_PENDING"]

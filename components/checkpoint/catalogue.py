@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tpuflow.components.checkpoint.recipe import Recipe, check_same_recipe
 from tpuflow.components.handoffs import Run
 from tpuflow.components.registry import Model
 from tpuflow.core import storage
@@ -17,6 +18,7 @@ class Checkpoint(Manifest):
 
     step: int
     planned_steps: int
+    recipe: Recipe
     spec: ModelSpec
     checksums: dict[str, dict[str, int]]
     # None for one that was saved to leave in a hurry: the best must not depend on preemptions.
@@ -47,6 +49,18 @@ def checkpoints(run: Run) -> list[Checkpoint]:
     """Return those that were written to the end, oldest first."""
     found = (Checkpoint.find(manifest_uri(run, step)) for step in begun_steps(run))
     return [checkpoint for checkpoint in found if checkpoint]
+
+
+def resumable_checkpoints(run: Run) -> list[Checkpoint]:
+    """Return the checkpoints, or refuse settings or data that would make this another run."""
+    if saved := checkpoints(run):
+        check_same_recipe(saved[-1].recipe, run)
+        if saved[-1].step > run.settings.train.steps:
+            raise InputError(
+                f"train.steps: the run {run.run_id} has already reached step {saved[-1].step}. "
+                "Ask for at least that many, or use a new run id."
+            )
+    return saved
 
 
 def best_of(saved: Sequence[Checkpoint], settings: Settings) -> Checkpoint | None:

@@ -12,14 +12,19 @@ import numpy as np
 from jax.experimental import multihost_utils
 from orbax.checkpoint import v1 as ocp
 
+from tpuflow.components.launch.losses import is_loss
 from tpuflow.core import storage
-from tpuflow.core.errors import TpuflowError
+from tpuflow.core.errors import TpuflowError, causes
 
 Groups = dict[str, dict[str, Any]]  # arrays by name, in groups that can be loaded apart
 
 
 class DamagedArrays(TpuflowError):
     pass
+
+
+class UnreadableArrays(DamagedArrays):
+    """Unlike a wrong checksum, which every host sees, this may strike one host alone."""
 
 
 def save_in_background(uri: str, groups: Groups) -> Callable[[], None]:
@@ -47,9 +52,12 @@ def load(uri: str, shapes: Groups, expected: Mapping[str, Mapping[str, int]]) ->
         try:
             groups = dict(ocp.load_checkpointables(folder, shapes))
         except Exception as error:  # Orbax and TensorStore raise many kinds
-            if re.search("RESOURCE_EXHAUSTED|UNAVAILABLE|PERMISSION_DENIED", str(error)):
+            root = list(causes(error))[-1]
+            if is_loss(error) or re.search(
+                "RESOURCE_EXHAUSTED|PERMISSION_DENIED|Permission denied", str(root)
+            ):
                 raise  # which says nothing against the arrays
-            raise DamagedArrays(f"The arrays in {uri} cannot be read: {error!s:.300}") from None
+            raise UnreadableArrays(f"The arrays in {uri} cannot be read: {root!s:.300}") from None
     for group, found in checksums(groups).items():
         if wrong := [name for name in found if found[name] != expected[group].get(name)]:
             raise DamagedArrays(f"The arrays in {uri} are damaged: {wrong[0]} has changed.")

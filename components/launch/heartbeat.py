@@ -47,6 +47,15 @@ def is_fresh(job: Job) -> bool:
         return False
 
 
+def is_beating(job: Job) -> bool:
+    """Wait for another launcher's next beat, since that of one just cancelled is still fresh."""
+    if not is_fresh(job):
+        return False
+    before = storage.read(job.uri("heartbeat"))
+    time.sleep(2 * _interval(job))
+    return storage.read(job.uri("heartbeat")) != before
+
+
 def watch(job: Job, on_silence: Callable[[], None]) -> None:
     def listen() -> None:
         heard = time.monotonic()

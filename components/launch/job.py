@@ -3,7 +3,7 @@
 from tpuflow.components.handoffs import Run
 from tpuflow.components.registry import Model
 from tpuflow.core import storage
-from tpuflow.core.errors import Interrupted
+from tpuflow.core.errors import Interrupted, StartAgain
 from tpuflow.core.failure import Failure
 from tpuflow.core.labels import JOB_LABEL, label, run_labels
 from tpuflow.core.manifests import Manifest, fingerprint
@@ -17,7 +17,10 @@ JOIN_SECONDS_VARIABLE = "TPUFLOW_JOIN_SECONDS"
 
 def is_fault(exit_status: int) -> bool:
     """Whether a worker ended by itself, and not by a signal or because it was told to."""
-    return 0 < exit_status <= 128 and exit_status != Interrupted.exit_status
+    return 0 < exit_status <= 128 and exit_status not in (
+        Interrupted.exit_status,
+        StartAgain.exit_status,
+    )
 
 
 class Job(Manifest):

@@ -1,35 +1,58 @@
 """Runs a job: as processes here, or as a child job where the step runs on a platform."""
 
+import time
+
 from tpuflow.components.launch import platforms, processes
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.supervisor import supervise
+from tpuflow.core import storage
 from tpuflow.core.errors import Interrupted, TpuflowError
 from tpuflow.core.failure import Failure
+from tpuflow.core.manifests import Manifest
 from tpuflow.core.service_calls import ServiceError
+
+# Long enough for KFP's own retries. A later one is a person's, who may have mended the cause.
+SETTLED_SECONDS = 600
+
+
+class Settled(Manifest):
+    """KFP retries a step whatever went wrong, but a fault must not queue for chips again."""
+
+    FORMAT = "settled"
+
+    failure: Failure
+    time: float
 
 
 def launch(job: Job) -> None:
     job = job.on_its_accelerator()
-    # KFP retries a step whatever went wrong, but a fault must not queue for chips again.
-    settled = job.uri("settled", f"{job.run.execution}-{job.work}.json")
-    if failure := Failure.find(settled):
-        raise failure.error()
+    settled = Settled.find(_settled_uri(job))
+    if settled and time.time() - settled.time < SETTLED_SECONDS:
+        raise settled.failure.error()
     try:
         if child := _child(job):
-            supervise(job, child)
+            supervise(job, child, knows_last_end=bool(settled))
         else:
             processes.launch(job)
     except (ServiceError, Interrupted):
         raise
     except TpuflowError as error:
-        Failure.of(error).write(settled)
+        Settled(failure=Failure.of(error), time=time.time()).write(_settled_uri(job))
         raise
+    if settled:
+        storage.remove(_settled_uri(job))
 
 
-def is_running(job: Job) -> bool:
-    child = _child(job.on_its_accelerator())
+def is_unfinished(job: Job) -> bool:
+    """Whether an earlier attempt at this step left the job going, or saw it fail."""
+    job = job.on_its_accelerator()
+    child = _child(job)
     seen = child.look() if child else None
-    return bool(seen and seen.active)
+    return bool(seen and seen.active) or storage.is_file(_settled_uri(job))
+
+
+def _settled_uri(job: Job) -> str:
+    return job.uri("settled", f"{job.run.execution}-{job.work}.json")
 
 
 def _child(job: Job) -> platforms.Child | None:

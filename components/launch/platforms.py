@@ -27,6 +27,7 @@ class Sighting:
     detail: str = ""
     work: str = ""  # the `Job.work` and `Run.execution` that it was created for
     execution: str = ""
+    preempted: bool = False
 
     @property
     def active(self) -> bool:
@@ -39,6 +40,9 @@ class Child(Protocol):
     CANCEL_ON_SIGTERM: bool
 
     def look(self) -> Sighting | None: ...
+
+    def renew(self) -> None:
+        """Called while the launcher lives, for a job that would otherwise expire."""
 
     def create(self) -> None: ...
 

@@ -16,7 +16,7 @@ from tpuflow.components.launch import peers
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.core import progress
-from tpuflow.core.errors import InputError, Interrupted, TpuflowError
+from tpuflow.core.errors import InputError, Interrupted, StartAgain, TpuflowError
 from tpuflow.core.hardware import Accelerator
 from tpuflow.core.lifeline import Lifeline
 
@@ -45,6 +45,12 @@ def platform_here(slice_: Accelerator, rehearse: bool) -> str:
 
 
 def launch(job: Job) -> None:
+    while True:
+        with contextlib.suppress(StartAgain):
+            return _launch_once(job)
+
+
+def _launch_once(job: Job) -> None:
     slice_ = job.run.settings.hardware
     platform = platform_here(slice_, REHEARSE_VARIABLE in os.environ)
     with contextlib.ExitStack() as stack:
@@ -68,6 +74,8 @@ def launch(job: Job) -> None:
             stack.callback(workers[-1].wait)
             stack.callback(workers[-1].kill)
         while (codes := [worker.poll() for worker in workers]) != [0] * len(workers):
+            if StartAgain.exit_status in codes:
+                raise StartAgain
             if code := next(filter(None, codes), None):
                 raise _explain(job, codes.index(code), code, log)
             time.sleep(0.05)

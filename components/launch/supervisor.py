@@ -17,9 +17,11 @@ OUTAGE_SECONDS = 1800  # the workers go on while a control plane is upgraded
 REMINDER_SECONDS = 600
 
 
-def supervise(job: Job, child: Child) -> None:
+def supervise(job: Job, child: Child, knows_last_end: bool) -> None:
     seen = child.look()
-    if seen and seen.active and seen.work != job.work and heartbeat.is_fresh(job):
+    if seen and not seen.active and knows_last_end:
+        seen = None
+    if seen and seen.active and seen.work != job.work and heartbeat.is_beating(job):
         raise InputError(
             f"The run {job.run.run_id} is still going with other settings, as the job "
             f"{job.child_name}. Cancel it, or use a new run id."
@@ -110,6 +112,7 @@ def _sightings(job: Job, child: Child) -> Iterator[Sighting]:
     while True:
         try:
             seen = child.look()
+            child.renew()
             log_relay.relay(job)
             failure = job.first_failure()
         except (ServiceError, OSError) as error:
@@ -117,7 +120,7 @@ def _sightings(job: Job, child: Child) -> Iterator[Sighting]:
             if lasting or time.monotonic() - answered > OUTAGE_SECONDS:
                 raise
         else:
-            if failure:
+            if failure and not (seen and seen.preempted):  # which may well be what it met
                 raise failure.error()
             answered = time.monotonic()
             yield seen or Sighting("failed", "It was deleted or cancelled.")

@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import re
 import signal
 import socket
 import sys
@@ -13,6 +12,7 @@ from typing import NoReturn
 
 from tpuflow.components.launch import heartbeat, log_relay
 from tpuflow.components.launch.job import CHILD_FLAG, JAX_PLATFORMS, JOIN_SECONDS_VARIABLE, Job
+from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.launch.peers import Peers, find_peers
 from tpuflow.core import lifeline, progress
 from tpuflow.core.errors import InputError, Interrupted
@@ -26,10 +26,6 @@ JOBS = {
 }
 JOIN_SECONDS = 1800  # nodes of one slice can come up minutes apart
 SAVE_SECONDS = 300
-# What a host sees when another is preempted, or the network or a chip fails.
-_PEER_LOST = re.compile(
-    r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|Gloo|NCCL|ICI |SLICE_FAILURE|Connection "
-)
 _before_exit: list[Callable[[], None]] = []
 
 
@@ -123,8 +119,8 @@ def _join(job: Job, slice_: Accelerator, peers: Peers | None) -> None:
 
 def _fail(job: Job, error: Exception) -> NoReturn:
     """Leave a failure for the launcher, unless starting the job again may help."""
-    if type(error).__name__ == "JaxRuntimeError" and _PEER_LOST.search(str(error)):
-        error = Interrupted(f"Lost touch with another host: {error}")
+    if not isinstance(error, Interrupted) and is_loss(error):
+        error = Interrupted(f"Lost touch with another host or with storage: {error}")
     failure = Failure.of(error)
     try:
         print(failure.message, file=sys.stderr, flush=True)

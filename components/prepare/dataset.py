@@ -3,7 +3,8 @@
 import json
 import os
 import threading
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuflow.components.prepare import moments
@@ -103,7 +104,11 @@ def _refuse_empty_splits(request: Request, splits: list[str]) -> None:
 def _preprocessing(
     request: Request, contents: Contents, parts: list[PreparedPart]
 ) -> Preprocessing:
-    seen = sorted({label for part in parts for label in part.labels})
+    counts = defaultdict[str, Counter[str]](Counter)
+    for part in parts:
+        for split, labels in part.labels.items():
+            counts[split].update(labels)
+    seen = sorted(set().union(*counts.values()))
     if len(seen) < 2:
         raise InputError(
             f"{request.key}: every row has the class {seen[0]!r}, and classifying takes two or "
@@ -111,9 +116,28 @@ def _preprocessing(
         )
     if len(seen) > MAX_CLASSES:
         raise InputError(f"data.label: has over {MAX_CLASSES:,} classes. Name another label.")
+    _check_untaught(request, counts)
     scales = {
         name: moments.scale(part.moments[name] for part in parts if name in part.moments)
         for name, column in contents.row.inputs.items()
         if column.kind == "numbers"
     }
     return Preprocessing(row=contents.row, classes=contents.classes or tuple(seen), scales=scales)
+
+
+def _check_untaught(request: Request, counts: Mapping[str, Counter[str]]) -> None:
+    taught = counts["train"]
+    untaught = sorted(set().union(*counts.values()) - set(taught))
+    if not untaught:
+        return
+    finding = f"no row to train on has the class {', '.join(map(repr, untaught[:NAMED_REJECTS]))}"
+    spellings = {name.casefold().strip(): name for name in taught}
+    alike = next((n for n in untaught if n.casefold().strip() in spellings), None)
+    if alike:
+        raise InputError(
+            f"{request.key}: {finding}, but some have {spellings[alike.casefold().strip()]!r}. "
+            "Spell each class the same in every split."
+        )
+    if not counts["test"].keys() & taught.keys():
+        raise InputError(f"{request.key}: {finding}. Name the classes the same in every split.")
+    progress.note(f"Warning: {finding}, so the model cannot get those right")

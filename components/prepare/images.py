@@ -69,7 +69,8 @@ def _open(content: bytes) -> Image.Image:
 def _flatten(image: Image.Image) -> Image.Image:
     """Scale deep pixels to 8 bits, which `convert` would clip, and put transparency on white."""
     if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        pixels = np.asarray(image).clip(0, 65535)
+        return Image.fromarray((pixels if pixels.max() < 256 else pixels >> 8).astype(np.uint8))
     if image.mode == "F":
         pixels = np.nan_to_num(np.asarray(image))
         pixels = pixels * 255 if pixels.max() <= 1 else pixels

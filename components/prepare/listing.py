@@ -57,6 +57,20 @@ def read_listing(layout: Layout, name: str) -> Listing:
     return [(p.decode(errors="surrogateescape"), d) for p, d in zip(paths, digests, strict=True)]
 
 
+def read_listed(folder: str, path: str, digest: str) -> bytes:
+    """Read a file, unless it has changed, for its rows would be stored under the old digest."""
+    uri = storage.join(folder, path)
+    content = storage.read(uri)
+    size, is_versioned, _ = digest.partition("-")
+    if is_versioned:
+        unchanged = len(content) == int(size)
+    else:
+        unchanged = hashlib.sha256(content).hexdigest().startswith(digest)
+    if not unchanged:
+        raise InputError(f"{uri} changed while the run was reading it. Run again once it is whole.")
+    return content
+
+
 def is_hidden(path: str) -> bool:
     return any(name.startswith(".") or name == "__MACOSX" for name in path.split("/"))
 

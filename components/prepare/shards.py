@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import IO, Any, BinaryIO, cast
 
@@ -27,7 +27,7 @@ class PreparedPart(Manifest):
     FORMAT = "part"
 
     shards: dict[str, Shard]
-    labels: dict[str, int]
+    labels: dict[str, dict[str, int]]  # counts, by split
     rejected: tuple[tuple[str, str], ...]  # id and reason
     moments: dict[str, moments.Moments]  # of the train rows
 
@@ -41,7 +41,7 @@ def prepare_part(
         advance(part.rows)
         return found
     writers: dict[str, _Writer] = {}
-    labels, rejected = Counter[str](), []
+    labels, rejected = defaultdict[str, Counter[str]](Counter), []
     with contextlib.ExitStack() as files:
         for found_row in part.read():
             advance(1)
@@ -50,16 +50,21 @@ def prepare_part(
                 rejected.append((found_row.id, problem))
                 if rule.given != UNSPLIT:  # whereas a row to predict is kept, with its error
                     continue
-            elif found_row.label is not None:
-                labels[found_row.label] += 1
             split = rule.split_of(found_row.identity)
+            if found_row.label is not None:
+                labels[split][found_row.label] += 1
             if split not in writers:
                 writers[split] = _Writer(files.enter_context(tempfile.TemporaryFile()), row)
                 files.callback(writers[split].close)
             writers[split].add(found_row)
         shards = {s: w.store(layout, f"{name}/{s}.parquet") for s, w in writers.items()}
     train = writers["train"].moments if "train" in writers else {}
-    prepared = PreparedPart(shards=shards, labels=labels, rejected=tuple(rejected), moments=train)
+    prepared = PreparedPart(
+        shards=shards,
+        labels={split: dict(counts) for split, counts in labels.items()},
+        rejected=tuple(rejected),
+        moments=train,
+    )
     prepared.write(manifest)
     return prepared
 

@@ -34,7 +34,9 @@ def prepare(run: Run) -> Prepared:
         rows.setdefault("rejected", incoming.rejected)
     main = Dataset.read(dataset or to_predict)
     if main.ignored:
-        progress.note(f"Passed over {main.ignored:,} files that are hidden or are not images")
+        progress.note(
+            f"Passed over {main.ignored:,} files that are hidden, not images or in no split"
+        )
     return Prepared(
         status=status(made),
         dataset=dataset,

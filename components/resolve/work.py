@@ -3,6 +3,7 @@
 import os
 import secrets
 
+from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.platforms import current_target
 from tpuflow.components.launch.run_lock import hold_run_lock
@@ -10,7 +11,6 @@ from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import Registry, open_model
 from tpuflow.components.resolve import checks
-from tpuflow.components.resolve.resuming import check_resumable
 from tpuflow.components.step import IMAGE_VARIABLE
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
@@ -56,8 +56,12 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         predict_snapshot=snapshot(Request.to_predict(settings)),
     )
     with hold_run_lock(run):
-        if before := Run.find(run.uri("run.json")):
-            check_resumable(before, run)
+        before = Run.find(run.uri("run.json"))
+        if before and before.pipeline != pipeline:
+            raise InputError(
+                f"run id: {run_id} is a run of the {before.pipeline} pipeline. Use a new run id."
+            )
+        resumable_checkpoints(run)
         run.write(run.uri("run.json"))
         StoredSettings(**dict(settings)).write(run.uri("settings.json"))
     return run

@@ -1,17 +1,19 @@
 """Trains from the latest checkpoint, or from the start, to the last step."""
 
 import contextlib
+from collections.abc import Callable
 
 import numpy as np
 from jax.sharding import Mesh
 
+from tpuflow.components.checkpoint.catalogue import Checkpoint, manifest_uri
 from tpuflow.components.engine import arrays, hosts, interruption
 from tpuflow.components.engine.network import Network
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.engine.prefetch import prefetch
 from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.handoffs import Run, Trained
-from tpuflow.components.train import saving, update
+from tpuflow.components.train import record, saving, update
 from tpuflow.components.train.batches import host_batches
 from tpuflow.components.train.metrics_log import MetricsLog
 from tpuflow.components.train.monitor import Monitor
@@ -21,15 +23,21 @@ from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.errors import Interrupted
 from tpuflow.models.spec import specify
 
+Validator = Callable[[int, arrays.Groups], dict[str, float]]
 MAX_VALIDATION_ROWS = 50_000  # so that a huge validation split cannot dwarf the training
 
 
 def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
     settings = run.settings
     network = Network(specify(settings, dataset.preprocessing), mesh, settings.compute_dtype)
-    start, state = _starting_point(run, network)
+    checkpoint, state = _starting_point(run, network)
+    start, validate = checkpoint.step if checkpoint else 0, _validator(run, dataset, network)
     if start < settings.train.steps:
-        state = _run_steps(run, dataset, network, start, state)
+        hosts.on_leader("starting", lambda: record.forget(run))
+        state = _run_steps(run, dataset, network, start, state, validate)
+    elif checkpoint and checkpoint.validation is None:  # saved in a hurry, and now the last
+        last = checkpoint.model_copy(update={"validation": validate(start, state)})
+        hosts.on_leader("validating", lambda: last.write(manifest_uri(run, start)))
     return Trained(
         status="ran",
         execution=run.execution,
@@ -39,10 +47,10 @@ def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
     )
 
 
-def _starting_point(run: Run, network: Network) -> tuple[int, arrays.Groups]:
+def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arrays.Groups]:
     train = run.settings.train
     if not (restored := saving.restore(run, update.state_shapes(network))):
-        return 0, update.initial_state(network, train.seed)
+        return None, update.initial_state(network, train.seed)
     checkpoint, state = restored
     progress.note(f"Resuming from step {checkpoint.step:,}")
     if checkpoint.planned_steps != train.steps:
@@ -52,30 +60,41 @@ def _starting_point(run: Run, network: Network) -> tuple[int, arrays.Groups]:
             f"train.steps went from {before.steps:,} to {train.steps:,}, and the schedule follows "
             f"it: the learning rate moves from {old:.3g} to {new:.3g}"
         )
-    return checkpoint.step, state
+    return checkpoint, state
 
 
-def _run_steps(
-    run: Run, dataset: Dataset, network: Network, start: int, state: arrays.Groups
-) -> arrays.Groups:
-    train = run.settings.train
-    blocks = Blocks(run.layout, dataset.splits["train"])
-    validation = Blocks(run.layout, dataset.splits.get("validation", ()))
-    placement = Placement(sharding.batch_sharding(network.mesh), train.batch_size)
-    order = Order(blocks.sizes, train.batch_size, train.seed)
-    rows = host_batches(blocks, network.task, order, placement.slots, range(start, train.steps))
-    measurer, saver = Measurer(network, train.batch_size), saving.Saver(run, network.spec)
-    progress.emit("progress", "compiling the training step")
-    train_step = update.compile_step(network, train)
-    monitor = Monitor(train, MetricsLog(run, start, writes=hosts.is_leader()), start)
+def _validator(run: Run, dataset: Dataset, network: Network) -> Validator:
+    blocks = Blocks(run.layout, dataset.splits.get("validation", ()))
+    measurer = Measurer(network, run.settings.train.batch_size)
 
-    def validate(step: int) -> dict[str, float]:
-        if not validation.rows:
+    def validate(step: int, state: arrays.Groups) -> dict[str, float]:
+        if not blocks.rows:
             return {}
-        metrics = measurer.measure(state["weights"], validation, MAX_VALIDATION_ROWS).metrics
+        metrics = measurer.measure(state["weights"], blocks, MAX_VALIDATION_ROWS).metrics
         shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         progress.note(f"Step {step:,} on validation: {shown}")
         return metrics
+
+    return validate
+
+
+def _run_steps(
+    run: Run,
+    dataset: Dataset,
+    network: Network,
+    start: int,
+    state: arrays.Groups,
+    validate: Validator,
+) -> arrays.Groups:
+    train = run.settings.train
+    blocks = Blocks(run.layout, dataset.splits["train"])
+    placement = Placement(sharding.batch_sharding(network.mesh), train.batch_size)
+    order = Order(blocks.sizes, train.batch_size, train.seed)
+    rows = host_batches(blocks, network.task, order, placement.slots, range(start, train.steps))
+    saver = saving.Saver(run, network.spec)
+    progress.emit("progress", "compiling the training step")
+    train_step = update.compile_step(network, train)
+    monitor = Monitor(train, MetricsLog(run, start, writes=hosts.is_leader()), start)
 
     with contextlib.ExitStack() as stack:
         must_leave = stack.enter_context(interruption.watch())
@@ -88,7 +107,7 @@ def _run_steps(
             leaving = must_leave(step) and step < train.steps
             if due or leaving:
                 monitor.catch_up()
-                saver.save(step, state, validate(step) if due else None)
+                saver.save(step, state, validate(step, state) if due else None)
             if leaving:
                 saver.wait()
                 hosts.barrier("saved to leave")

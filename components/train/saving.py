@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import jax
+
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.checkpoint.catalogue import Checkpoint
+from tpuflow.components.checkpoint.recipe import recipe_of
 from tpuflow.components.engine import arrays, hosts
 from tpuflow.components.handoffs import Run
-from tpuflow.core import progress
-from tpuflow.core.errors import TpuflowError
+from tpuflow.core import progress, storage
+from tpuflow.core.errors import StartAgain, TpuflowError
 from tpuflow.models.spec import ModelSpec
 
 
@@ -23,6 +26,7 @@ class Saver:
         manifest = Checkpoint(
             step=step,
             planned_steps=self._run.settings.train.steps,
+            recipe=recipe_of(self._run),
             spec=self._spec,
             checksums=arrays.checksums(state),
             validation=validation,
@@ -45,7 +49,7 @@ class Saver:
             writing()
         except Exception as error:
             folder = catalogue.checkpoint_uri(self._run, manifest.step)
-            raise TpuflowError(f"Cannot save the checkpoint {folder}: {error}") from None
+            raise TpuflowError(f"Cannot save the checkpoint {folder}: {error}") from error
         if hosts.is_leader():
             manifest.write(catalogue.manifest_uri(self._run, manifest.step))
             catalogue.prune(self._run)
@@ -53,18 +57,30 @@ class Saver:
 
 def restore(run: Run, shapes: arrays.Groups) -> tuple[Checkpoint, arrays.Groups] | None:
     """Load the latest whole checkpoint, and clear away whatever was begun after it."""
-    saved, restored = catalogue.checkpoints(run), None
+    saved, restored = catalogue.resumable_checkpoints(run), None
+    # Read by all before any loads, so that all hosts try the same checkpoints.
+    markers = {found.step: catalogue.checkpoint_uri(run, found.step, "damaged") for found in saved}
+    known = {
+        step: storage.read(uri).decode() for step, uri in markers.items() if storage.is_file(uri)
+    }
+    hosts.barrier("checkpoints listed")
     for checkpoint in reversed(saved):
-        uri = catalogue.arrays_uri(run, checkpoint.step)
+        uri, damage = catalogue.arrays_uri(run, checkpoint.step), known.get(checkpoint.step)
         try:
-            restored = checkpoint, arrays.load(uri, shapes, checkpoint.checksums)
-            break
+            if not damage:
+                restored = checkpoint, arrays.load(uri, shapes, checkpoint.checksums)
+                break
         except arrays.DamagedArrays as error:
-            if checkpoint is saved[0]:
-                raise TpuflowError(
-                    f"{error}\nNo checkpoint of this run is whole. Start one under a new run id."
-                ) from None
-            progress.note(f"{error} Going back to the checkpoint before it.")
+            damage = str(error)
+            if isinstance(error, arrays.UnreadableArrays) and jax.process_count() > 1:
+                # The other hosts are waiting inside Orbax, where nothing can reach them.
+                storage.write(markers[checkpoint.step], damage.encode())
+                raise StartAgain(damage) from None
+        if checkpoint is saved[0]:
+            raise TpuflowError(
+                f"{damage}\nNo checkpoint of this run is whole. Start one under a new run id."
+            )
+        progress.note(f"{damage} Going back to the checkpoint before it.")
     whole = {found.step for found in saved if restored and found.step <= restored[0].step}
 
     def clear() -> None:

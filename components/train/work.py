@@ -1,9 +1,8 @@
 """The train step."""
 
-from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.handoffs import Prepared, Run, Trained
 from tpuflow.components.launch.job import Job
-from tpuflow.components.launch.launcher import is_running, launch
+from tpuflow.components.launch.launcher import is_unfinished, launch
 from tpuflow.components.registry import Registry
 from tpuflow.components.train.record import finished
 
@@ -20,7 +19,7 @@ def train(run: Run, prepared: Prepared) -> Trained:
     )
     trained = finished(run)
     # A job that has trained may still be predicting, and a restarted step must see it out.
-    if not trained or not checkpoints(run) or is_running(job):
+    if not trained or is_unfinished(job):
         launch(job)
         trained = finished(run)
     assert trained

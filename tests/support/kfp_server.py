@@ -99,6 +99,8 @@ class KfpServer(Loopback):
         if request.method == "DELETE":
             self.items[kind].remove(item)
         elif verb == "terminate":
+            if item["state"] not in ("PENDING", "RUNNING"):
+                raise Refusal(400, "Failed to terminate a run: Row not found")
             item |= {"state": "FAILED", "state_history": [{"state": "CANCELING"}]}
         elif verb:
             item["status"] = {"enable": "ENABLED", "disable": "DISABLED"}[verb]

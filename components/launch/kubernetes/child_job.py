@@ -7,7 +7,7 @@ import time
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.cluster import Cluster, Object
-from tpuflow.components.launch.kubernetes.diagnosis import diagnose
+from tpuflow.components.launch.kubernetes.diagnosis import diagnose, seconds_since
 from tpuflow.components.launch.platforms import Sighting
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
@@ -35,6 +35,14 @@ class ChildJob:
             work=notes.get(manifests.WORK_NOTE, ""),
             execution=notes.get(manifests.EXECUTION_NOTE, ""),
         )
+
+    def renew(self) -> None:
+        lease = manifests.lease_seconds(self._job)
+        for job in self._cluster.jobs(f"{JOB_LABEL}={self._name}"):
+            if (started := job["status"].get("startTime")) and not job["spec"].get("suspend"):
+                wanted = round(seconds_since(started)) + lease
+                if wanted - job["spec"]["activeDeadlineSeconds"] > lease / 10:
+                    self._cluster.set_deadline(job["metadata"]["name"], wanted)
 
     def create(self) -> None:
         slice_ = self._job.run.settings.hardware

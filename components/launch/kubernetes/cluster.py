@@ -10,7 +10,7 @@ from kubernetes import client, config
 
 from tpuflow.core import service_calls
 from tpuflow.core.errors import TpuflowError
-from tpuflow.core.labels import run_labels
+from tpuflow.core.labels import JOB_LABEL, run_labels
 from tpuflow.core.service_calls import Service, ServiceError
 from tpuflow.core.settings import Settings
 
@@ -50,6 +50,7 @@ class Cluster:
         options.retries = False  # ours know which requests are safe to repeat
         api = client.ApiClient(options)
         self._objects, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
+        self._batch = client.BatchV1Api(api)
 
     @functools.cached_property
     def has_job_sets(self) -> bool:
@@ -83,12 +84,22 @@ class Cluster:
 
     def delete_run(self, name: str, run_id: str) -> int:
         selector = ",".join(map("=".join, run_labels(name, run_id).items()))
-        deleted = 0
+        deleted = set()
         for plural in ("jobsets", "jobs") if self.has_job_sets else ("jobs",):
             for found in self._list(plural, label_selector=selector):
                 self.delete(plural, found["metadata"]["name"])
-                deleted += 1
-        return deleted
+                deleted.add(found["metadata"]["labels"].get(JOB_LABEL))
+        return len(deleted)
+
+    def jobs(self, selector: str) -> list[Object]:
+        return self._list("jobs", label_selector=selector)
+
+    def set_deadline(self, job: str, seconds: int) -> None:
+        send, change = (
+            self._batch.patch_namespaced_job,
+            {"spec": {"activeDeadlineSeconds": seconds}},
+        )
+        API.find(lambda: _parsed(send, job, self.namespace, change))
 
     def pods(self, selector: str) -> list[Object]:
         read = self._core.list_namespaced_pod

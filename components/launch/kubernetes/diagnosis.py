@@ -1,6 +1,7 @@
 """Reads a job and its pods: what it waits for, or why it ended."""
 
 import datetime
+import time
 from typing import Any
 
 from tpuflow.components.launch.job import is_fault
@@ -10,7 +11,7 @@ from tpuflow.components.launch.platforms import Sighting
 Object = dict[str, Any]
 # These seldom mend themselves, and the pod holds its chips meanwhile.
 STUCK_REASONS = ("ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
-STUCK_SECONDS = 600
+STUCK_SECONDS, CREATING_SECONDS = 600, 1800
 
 
 def diagnose(job: Object, pods: list[Object], hosts: int) -> Sighting:
@@ -21,11 +22,13 @@ def diagnose(job: Object, pods: list[Object], hosts: int) -> Sighting:
         queue = job["metadata"]["labels"].get(QUEUE_LABEL)
         why = f"the Kueue queue {queue} has not admitted the job; see `kubectl get workloads`"
         return Sighting("waiting", why if queue else "the job is suspended")
+    if disruption := next(filter(None, map(_disruption, pods)), None):
+        if "low on resource" in disruption:
+            return Sighting("failed", disruption)
+        return Sighting("lost", disruption, preempted=True)
     if fault := next(filter(None, map(_fault, pods)), None):
         return Sighting("failed", fault)
     if ended := conditions.get("Failed") or conditions.get("FailureTarget"):
-        if ended.get("reason") == "DeadlineExceeded":
-            return Sighting("failed", "It ran for longer than launch.max_hours.")
         return Sighting("lost", next(filter(None, map(_loss, pods)), ended.get("message", "")))
     started = [pod for pod in pods if pod["status"].get("phase") != "Pending"]
     if len(started) >= hosts:
@@ -52,7 +55,7 @@ def _fault(pod: Object) -> str:
         _state(pod, "terminated"),
         _state(pod, "waiting"),
     )
-    if "DisruptionTarget" in _conditions(pod, "True") or "deletionTimestamp" in pod["metadata"]:
+    if "deletionTimestamp" in pod["metadata"]:
         return ""
     if pod["status"].get("reason") == "DeadlineExceeded":
         return "It ran for longer than launch.max_hours."
@@ -63,13 +66,22 @@ def _fault(pod: Object) -> str:
     reason = waiting.get("reason")
     if reason == "InvalidImageName" or (reason in STUCK_REASONS and _age(pod) > STUCK_SECONDS):
         return f"{name} cannot start: {reason}: {waiting.get('message', '')}"
+    if reason == "ContainerCreating" and _age(pod) > CREATING_SECONDS:
+        return (
+            f"{name} has a node but does not start; see `kubectl describe pod`. Often a volume "
+            "cannot be mounted: the step holds it too, so a claim must be ReadWriteMany."
+        )
     return ""
+
+
+def _disruption(pod: Object) -> str:
+    found = _conditions(pod, "True").get("DisruptionTarget")
+    why = found and (found.get("message") or found.get("reason"))
+    return f"{pod['metadata']['name']}: {why}" if found else ""
 
 
 def _loss(pod: Object) -> str:
     name, ended = pod["metadata"]["name"], _state(pod, "terminated")
-    if disruption := _conditions(pod, "True").get("DisruptionTarget"):
-        return f"{name}: {disruption.get('message') or disruption.get('reason')}"
     if ended.get("exitCode"):
         return f"{name} exited with {ended['exitCode']}. {ended.get('message', '')}".strip()
     return ""
@@ -82,7 +94,8 @@ def _delay(pod: Object) -> str:
 
 def _age(pod: Object) -> float:
     """Seconds since the pod reached its node."""
-    since = pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"]
-    return (
-        datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(since)
-    ).total_seconds()
+    return seconds_since(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"])
+
+
+def seconds_since(timestamp: str) -> float:
+    return time.time() - datetime.datetime.fromisoformat(timestamp).timestamp()

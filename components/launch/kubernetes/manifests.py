@@ -31,7 +31,7 @@ def job_set(job: Job, service_account: str) -> Manifest:
     pod["spec"]["containers"][0]["env"].append(
         _from_annotation(peers.SLICE_VARIABLE, "jobset.sigs.k8s.io/job-index")
     )
-    template = {"spec": _job_spec(job, pod)}
+    template = {"metadata": {"labels": job.labels}, "spec": _job_spec(job, pod)}
     return {
         "apiVersion": "jobset.x-k8s.io/v1alpha2",
         "kind": "JobSet",
@@ -69,6 +69,14 @@ def headless_service(job: Job, job_uid: str) -> Manifest:
     }
 
 
+def lease_seconds(job: Job) -> int:
+    """The launcher keeps a Job's deadline this far ahead.
+
+    Once it is gone, that frees the chips of workers that cannot start, and so hear no heartbeat.
+    """
+    return round(3 * 60 * job.run.settings.launch.heartbeat_minutes) + 30
+
+
 def _metadata(job: Job) -> Manifest:
     # The step's pod is no owner: it outlives a cancelled run, and may leave a live one.
     settings = job.run.settings
@@ -87,14 +95,13 @@ def _lifetime(job: Job) -> Manifest:
 
 
 def _job_spec(job: Job, pod: Manifest) -> Manifest:
-    slice_, launch = job.run.settings.hardware, job.run.settings.launch
+    slice_ = job.run.settings.hardware
     return {
         "completionMode": "Indexed",
         "completions": slice_.hosts // slice_.slices,
         "parallelism": slice_.hosts // slice_.slices,
         "backoffLimit": 0,
-        # This counts the wait for nodes too. Each pod has the limit on running alone.
-        "activeDeadlineSeconds": max(1, round((launch.wait_hours + launch.max_hours) * 3600)),
+        "activeDeadlineSeconds": lease_seconds(job),
         "template": pod,
     }
 

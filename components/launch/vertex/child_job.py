@@ -47,6 +47,9 @@ class ChildJob:
             execution=found.labels.get(manifests.EXECUTION_LABEL, ""),
         )
 
+    def renew(self) -> None:
+        """Nothing to do: the step is told when its run is cancelled."""
+
     def create(self) -> None:
         body = message("CustomJob", manifests.custom_job(self._job))
         earlier = {found.name for found in self._all()}

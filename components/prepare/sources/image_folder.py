@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tpuflow.components.prepare import images
-from tpuflow.components.prepare.listing import is_hidden, read_listing, take_listing
+from tpuflow.components.prepare.listing import is_hidden, read_listed, read_listing, take_listing
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
 from tpuflow.core import storage
 from tpuflow.core.dataset import UNSPLIT
@@ -60,7 +60,7 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
         for split, entries in splits.items()
         for run in _runs(entries)
     ]
-    return Contents(row, parts, ignored=len(listing) - len(files))
+    return Contents(row, parts, ignored=len(listing) - sum(part.rows for part in parts))
 
 
 def _is_image(path: str) -> bool:
@@ -77,8 +77,9 @@ def _text(path: str) -> str:
     return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def _split_folders(request: Request, tops: set[str]) -> dict[str, str]:
+def _split_folders(request: Request, paths: list[list[str]]) -> dict[str, str]:
     """Return the split of each top folder to read, or nothing where those are the classes."""
+    tops = {path[0] for path in paths if len(path) > 1}
     if request.predicting:
         named = {UNSPLIT: request.split} if request.split else {}
     else:
@@ -100,8 +101,10 @@ def _split_folders(request: Request, tops: set[str]) -> dict[str, str]:
         for top in tops - set(folders)
         if top.lower() in names and split not in named
     }
-    # A lone `train` among other folders is a class, as among vehicles.
-    if not named and not ("train" in usual.values() and len(usual) >= min(2, len(tops))):
+    # A lone `train` among other folders is a class, as among vehicles, unless it holds classes.
+    inside = [path for path in paths if usual.get(path[0]) == "train"]
+    holds_classes = all(len(path) > 2 for path in inside) and len({p[1] for p in inside}) > 1
+    if not named and not (inside and (holds_classes or len(usual) >= min(2, len(tops)))):
         return {}
     if not named and (others := sorted(tops - set(usual))):
         raise InputError(
@@ -112,7 +115,7 @@ def _split_folders(request: Request, tops: set[str]) -> dict[str, str]:
 
 
 def _by_split(request: Request, files: list[tuple[str, str]]) -> dict[str, list[Entry]]:
-    folders = _split_folders(request, {p.partition("/")[0] for p, _ in files if "/" in p})
+    folders = _split_folders(request, [path.split("/") for path, _ in files])
     splits: dict[str, list[Entry]] = {}
     for path, digest in files:
         names = path.split("/")[:-1]
@@ -167,7 +170,7 @@ def _read(request: Request, entries: list[Entry], row: Schema) -> Iterator[Row]:
             yield Row(text, label, error="the file cannot be opened")
             continue
         # Any other failure to read ends the step: a passing fault must not be stored as a bad row.
-        content = storage.read(storage.join(request.location, path))
+        content = read_listed(request.location, path, digest)
         try:
             pixels = images.decode(content, column)
         except images.BadImage as error:

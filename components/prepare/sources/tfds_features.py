@@ -38,9 +38,7 @@ class Features:
 
     def schema(self, sample: list[bytes], wanted: Schema | None) -> Schema:
         found = Schema(inputs={name: self._column(name, sample) for name in self._inputs})
-        if wanted and list(map(_form, found.inputs.values())) != list(
-            map(_form, wanted.inputs.values())
-        ):
+        if wanted and _form(found) != _form(wanted):
             raise InputError(
                 f"{self._request.key}: holds {found.describe()}, but the model reads "
                 f"{wanted.describe()}. Give it data like that it was trained on."
@@ -140,9 +138,12 @@ def _usable(feature: Any) -> bool:
     )
 
 
-def _form(column: Column) -> Any:
-    """Images are resized to suit, but numbers must be as many."""
-    return column.kind if column.kind == "image" else math.prod(column.shape)
+def _form(row: Schema) -> list[Any]:
+    """Images are resized to suit, but numbers must be as many. A lone input may have any name."""
+    return [
+        (len(row.inputs) == 1 or name, column.kind == "image" or str(math.prod(column.shape)))
+        for name, column in row.inputs.items()
+    ]
 
 
 def _leaves(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,12 +7,20 @@ import os
 import pkgutil
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tpuflow.backends import cron as crons
-from tpuflow.backends.contract import BACKENDS, Backend, Compiled, RemoteRun, Schedule, Upload
+from tpuflow.backends.contract import (
+    BACKENDS,
+    RECENT_RUNS,
+    Backend,
+    Compiled,
+    RemoteRun,
+    Schedule,
+    Upload,
+)
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import platforms
 from tpuflow.components.launch.job import Job
@@ -50,8 +58,7 @@ class Client:
         compiled = self._compile(pipeline)
         if run_id:
             checks.check_name("run id", run_id)
-            earlier = self._backend.runs(run_id)
-            if going := next((r for r in earlier if r.state in ("pending", "running")), None):
+            if going := self._going(run_id):
                 raise InputError(
                     f"run id: {run_id} is still {going.state}. Wait for it, cancel it, or use a "
                     f"new run id. {going.link}"
@@ -76,9 +83,9 @@ class Client:
     def run(self, run_id: str) -> RemoteRun:
         """Find the latest run with this run id, or the one with this id on the platform."""
         checks.check_name("run id", run_id)
-        found = next(self._backend.runs(run_id), None)
-        found = self._backend.run(found.id if found else run_id)  # a list leaves out the steps
-        found = found or next((run for run in self.runs(1000) if run.run_id == run_id), None)
+        found = self._backend.run(run_id) or self._going(run_id)
+        found = found or next(self._with_run_id(run_id), None)
+        found = found and self._backend.run(found.id)  # a list leaves out the steps
         if not found:
             raise InputError(f"There is no run {run_id!r}. `tpuflow runs list` shows the ids.")
         return _tidy(found)
@@ -107,10 +114,16 @@ class Client:
     def cancel(self, run_id: str) -> RemoteRun:
         """Stop a run, and free the chips of its child jobs."""
         run = self.run(run_id)
-        if not run.ended:
-            self._backend.cancel(run.id)
-        # Not if the run id has been submitted again, because the jobs are then that run's.
-        if any(other.id != run.id and not other.ended for other in self._backend.runs(run.run_id)):
+        try:
+            if run.going:
+                self._backend.cancel(run.id)
+        except ServiceError:
+            if self.run(run.id).going:  # else it ended, or our first request got through
+                raise
+        going = self._going(run.run_id)
+        if (
+            going and going.id != run.id
+        ):  # the run id has been used again, and the jobs are that run's
             return self.run(run.id)
         try:
             count = platforms.platform(self._target).cancel_children(self._settings, run.run_id)
@@ -130,6 +143,10 @@ class Client:
         timing, compiled = _timing(cron, timezone), self._compile(pipeline)
         self._backend.schedule_request(compiled, timing)  # refuses before anything is sent
         old = self._backend.schedules(compiled.name)
+        if [schedule.revision for schedule in old] == [compiled.revision(timing)]:
+            return old[0]
+        for schedule in old:
+            self._backend.check_removable(schedule.id)
         # Neither platform can change a schedule's pipeline. The new comes first, so none is lost.
         new = self._backend.create_schedule(compiled, timing, bool(old) and old[0].paused)
         for schedule in old:
@@ -156,14 +173,24 @@ class Client:
 
     def delete_schedule(self, pipeline: str = "train") -> Schedule:
         for schedule in self._schedules_of(pipeline):
+            self._backend.check_removable(schedule.id)
             self._backend.delete_schedule(schedule.id)
         return schedule
+
+    def _with_run_id(self, run_id: str) -> Iterator[RemoteRun]:
+        yield from self._backend.runs(run_id)
+        # A run from the UI or a schedule has its run id only as a parameter, if at all.
+        recent = itertools.islice(self._backend.runs(), RECENT_RUNS)
+        yield from (run for run in recent if run.run_id == run_id)
+
+    def _going(self, run_id: str) -> RemoteRun | None:
+        return next((run for run in self._with_run_id(run_id) if run.going), None)
 
     def _set_paused(self, pipeline: str, paused: bool) -> Schedule:
         for schedule in self._schedules_of(pipeline):
             if schedule.paused != paused:
                 self._backend.set_paused(schedule.id, paused)
-        return dataclasses.replace(schedule, paused=paused)
+        return self._schedules_of(pipeline)[0]
 
     def _schedules_of(self, pipeline: str) -> list[Schedule]:
         checks.check_pipeline(pipeline)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from tpuflow.backends.cron import Cron
+from tpuflow.core.manifests import fingerprint
 
 BACKENDS = {
     "kubeflow": "tpuflow.backends.kubeflow:Kubeflow",
     "vertex": "tpuflow.backends.vertex:Vertex",
 }
+RECENT_RUNS = 500  # how far back to look for what a platform cannot filter by
 State = Literal["pending", "running", "cancelling", "succeeded", "failed", "cancelled"]
 
 
@@ -23,6 +25,9 @@ class Compiled:
     @property
     def version(self) -> str:
         return f"{self.name}-{hashlib.sha256(self.yaml.encode()).hexdigest()[:12]}"
+
+    def revision(self, cron: Cron) -> str:
+        return fingerprint(self.version, str(cron), str(cron.zone))[:12]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,10 @@ class RemoteRun:
     error: str
 
     @property
+    def going(self) -> bool:
+        return self.state in ("pending", "running")
+
+    @property
     def ended(self) -> bool:
         return self.state in ("succeeded", "failed", "cancelled")
 
@@ -55,6 +64,7 @@ class Schedule:
     timezone: str
     paused: bool
     link: str
+    revision: str  # the same for the same pipeline and times
 
 
 class Backend(Protocol):
@@ -80,5 +90,8 @@ class Backend(Protocol):
     def schedules(self, name: str) -> list[Schedule]: ...
 
     def set_paused(self, schedule_id: str, paused: bool) -> None: ...
+
+    def check_removable(self, schedule_id: str) -> None:
+        """Refuse if deleting the schedule now would end a run."""
 
     def delete_schedule(self, schedule_id: str) -> None: ...

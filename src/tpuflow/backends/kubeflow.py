@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import itertools
 import secrets
 import tempfile
 import urllib.parse
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from tpuflow.backends import cron as crons
-from tpuflow.backends.contract import Compiled, RemoteRun, Schedule, State, Upload
+from tpuflow.backends.contract import RECENT_RUNS, Compiled, RemoteRun, Schedule, State, Upload
 from tpuflow.backends.kubeflow_connection import Connection
+from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
 
 Object = dict[str, Any]
@@ -24,6 +26,10 @@ _STATES: dict[str, State] = {
     "FAILED": "failed",
     "CANCELED": "cancelled",
 }
+_COPIED = (
+    *("display_name", "description", "experiment_id", "pipeline_version_reference", "trigger"),
+    *("runtime_config", "service_account", "no_catchup", "max_concurrency"),
+)
 _UNASSIGNED = "(the server assigns this)"
 
 
@@ -40,6 +46,7 @@ class Kubeflow:
         converted = crons.convert(cron, zone, datetime.datetime.now(datetime.UTC))
         return self._request(pipeline, "") | {
             "display_name": pipeline.name,
+            "description": f"revision {pipeline.revision(cron)}",
             "trigger": {"cron_schedule": {"cron": f"0 {converted}"}},  # seconds come first
             "mode": "ENABLE",
             "no_catchup": True,
@@ -77,12 +84,42 @@ class Kubeflow:
         return list(map(self._schedule, found))
 
     def set_paused(self, schedule_id: str, paused: bool) -> None:
+        if not paused and not self._active_run(schedule_id):
+            # Enabling would start a missed firing at once, and a new schedule has missed none.
+            old = self._recurring_run(schedule_id)
+            self._create(
+                "recurring_run", {k: old[k] for k in _COPIED if k in old} | {"mode": "ENABLE"}
+            )
+            self.delete_schedule(schedule_id)
+            return
         method = f"recurring_run_service_{'disable' if paused else 'enable'}_recurring_run"
         self._api.call("recurring_run", method, schedule_id)
 
+    def check_removable(self, schedule_id: str) -> None:
+        """A schedule owns its runs' workflows, and servers before 2.17 delete them with it."""
+        if run := self._active_run(schedule_id):
+            raise InputError(
+                f"The schedule has a run going, {run.id}, which Kubeflow would end with it. Wait "
+                "for that run or cancel it. `tpuflow schedules pause` stops further ones."
+            )
+
     def delete_schedule(self, schedule_id: str) -> None:
-        method = "recurring_run_service_delete_recurring_run"
-        self._api.service.find(lambda: self._api.send("recurring_run", method, schedule_id))
+        api, method = self._api, "recurring_run_service_delete_recurring_run"
+        api.service.find(
+            lambda: api.send("recurring_run", method, schedule_id, propagation_policy="ORPHAN")
+        )
+
+    def _recurring_run(self, schedule_id: str) -> Object:
+        return self._api.call(
+            "recurring_run", "recurring_run_service_get_recurring_run", schedule_id
+        )
+
+    def _active_run(self, schedule_id: str) -> RemoteRun | None:
+        """Its runs never overlap, so only the latest can be going."""
+        experiment = self._recurring_run(schedule_id)["experiment_id"]
+        listed = itertools.islice(self._listed("run", "", experiment), RECENT_RUNS)
+        latest = next((run for run in listed if run.get("recurring_run_id") == schedule_id), None)
+        return self._run(latest) if latest and self._run(latest).going else None
 
     @functools.cached_property
     def _api(self) -> Connection:
@@ -102,26 +139,28 @@ class Kubeflow:
         return body | {
             "pipeline_version_reference": self._upload(pipeline),
             "experiment_id": self._ensure_experiment()["experiment_id"],
-            # KFP has no request ids, so this is how a request is recognised when its reply is lost.
-            "description": f"tpuflow request {secrets.token_hex(8)}",
         }
 
     def _create(self, kind: str, body: Object) -> Object:
+        # KFP has no request ids, so this is how a request is recognised when its reply is lost.
+        about = body.get("description", "").partition(" (")[0] or "from tpuflow"
+        body = body | {"description": f"{about} (request {secrets.token_hex(8)})"}
+
         def look() -> Object | None:
-            named = self._listed(kind, body["display_name"])
+            named = self._listed(kind, body["display_name"], body["experiment_id"])
             return next((it for it in named if it.get("description") == body["description"]), None)
 
         return self._api.service.create(
             lambda: self._api.send(kind, f"{kind}_service_create_{kind}", body), look
         )
 
-    def _listed(self, kind: str, name: str) -> Iterator[Object]:
-        if experiment := self._experiment():
+    def _listed(self, kind: str, name: str, experiment_id: str = "") -> Iterator[Object]:
+        if experiment_id := experiment_id or (self._experiment() or {}).get("experiment_id", ""):
             yield from self._api.list(
                 kind,
                 f"{kind}_service_list_{kind}s",
                 named=name,
-                experiment_id=experiment["experiment_id"],
+                experiment_id=experiment_id,
                 namespace=self._settings.namespace,
                 sort_by="created_at desc",
             )
@@ -202,5 +241,6 @@ class Kubeflow:
             cron=six_fields.partition(" ")[2],
             timezone=self._settings.timezone,
             paused=found.get("status") == "DISABLED",
+            revision=found.get("description", "").removeprefix("revision ").partition(" ")[0],
             link=self._link(f"recurringrun/details/{found['recurring_run_id']}"),
         )

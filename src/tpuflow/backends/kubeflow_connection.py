@@ -56,11 +56,20 @@ class Connection:
     """Calls the generated API, whose requests can have a time limit, and gives plain dicts."""
 
     def __init__(self, kubeflow: KubeflowSettings) -> None:
-        self._client = _connect(kubeflow)
+        self._kubeflow, self._client = kubeflow, _connect(kubeflow)
         self.host = self._client._existing_config.host.rstrip("/")
         self.service = Service(f"Kubeflow at {self.host}", _reply_of, _FIXES)
 
     def send(self, api: str, method: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+        try:
+            return self._send(api, method, *arguments, **options)
+        except kfp_server_api.ApiException as error:
+            if error.status != 401 or not self._kubeflow.iap_client_id:
+                raise
+        self._client = _connect(self._kubeflow)  # IAP's tokens last an hour
+        return self._send(api, method, *arguments, **options)
+
+    def _send(self, api: str, method: str, *arguments: Any, **options: Any) -> dict[str, Any]:
         reply = getattr(getattr(self._client, f"_{api}_api"), method)(
             *arguments,
             **{name: value for name, value in options.items() if value},

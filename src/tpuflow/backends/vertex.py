@@ -33,6 +33,7 @@ _STATES: dict[str, State] = {
     "FAILED": "failed",
     "CANCELLED": "cancelled",
 }
+_REVISION_LABEL = "tpuflow-schedule"
 # Vertex labels each run with the number that its steps are given as the job's id.
 _JOB_ID_LABEL = "vertex-ai-pipelines-run-billing-id"
 
@@ -63,6 +64,7 @@ class Vertex:
 
     def schedule_request(self, pipeline: Compiled, cron: Cron) -> Object:
         job = self.run_request(pipeline, "")
+        job["labels"][_REVISION_LABEL] = pipeline.revision(cron)
         return {
             "displayName": pipeline.name,
             "cron": f"TZ={cron.zone} {cron}",
@@ -129,6 +131,9 @@ class Vertex:
         else:
             self._timers.call("resume_schedule", name=name, catch_up=False)
 
+    def check_removable(self, schedule_id: str) -> None:
+        """Runs here outlive their schedule."""
+
     def delete_schedule(self, schedule_id: str) -> None:
         name = f"{self._timers.parent}/schedules/{schedule_id}"
         API.find(lambda: self._timers.send("delete_schedule", name=name))
@@ -170,4 +175,5 @@ class Vertex:
             timezone=zoned[1] if zoned else "UTC",
             paused=found.state.name == "PAUSED",
             link=self._link(f"schedules/{schedule_id}"),
+            revision=found.create_pipeline_job_request.pipeline_job.labels.get(_REVISION_LABEL, ""),
         )

@@ -1,7 +1,7 @@
 """Errors whose message is all that a user needs to see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class TpuflowError(Exception):
@@ -20,6 +20,20 @@ class Interrupted(TpuflowError):
     """A worker was told to leave. The same job again goes on from where it was."""
 
     exit_status = 42
+
+
+class StartAgain(Interrupted):
+    """A worker has put something right that its peers can only learn of by starting again."""
+
+    exit_status = 43
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those behind it, down to the first."""
+    while error:
+        yield error
+        reason = getattr(error, "reason", None)  # where urllib3 keeps it
+        error = reason if isinstance(reason, Exception) else error.__cause__ or error.__context__
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -2,14 +2,14 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import urllib3.exceptions as transport
 
 from tpuflow.core import progress
-from tpuflow.core.errors import TpuflowError
+from tpuflow.core.errors import TpuflowError, causes
 
 Result = TypeVar("Result")
 DELAYS = (1, 2, 4, 8)
@@ -105,21 +105,14 @@ class Service:
 
 
 def _transport_fault(error: BaseException) -> tuple[int, str] | None:
-    causes = list(_causes(error))
+    chain = list(causes(error))
     for kinds, status in (
         ((transport.SSLError,), BAD_CERTIFICATE),
         ((transport.NewConnectionError, transport.ConnectTimeoutError), UNREACHABLE),
         ((transport.ProxyError,), UNREACHABLE),
         ((transport.ProtocolError, transport.TimeoutError), NO_REPLY),
     ):
-        if any(isinstance(cause, kinds) for cause in causes):
-            root = causes[-1]
+        if any(isinstance(cause, kinds) for cause in chain):
+            root = chain[-1]
             return status, getattr(root, "strerror", None) or str(root)
     return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        reason = getattr(error, "reason", None)
-        error = reason if isinstance(reason, Exception) else error.__cause__ or error.__context__

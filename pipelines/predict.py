@@ -20,6 +20,9 @@ def graph(use: Components, settings: str, form: Mapping[str, Any]) -> Callable[.
     ) -> None:
         """Predicts every row of a source with a stored model, into Parquet.
 
+        model is champion, a version or a model's folder. Leave run_id empty for a new run.
+        overrides takes any other settings, as in: predict.split=validation
+
         Args:
             data_source: A folder of images, or tfds:NAME.
             model: champion, a version in the registry, or a model's folder.

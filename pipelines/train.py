@@ -23,6 +23,9 @@ def graph(use: Components, settings: str, form: Mapping[str, Any]) -> Callable[.
     ) -> None:
         """Prepares data, trains a Flax model, promotes it if it is good enough, and predicts.
 
+        Leave run_id empty for a new run, or give an earlier one to resume it.
+        overrides takes any other settings, as in: promote.threshold=0.9 model.size=base
+
         Args:
             data_source: A folder of images by class, or tfds:NAME.
             model: mlp, cnn or vit.

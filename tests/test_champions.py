@@ -10,7 +10,8 @@ def test_a_worse_model_is_not_promoted_and_the_champion_predicts(photos, tmp_pat
     incoming = shutil.copytree(photos / "red", tmp_path / "incoming")
     (incoming / "broken.png").write_bytes(b"not a picture")
     config = write_config(tmp_path, photos, f"predict.source={incoming}", "promote.metric=loss")
-    good = result_of("run", config)
+    good = result_of("run", config, *sets("evaluate.accelerator=cpu-2"))
+    assert (tmp_path / "storage/runs" / good["run_id"] / "jobs/evaluate").exists()
     # At another image size, so that the champion needs rows of its own.
     worse = result_of("run", config, *sets("train.steps=1", "data.image_size=5"))
     assert good["promoted"] and not worse["promoted"]

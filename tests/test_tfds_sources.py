@@ -103,6 +103,7 @@ def test_a_catalogue_dataset_has_the_official_test_rows(tmp_path):
     ("source", "change", "message"),
     [
         ("tfds:fashon_mnist", "name=x", "Did you mean 'fashion_mnist'"),
+        ("tfds:irsi", "name=x", "Did you mean 'iris'"),
         ("tfds:no.such.module:Class", "name=x", "there is no module"),
         (f"tfds:{builders.__file__}", "name=x", "name a TFDS builder"),
         (f"tfds:{builders.__file__}:Empty", "name=x", "no rows"),

@@ -51,7 +51,7 @@ def check_given(settings: Settings, trains: bool) -> None:
         "vertex.endpoint": settings.vertex.endpoint,
     }
     for key, address in (locations.places(settings) | addresses).items():
-        if re.match(r"\w+://[^/]*@", address):
+        if re.match(r"\w+://[^/]*@", address) or (key in addresses and "@" in address):
             raise InputError(f"{key}: holds a password, which would be stored. Take it out.")
     if settings.launch.reservation and settings.launch.capacity != "on-demand":
         raise InputError("launch.reservation: goes only with the capacity on-demand. Remove one.")

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import hashlib
+import importlib.util
 import inspect
+import pkgutil
 import re
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.download import downloader
 from tensorflow_datasets.core.utils import gcs_utils
 
 from tpuflow.components.prepare.listing import is_hidden, take_listing
@@ -20,6 +23,7 @@ from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.manifests import fingerprint
 
 gcs_utils._is_gcs_disabled = True  # else building any dataset first asks Google's bucket about it
+downloader.MAX_RETRIES = 6  # with its ten, a machine with no network waits minutes in silence
 
 _MODULE_CLASS = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 _INFO_FILE = "dataset_info.json"
@@ -154,17 +158,30 @@ def _builder(request: Request, data_dir: str | None) -> Any:
     if kind := _users_class(request):
         return kind(data_dir=data_dir)
     name = request.location.removeprefix(locations.TFDS)
-    base, known = re.split("[/:]", name)[0], tfds.list_builders(with_community_datasets=False)
+    base = re.split("[/:]", name)[0]
+    known = _catalogue(base)
     try:
         return tfds.builder(name, data_dir=data_dir, try_gcs=False)
     except (tfds.core.registered.DatasetNotFoundError, ValueError, AssertionError) as error:
         if base in known:
-            raise InputError(f"{request.key}: {str(error).strip().splitlines()[0]}") from None
+            cause = " ".join(str(error.__cause__ or error).split())
+            raise InputError(f"{request.key}: {cause:.500}") from None
     hint = suggest(base, known)
-    raise InputError(
-        f"{request.key}: TFDS has no dataset {base!r:.80}. "
-        + (hint if hint.startswith("Did") else "For a prepared folder, write tfds:./FOLDER.")
-    )
+    if not hint.startswith("Did"):
+        hint = "For a prepared folder, write tfds:./FOLDER."
+    if not importlib.util.find_spec("tensorflow"):
+        hint += " Some datasets are listed only with tpuflow's `tensorflow` extra."
+    raise InputError(f"{request.key}: TFDS has no dataset {base!r:.80}. {hint}")
+
+
+def _catalogue(wanted: str) -> list[str]:
+    """TFDS stops listing at the first family of datasets that needs a missing module."""
+    if wanted not in tfds.list_builders(with_community_datasets=False):
+        for family in pkgutil.iter_modules(tfds.__path__):
+            if family.ispkg and family.name not in ("scripts", "testing"):
+                with contextlib.suppress(ImportError):
+                    importlib.import_module(f"{tfds.__name__}.{family.name}")
+    return tfds.list_builders(with_community_datasets=False)
 
 
 @contextlib.contextmanager

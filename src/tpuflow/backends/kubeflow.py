@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tpuflow.backends import cron as crons
 from tpuflow.backends.contract import RECENT_RUNS, Compiled, RemoteRun, Schedule, State, Upload
 from tpuflow.backends.kubeflow_connection import Connection
@@ -193,7 +195,8 @@ class Kubeflow:
             return next(api.list("pipelines", method, pipeline_id, named=pipeline.version), None)
 
         # Made empty, because uploading a new pipeline would name its first version after itself.
-        body = {"display_name": pipeline.name, "namespace": namespace}
+        about = next(yaml.safe_load_all(pipeline.yaml))["pipelineInfo"]["description"]
+        body = {"display_name": pipeline.name, "namespace": namespace, "description": about}
         found = parent() or api.service.create(
             lambda: api.send("pipelines", "pipeline_service_create_pipeline", body), parent
         )

@@ -31,6 +31,9 @@ Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment v
 LabelKey = Annotated[str, _matching(r"[a-z][a-z0-9_-]{0,62}", f"{_LABEL} with a letter first")]
 LabelValue = Annotated[str, _matching(r"[a-z0-9_-]{0,63}", _LABEL)]
 GoogleName = Annotated[str, _matching(r"[a-z0-9.:-]*", "an id such as my-project or us-central1")]
+# An address with a password passes here, to be refused by a check that does not repeat it.
+_URL = r"(https?://)?([\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[^\s?#]*)?|.*@.*|"
+Address = Annotated[str, _matching(_URL, "an address such as https://example.com/pipeline")]
 Hours = Annotated[float, Field(gt=0, le=24 * 366)]
 
 
@@ -52,7 +55,7 @@ class Toleration(Record):
 
 
 class KubeflowSettings(Record):
-    host: str = ""
+    host: Address = ""
     namespace: OptionalName = ""
     experiment: str = ""
     timezone: str = "UTC"
@@ -75,4 +78,4 @@ class VertexSettings(Record):
     network: str = ""
     labels: Annotated[dict[LabelKey, LabelValue], Field(max_length=60)] = {}
     encryption_key: str = ""
-    endpoint: str = ""
+    endpoint: Address = ""

@@ -1,7 +1,7 @@
 """Turns pydantic's findings into one message that names the key and the fix."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,7 +16,7 @@ def validate(kind: type[Model], values: Mapping[str, Any], prefix: str = "") -> 
     except ValidationError as error:
         # A misspelt key also makes the right one missing, so it is the one to report.
         finding = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    key = ".".join(map(str, finding["loc"]))
+    key = ".".join(part for part in finding["loc"] if isinstance(part, str) and part != "[key]")
     if finding["type"] == "extra_forbidden":
         raise InputError(f"{prefix}{key}: unknown setting. {_nearest_key(kind, key)}")
     if finding["type"] == "missing":
@@ -36,8 +36,9 @@ def validate(kind: type[Model], values: Mapping[str, Any], prefix: str = "") -> 
 def _keys(kind: type[BaseModel]) -> Iterator[str]:
     for name, field in kind.model_fields.items():
         yield name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from (f"{name}.{inner}" for inner in _keys(field.annotation))
+        for held in (field.annotation, *get_args(field.annotation)):  # a section, or a list of them
+            if isinstance(held, type) and not get_args(held) and issubclass(held, BaseModel):
+                yield from (f"{name}.{inner}" for inner in _keys(held))
 
 
 def _nearest_key(kind: type[BaseModel], key: str) -> str:

@@ -20,7 +20,11 @@ def output_of(*command, cwd=None):
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_runs_outside_the_checkout(way, tmp_path):
     clone, venv, home = tmp_path / "clone", tmp_path / "my venv", tmp_path / "home"
-    output_of("git", "clone", ROOT, clone)
+    made = shutil.ignore_patterns(".*", "build", "*.egg-info", "compiled", "tpuflow-storage")
+    shutil.copytree(ROOT, clone, ignore=made)
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-C", clone)
+    for command in (("init",), ("add", "."), ("commit", "-m", "All")):
+        output_of(*git, *command)
     package = f"git+file://{clone}"
     if way == "wheel":
         output_of(sys.executable, "-m", "build", "--outdir", tmp_path, clone)

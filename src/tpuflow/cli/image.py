@@ -30,7 +30,7 @@ def image_command(
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Build and push the image that the settings name, with this very tpuflow in it."""
+    """Build and push the image that the settings name."""
     key = "gpu_image" if variant == "gpu" else "image"
     if not (tag := getattr(load_settings(config, assignments or ()), key)):
         raise InputError(f"{key}: is needed. Name it as in registry.example.com/tpuflow:1.")

@@ -2,10 +2,12 @@ import json
 import shutil
 
 import pyarrow.parquet as pq
+import pytest
 
 from support.command import result_of, sets, write_config
 
 
+@pytest.mark.full
 def test_a_worse_model_is_not_promoted_and_the_champion_predicts(photos, tmp_path):
     incoming = shutil.copytree(photos / "red", tmp_path / "incoming")
     (incoming / "broken.png").write_bytes(b"not a picture")

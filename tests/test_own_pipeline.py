@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from support.command import ROOT, write_config
@@ -30,6 +31,7 @@ def test_it_runs_locally_and_gives_the_ui_its_metrics(photos, tmp_path):
     assert "'confusionMatrix'" in done.stdout
 
 
+@pytest.mark.full
 def test_its_own_step_can_stop_the_run(tmp_path):
     done = run_example(tmp_path, write_config(tmp_path, write_photos(tmp_path / "few", 40)))
     assert done.returncode and "and 50 are needed" in done.stdout

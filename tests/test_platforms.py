@@ -273,6 +273,7 @@ def test_waiting_outlasts_an_outage_and_exits_with_the_outcome(
 
 
 @on_kubeflow
+@pytest.mark.full
 def test_the_other_commands(config, server, connect):
     options = ("--target", "kubeflow", *sets(*server.settings))
     assert "/pipelines/details/" in result_of("upload", config, *options)["link"]

@@ -23,8 +23,7 @@ def pipeline_name(settings: Settings, pipeline: str) -> str:
 
 
 def compile_pipeline(settings: Settings, pipeline: str, target: str, path: Path) -> None:
-    if pipeline == "predict":
-        settings = settings.for_predicting()
+    settings = settings.for_pipeline(pipeline)
     plain = library.build(settings.image or PLACEHOLDER_IMAGE, target)
     components = tasks.configured(plain, settings, target)
     document = form.shield(settings.model_dump_json(indent=1))

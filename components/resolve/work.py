@@ -25,8 +25,7 @@ class StoredSettings(Settings, Manifest):
 
 
 def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
-    if pipeline == "predict":
-        settings = settings.for_predicting()
+    settings = settings.for_pipeline(pipeline)
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
     if target := current_target():

@@ -33,9 +33,10 @@ def diagnose(job: Object, pods: list[Object], hosts: int) -> Sighting:
     started = [pod for pod in pods if pod["status"].get("phase") != "Pending"]
     if len(started) >= hosts:
         return Sighting("running")
-    why = next(filter(None, map(_delay, pods)), "the pods are starting")
-    if len(pods) < hosts and why == "the pods are starting":
-        why = "pods are yet to be created; if that lasts, `kubectl describe job` says why"
+    otherwise = "the pods are starting"
+    if len(pods) < hosts:
+        otherwise = "pods are yet to be created; if that lasts, `kubectl describe job` says why"
+    why = next(filter(None, map(_delay, pods)), otherwise)
     return Sighting("waiting", f"{len(started)} of {hosts} hosts have started: {why}")
 
 

@@ -29,7 +29,6 @@ from tpuflow.components.resolve import checks, form
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
-from tpuflow.core.settings import Settings
 from tpuflow.core.settings_file import load_settings
 from tpuflow.models.spec import model_config
 from tpuflow.pipelines import compiler
@@ -69,7 +68,7 @@ class Client:
         """Return the `request` that `submit` would send and the child `job`, contacting nothing."""
         compiled, run_id = self._compile(pipeline), run_id or form.new_run_id()
         checks.check_name("run id", run_id)
-        settings, job = self._settings_of(pipeline), None
+        settings, job = self._settings.for_pipeline(pipeline), None
         if settings.hardware.platform != "cpu":  # else the step does the work itself
             run = Run(run_id=run_id, execution="dry-run", pipeline=pipeline, settings=settings)
             planned = Job(kind=checks.job_kinds(pipeline)[0], run=run, dataset="")
@@ -83,9 +82,10 @@ class Client:
     def run(self, run_id: str) -> RemoteRun:
         """Find the latest run with this run id, or the one with this id on the platform."""
         checks.check_name("run id", run_id)
-        found = self._backend.run(run_id) or self._going(run_id)
-        found = found or next(self._with_run_id(run_id), None)
-        found = found and self._backend.run(found.id)  # a list leaves out the steps
+        found = self._backend.run(run_id)
+        if not found and (same := list(self._with_run_id(run_id))):
+            listed = next((run for run in same if run.going), same[0])
+            found = self._backend.run(listed.id)  # a list leaves out the steps
         if not found:
             raise InputError(f"There is no run {run_id!r}. `tpuflow runs list` shows the ids.")
         return _tidy(found)
@@ -121,9 +121,8 @@ class Client:
             if self.run(run.id).going:  # else it ended, or our first request got through
                 raise
         going = self._going(run.run_id)
-        if (
-            going and going.id != run.id
-        ):  # the run id has been used again, and the jobs are that run's
+        # If the run id has been used again, the jobs are that run's.
+        if going and going.id != run.id:
             return self.run(run.id)
         try:
             count = platforms.platform(self._target).cancel_children(self._settings, run.run_id)
@@ -199,11 +198,8 @@ class Client:
             raise InputError(f"There is no schedule {name}. `tpuflow schedule` makes one.")
         return found
 
-    def _settings_of(self, pipeline: str) -> Settings:
-        return self._settings.for_predicting() if pipeline == "predict" else self._settings
-
     def _compile(self, pipeline: str) -> Compiled:
-        settings = self._settings_of(pipeline)
+        settings = self._settings.for_pipeline(pipeline)
         checks.check_settings(settings, pipeline)
         if settings.image in ("", compiler.PLACEHOLDER_IMAGE):
             raise InputError(

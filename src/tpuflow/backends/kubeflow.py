@@ -121,7 +121,7 @@ class Kubeflow:
         experiment = self._recurring_run(schedule_id)["experiment_id"]
         listed = itertools.islice(self._listed("run", "", experiment), RECENT_RUNS)
         latest = next((run for run in listed if run.get("recurring_run_id") == schedule_id), None)
-        return self._run(latest) if latest and self._run(latest).going else None
+        return run if latest and (run := self._run(latest)).going else None
 
     @functools.cached_property
     def _api(self) -> Connection:

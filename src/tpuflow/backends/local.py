@@ -36,8 +36,7 @@ def run(
     code_folder: Path,
     on_event: Callable[[Event], None],
 ) -> Summary:
-    if pipeline == "predict":
-        settings = settings.for_predicting()
+    settings = settings.for_pipeline(pipeline)
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
     slices = [settings.for_job(kind).hardware for kind in checks.job_kinds(pipeline)]

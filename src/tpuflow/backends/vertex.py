@@ -49,7 +49,6 @@ class Vertex:
             )
 
     def run_request(self, pipeline: Compiled, run_id: str) -> Object:
-        labels = run_labels(self._name, run_id) if run_id else {NAME_LABEL: label(self._name)}
         return {
             "displayName": pipeline.name,
             "pipelineSpec": yaml.safe_load(pipeline.yaml),
@@ -57,7 +56,7 @@ class Vertex:
                 "gcsOutputDirectory": self._root,
                 "parameterValues": pipeline.parameters | {"run_id": run_id},
             },
-            "labels": self._vertex.labels | labels,
+            "labels": self._vertex.labels | self._labels(run_id),
             **identity(self._vertex),
             **encryption(self._vertex),
         }
@@ -92,8 +91,7 @@ class Vertex:
         )
 
     def runs(self, run_id: str = "") -> Iterator[RemoteRun]:
-        labels = run_labels(self._name, run_id) if run_id else {NAME_LABEL: label(self._name)}
-        query = {"filter": label_filter(labels), "order_by": "create_time desc"}
+        query = {"filter": label_filter(self._labels(run_id)), "order_by": "create_time desc"}
         return map(self._run, self._jobs.list("pipeline_jobs", **query))
 
     def run(self, platform_id: str) -> RemoteRun | None:
@@ -145,6 +143,9 @@ class Vertex:
     @functools.cached_property
     def _timers(self) -> Connection:
         return Connection(self._vertex, "Schedule")
+
+    def _labels(self, run_id: str) -> dict[str, str]:
+        return run_labels(self._name, run_id) if run_id else {NAME_LABEL: label(self._name)}
 
     def _link(self, page: str) -> str:
         return (

@@ -131,8 +131,10 @@ class Settings(Record):
         train = self.train.model_copy(update={"mesh": MeshSettings()})
         return self.model_copy(update={"accelerator": own, "train": train})
 
-    def for_predicting(self) -> Self:
-        """Return the settings of the predict pipeline, where `accelerator` alone decides."""
+    def for_pipeline(self, pipeline: str) -> Self:
+        """Return the settings as a pipeline reads them: in predict, `accelerator` alone decides."""
+        if pipeline != "predict":
+            return self
         return self.model_copy(
             update={
                 "accelerator": self.predict.accelerator or self.accelerator,

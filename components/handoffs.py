@@ -26,6 +26,8 @@ class Origin(Record):
     model: str
     options: dict[str, JsonValue]
     content: str = ""  # the fingerprint of its weights
+    task: str = ""  # that a Hugging Face model's head is for, with its classes
+    classes: tuple[str, ...] = ()
 
 
 class Run(Manifest):
@@ -41,6 +43,7 @@ class Run(Manifest):
     origin: Origin | None = None
     tokenizer: str = ""  # its fingerprint, where the task reads text
     code: str = ""  # the fingerprint of tpuflow and of its libraries
+    own_code: dict[str, str] = {}  # those of the user's, by setting
     plan: Plan | None = None  # whose choices the settings then hold
     unplanned: Settings | None = None  # the settings before that
 

@@ -12,7 +12,7 @@ from tpuflow.core.manifests import Manifest, Record, fingerprint
 from tpuflow.core.settings import Settings
 from tpuflow.models.spec import ModelSpec
 
-MODEL_FILE, TOKENIZER_FOLDER = "model.json", "tokenizer"
+MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"
 EVALUATION_FILE = "evaluation.json"
 
 
@@ -23,6 +23,7 @@ class Model(Record):
     checksums: dict[str, int]
     arrays: str  # the URI of the Orbax folder
     is_safetensors: bool = False  # or else of a folder of those
+    lookups: str = ""  # the URI of the folder that its preprocessing names
 
     @property
     def identity(self) -> str:
@@ -76,6 +77,7 @@ def open_model(uri: str) -> Model:
         checksums=found.checksums,
         arrays=found.safetensors or storage.join(uri, "arrays"),
         is_safetensors=bool(found.safetensors),
+        lookups=storage.join(uri, LOOKUPS_FOLDER),
     )
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuflow.core.schema import LABEL, Preprocessing
-from tpuflow.models.contracts import MASK, Arrays, Confusion, Forward, Measures, results
+from tpuflow.models.contracts import MASK, Arrays, Confusion, Forward, Measures, Task, results
 from tpuflow.models.inputs import Inputs
 
 MAX_CONFUSION_CLASSES = 100
@@ -18,9 +18,9 @@ UNKNOWN = -1  # a class that the model never saw: no prediction can match it
 UNKNOWN_LOSS = 36.0  # for such a row: as scikit-learn charges for a probability of zero
 
 
-class Classify:
+class Classify(Task):
     def __init__(self, preprocessing: Preprocessing) -> None:
-        self._preprocessing = preprocessing
+        super().__init__(preprocessing)
         self._classes = pa.array(preprocessing.classes, pa.string())
         self.inputs = Inputs(preprocessing)
         self.signature = self.inputs.signature(len(preprocessing.classes))
@@ -29,8 +29,13 @@ class Classify:
         labels = pc.index_in(rows[LABEL], self._classes).fill_null(UNKNOWN).to_numpy()
         return self.inputs.encode(rows) | {LABEL: labels.astype(np.int32)}
 
-    def tokens(self, batch: Arrays) -> Any:
-        return 0
+    def model_inputs(self, batch: Arrays) -> Arrays:
+        return self.inputs.scale(batch)
+
+    def compared(self, outputs: jax.Array, batch: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Return the logits, the classes' numbers, and which rows count."""
+        weights = batch[MASK] * (batch[LABEL] != UNKNOWN)
+        return outputs.astype(jnp.float32), jnp.maximum(batch[LABEL], 0), weights
 
     def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
         return _cross_entropy(self._logits(forward, batch), batch)
@@ -60,7 +65,7 @@ class Classify:
         confusion = None
         if "confusion" in totals:
             counts = totals["confusion"].astype(int).tolist()
-            confusion = Confusion(classes=self._preprocessing.classes, counts=counts)
+            confusion = Confusion(classes=self.preprocessing.classes, counts=counts)
         return Measures(metrics={k: float(v) for k, v in metrics.items()}, confusion=confusion)
 
     def predict(self, forward: Forward, batch: Arrays) -> Arrays:

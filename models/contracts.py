@@ -1,47 +1,54 @@
 """What the engine asks of a model and of a task."""
 
-from collections.abc import Callable, Mapping
+import abc
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
-from tpuflow.core.schema import ERROR, ID, LABEL, Column
+from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, Column, Preprocessing, Schema
+from tpuflow.core.settings import PredictSettings
 from tpuflow.models.demand import Demand
 
 Arrays = dict[str, Any]  # NumPy on a host, JAX on devices; rows along the first axis
-Forward = Callable[[Arrays], Any]
+Forward = Any  # the model, with its weights
 MASK = "mask"  # in every batch: 1 for a real row, 0 for padding
+SALT = "salt"  # in training alone: random bits for each row, which are new at each step
+VECTORS = "vectors"  # for each of the model's tables, those that the task's `lookups` ask for
 
 
 @dataclass(frozen=True)
 class Signature:
-    """What goes into a model, and how many numbers come out for a row."""
+    """What goes into a model, and how many numbers come out."""
 
     inputs: Mapping[str, Column]
     outputs: int
     features: int = 0  # in all inputs together, categories apart
     categories: int = 0  # in all columns together
+    per: Literal["row", "token", "pair"] = "row"  # what the outputs are given for
+    id_counts: tuple[int, ...] = ()
 
     def image(self, model: str) -> tuple[str, tuple[int, ...]]:
         """Return the name and shape of the one image, for a model that reads nothing else."""
-        return self._only("image", model, "Use mlp, or choose an image with data.input.")
-
-    def length(self, model: str) -> int:
-        """Return the number of tokens in a row, for a model that reads nothing else."""
-        return self._only("tokens", model, "Give it text.")[1][-1]
-
-    def _only(self, kind: str, model: str, fix: str) -> tuple[str, tuple[int, ...]]:
-        if [column.kind for column in self.inputs.values()] != [kind]:
+        if [column.kind for column in self.inputs.values()] != ["image"]:
             found = ", ".join(f"{name} ({column.kind})" for name, column in self.inputs.items())
-            wanted = "one image" if kind == "image" else kind
-            raise InputError(f"model.name: {model} reads {wanted}, but the data has {found}. {fix}")
+            raise InputError(
+                f"model.name: {model} reads one image, but the data has {found}. Use mlp, or "
+                "choose an image with data.input."
+            )
         [(name, column)] = self.inputs.items()
         return name, column.shape
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in a row of text."""
+        return self.inputs[TEXT].shape[-1]
 
 
 class ModelConfig(Record):
@@ -50,7 +57,7 @@ class ModelConfig(Record):
     A model is an `nnx.Module` with a `Config` of this kind, a table `SIZES` of named options, and
     `__init__(config, signature, *, dtype, rngs)`. It is called with a dict of inputs, and
     its method `embedding` gives a vector for each row of them. If it has an attribute `runtime`,
-    the engine sets that to a `Runtime`.
+    the engine sets that to a `Runtime`. Weights under `head` belong to one task and its classes.
     """
 
     def fit(self, signature: Signature) -> Self:
@@ -65,6 +72,18 @@ class ModelConfig(Record):
         """Describe training to the plan step, which otherwise works that out roughly by tracing."""
         return None
 
+    def cached_values(self, length: int, more: int) -> int:
+        """Return how many numbers it keeps for a row, while it adds tokens to a prompt."""
+        return 0
+
+    @property
+    def adagrad_rate(self) -> float:
+        """The highest learning rate of its tables, if it has any."""
+        return 0
+
+    def check_same_weights(self, stored: Self, owner: str) -> None:
+        """Refuse weights that were stored with the same settings, and yet would not fit."""
+
 
 class Confusion(Record):
     classes: tuple[str, ...]
@@ -76,28 +95,60 @@ class Measures(Record):
     confusion: Confusion | None = None
 
 
-class Task(Protocol):
-    """Built from a `Preprocessing`. The methods that take `forward` run under `jax.jit`."""
+class Task(abc.ABC):
+    """The methods that take a batch run under `jax.jit`."""
 
     signature: Signature
-    inputs: Any  # an `Inputs`
+    lacks: tuple[str, ...] = ()  # the metrics that it cannot give for this data
 
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self.preprocessing, self.row = preprocessing, preprocessing.row
+
+    def open(self, read: Callable[[str], pa.Table]) -> None:  # noqa: B027
+        """Take the reader of the preprocessing's `lookups`. It comes before any real row does."""
+
+    def to_score(self) -> "Task":
+        """Return the task whose `encode` gives all that `tally` needs."""
+        return self
+
+    def to_predict(self, row: Schema, predict: PredictSettings) -> "Task":
+        """Return the task that answers such rows."""
+        return self
+
+    def no_rows(self) -> pa.Table:
+        return columns.arrow_schema(self.row).empty_table()
+
+    @abc.abstractmethod
     def encode(self, rows: pa.Table) -> Arrays:
         """Turn prepared rows into compact arrays of a fixed shape."""
 
-    def tokens(self, batch: Arrays) -> Any:
-        """Count a batch's tokens, without padding. 0 for a task that has none."""
+    def lookups(self, batch: Arrays) -> Sequence[Any]:
+        """Return the rows that a batch needs of each of the model's tables."""
+        return ()
 
+    def tokens(self, batch: Arrays) -> Any:
+        """Count a batch's tokens, without padding."""
+        return 0
+
+    @abc.abstractmethod
     def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
         """Return the summed loss and its weight, so that batches can be joined exactly."""
 
+    @abc.abstractmethod
     def tally(self, forward: Forward, batch: Arrays) -> Arrays:
         """Return counts that add up over batches."""
 
+    @abc.abstractmethod
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures: ...
 
+    @abc.abstractmethod
     def predict(self, forward: Forward, batch: Arrays) -> Arrays: ...
 
+    @abc.abstractmethod
+    def model_inputs(self, batch: Arrays) -> Arrays:
+        """Return what the model, and its `embedding`, is called with."""
+
+    @abc.abstractmethod
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
         """Join rows and what `predict` gave: `id`, `prediction`, `score`, `label` and `error`."""
 

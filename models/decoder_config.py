@@ -1,24 +1,17 @@
 """The options of `decoder`, its named sizes, and the weights that follow from them."""
 
 import math
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Count, Positive
 from tpuflow.models.contracts import ModelConfig, Signature
-from tpuflow.models.decoder_demand import LANE, demand_of
+from tpuflow.models.decoder_demand import demand_of
 from tpuflow.models.demand import Demand
 from tpuflow.models.rope import RopeScaling
-
-
-class Matrix(NamedTuple):
-    """One of a layer's projections. Its weight is (outputs, inputs), as Hugging Face stores it."""
-
-    shape: tuple[int, int]
-    axes: tuple[str, str]
-    has_bias: bool
+from tpuflow.models.transformer import LANE, Block, head_size_of, vocabulary_for
 
 
 class DecoderConfig(ModelConfig):
@@ -45,36 +38,20 @@ class DecoderConfig(ModelConfig):
     lora_alpha: Positive | None = None
 
     def fit(self, signature: Signature) -> Self:
-        length, tokens = signature.length("decoder"), signature.outputs
-        if not self.head_size and self.width % self.heads:
-            raise InputError(
-                f"model.options.heads: {self.heads} does not divide the width, {self.width}. "
-                "Change one of them, or set head_size."
-            )
+        size = self.head_size or head_size_of(self.width, self.heads, ", or set head_size")
         if self.heads % (self.kv_heads or 1):
             raise InputError(
                 f"model.options.kv_heads: {self.kv_heads} does not divide the {self.heads} heads. "
                 "Change one of them."
             )
-        if (size := self.head_size or self.width // self.heads) % 2:
+        if size % 2:
             raise InputError(f"model.options.head_size: is {size}, and RoPE needs it even.")
-        if tokens > (self.vocabulary or tokens):
-            raise InputError(
-                f"data.tokenizer: has {tokens:,} tokens, and the model has room for "
-                f"{self.vocabulary:,}. Use the model's own tokenizer, or for a new model raise "
-                "model.options.vocabulary."
-            )
-        if length > (self.max_length or length):
-            raise InputError(
-                f"data.length: {length:,} is more than the {self.max_length:,} tokens that the "
-                "model is made for. Lower it, or raise model.options.max_length."
-            )
         return self.model_copy(
             update={
                 "kv_heads": self.kv_heads or self.heads,
                 "head_size": size,
                 "hidden": self.hidden or LANE * math.ceil(8 * self.width / 3 / LANE),
-                "vocabulary": self.vocabulary or LANE * math.ceil(tokens / LANE),
+                "vocabulary": vocabulary_for(signature, self.vocabulary, self.max_length),
             }
         )
 
@@ -82,28 +59,23 @@ class DecoderConfig(ModelConfig):
     def lora_scale(self) -> float:
         return (self.lora_alpha or 2 * self.lora_rank) / self.lora_rank
 
-    def matrices(self) -> dict[str, Matrix]:
-        assert self.kv_heads and self.head_size and self.hidden
-        width, queries = self.width, self.heads * self.head_size
-        shared = Matrix((self.kv_heads * self.head_size, width), ("heads", "embed"), self.qkv_bias)
-        wide = Matrix((self.hidden, width), ("mlp", "embed"), self.mlp_bias)
-        return {
-            "query": Matrix((queries, width), ("heads", "embed"), self.qkv_bias),
-            "key": shared,
-            "value": shared,
-            "out": Matrix((width, queries), ("embed", "heads"), self.out_bias),
-            "gate": wide,
-            "up": wide,
-            "down": Matrix((width, self.hidden), ("embed", "mlp"), self.mlp_bias),
-        }
+    @property
+    def block(self) -> Block:
+        shared = {"width", "heads", "kv_heads", "head_size", "hidden", "qk_norm", "lora_rank"}
+        shared |= {"qkv_bias", "out_bias", "mlp_bias"}
+        scale = self.lora_scale if self.lora_rank else 0
+        return Block(**self.model_dump(include=shared), epsilon=self.norm_epsilon, lora_scale=scale)
+
+    def cached_values(self, length: int, more: int) -> int:
+        return 2 * self.depth * self.block.kv_heads * self.block.head_size * (length + more)
 
     def flops_per_token(self, signature: Signature) -> float:
         """Recomputing does not count, and attention counts only the places that it may look at."""
         products = self.demand(signature).products
-        return sum(p.flops * (1 + p.backward) for p in products) / signature.length("decoder")
+        return sum(p.flops * (1 + p.backward) for p in products) / signature.length
 
     def demand(self, signature: Signature) -> Demand:
-        return demand_of(self, signature.length("decoder"))
+        return demand_of(self, signature.length)
 
 
 def _llama3(width: int, depth: int, heads: int, hidden: int, *, small: bool) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from tpuflow.core.attention import SAVED_NAME
 from tpuflow.models.demand import Demand, Product, Values
 from tpuflow.models.logits import MAX_PIECE
 from tpuflow.models.runtime import KEPT
+from tpuflow.models.transformer import LANE
 
 if TYPE_CHECKING:
     from tpuflow.models.decoder_config import DecoderConfig
 
-LANE = 128  # a TPU stores the last dimension in multiples of this
 # Copies that are alive in one layer's backward pass: of the stream, the MLP and the queries.
 LIVE_STREAM, LIVE_HIDDEN, LIVE_QUERIES = 5, 3.2, 3.9
 LIVE_LOGITS = 3
@@ -23,7 +23,7 @@ POLICIES = ("none", *reversed(KEPT))
 
 def demand_of(config: "DecoderConfig", length: int) -> Demand:
     assert config.head_size and config.hidden and config.vocabulary
-    width, hidden, matrices = config.width, config.hidden, config.matrices()
+    width, hidden, matrices = config.width, config.hidden, config.block.matrices()
     queries = config.heads * LANE * math.ceil(config.head_size / LANE)
     saved = {SAVED_NAME: Values(split=queries + 2 * config.heads)} | {
         name: Values(m.shape[0]) if m.axes[0] == "embed" else Values(split=m.shape[0])
@@ -63,7 +63,7 @@ def _products(config: "DecoderConfig", length: int) -> tuple[Product, ...]:
         # Nothing in a layer's backward pass needs what `down` gives.
         return tuple(policy for policy, kept in KEPT.items() if name not in (*kept, "down"))
 
-    for name, ((outputs, inputs), *_) in config.matrices().items():
+    for name, ((outputs, inputs), *_) in config.block.matrices().items():
         own = Product(length, inputs, outputs, depth, backward=backward, redone=redone(name))
         products.append(own)
         if rank:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpuflow.core.errors import InputError
-from tpuflow.core.validation import validate
+from tpuflow.models import hub_terms
 from tpuflow.models.decoder_config import DecoderConfig
 from tpuflow.models.rope import RopeScaling
 
@@ -70,7 +70,11 @@ _ENDS = {
     "head": "lm_head.weight",
 }
 COPIES = {_ENDS["head"]: _ENDS["embed"]}  # some files of tied models hold both
-UNUSED_SUFFIX = "rotary_emb.inv_freq"  # older files hold what follows from the config
+UNUSED = r".*rotary_emb\.inv_freq"  # older files hold what follows from the config
+
+
+def own_name(tensor: str) -> str:
+    return tensor
 
 
 def tensor_names(config: DecoderConfig, weight: str) -> list[str] | str:
@@ -106,8 +110,7 @@ def options_of(given: Mapping[str, Any]) -> dict[str, Any]:
         "qk_norm": family == "qwen3",
         "family": family,
     }
-    prefix = "model.init_from: its config.json gives an impossible "
-    return validate(DecoderConfig, options, prefix).model_dump(mode="json")
+    return hub_terms.checked(DecoderConfig, options)
 
 
 def config_of(config: DecoderConfig, length: int) -> dict[str, Any]:
@@ -199,7 +202,4 @@ def _no_rope_every(config: Mapping[str, Any]) -> int | None:
 
 
 def _unsupported(key: str, value: Any) -> InputError:
-    return InputError(
-        f"model.init_from: its config.json sets {key} to {value!s:.100}, which decoder does not "
-        "implement. Choose a model without it."
-    )
+    return hub_terms.unsupported("decoder", key, value)

@@ -40,5 +40,6 @@ class Demand:
     working: Mapping[str, Values]  # beside those, at the worst moment
     gathered: float = 0  # weights that a device holds whole at once, for any number of rows
     exchanged: float = 0  # values that the `tensor` axis sums in a forward pass
+    looked_up: float = 0  # values that a row takes from embedding tables
     tensor_ways: tuple[int, ...] = (1,)  # that are worth trying
     is_rough: bool = False  # so that only the compiler can call a case hopeless

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuflow.core import columns
-from tpuflow.core.schema import CATEGORIES, NUMBERS, Preprocessing, input_column
+from tpuflow.core.schema import CATEGORIES, IDS, ITEM, NUMBERS, Preprocessing, input_column
 from tpuflow.models.contracts import Arrays, Signature
 
 UNSEEN = -1  # a category that training did not meet
@@ -18,7 +18,9 @@ MAX_DEVIATIONS = 5
 
 class Inputs:
     def __init__(self, preprocessing: Preprocessing) -> None:
-        self._preprocessing, self._columns = preprocessing, preprocessing.row.inputs
+        self._preprocessing = preprocessing
+        every = preprocessing.row.inputs.items()
+        self._columns = {name: column for name, column in every if name not in (IDS, ITEM)}
         # That a value is missing may say something, so it is a category too.
         self._vocabularies = [pa.array([None, *v], pa.string()) for v in preprocessing.vocabularies]
         self._edges = np.array(preprocessing.quantiles, np.float32)
@@ -52,7 +54,7 @@ class Inputs:
 
     def _scale(self, name: str, values: Any) -> jax.Array:
         column = self._columns[name]
-        if column.kind == "categories":
+        if column.kind not in ("image", "numbers"):
             return values
         values = values.astype(jnp.float32)
         if column.kind == "image":

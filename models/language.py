@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tpuflow.core.schema import ERROR, ID, LABEL, NO_TARGET, TEXT, Preprocessing, input_column
-from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Signature
+from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Signature, Task
 from tpuflow.models.inputs import Inputs
 
 MAX_LOSS = 700  # e to the power of more is no float
@@ -21,61 +21,78 @@ _RESULTS = pa.schema(
 )
 
 
-class Language:
+class Scores(NamedTuple):
+    """Of the places in each row whose tokens are to be told."""
+
+    log_probabilities: jax.Array
+    is_first: jax.Array  # whether the right token was the model's first choice
+    is_learnt: jax.Array
+    segments: jax.Array
+
+
+class Language(Task):
+    """Other tasks that tell tokens differ from it in `scores`."""
+
     def __init__(self, preprocessing: Preprocessing) -> None:
-        self.inputs = Inputs(preprocessing)
-        self.signature = Signature(
-            preprocessing.row.inputs, preprocessing.row.inputs[TEXT].vocabulary
-        )
+        super().__init__(preprocessing)
+        self._inputs, columns = Inputs(preprocessing), preprocessing.row.inputs
+        self.signature = Signature(columns, columns[TEXT].vocabulary, per="token")
 
     def encode(self, rows: pa.Table) -> Arrays:
-        return self.inputs.encode(rows)
+        return self._inputs.encode(rows)
+
+    def model_inputs(self, batch: Arrays) -> Arrays:
+        planes = batch[input_column(TEXT)]
+        return {"tokens": planes[:, 0], "segments": planes[:, -1]}
+
+    def scores(self, forward: Forward, batch: Arrays) -> Scores:
+        inputs, targets = self.model_inputs(batch), batch[input_column(TEXT)][:, 1]
+        chances, is_first = forward(inputs).score(targets)
+        return Scores(chances, is_first, targets != NO_TARGET, inputs["segments"])
 
     def tokens(self, batch: Arrays) -> Any:
-        return (_planes(batch)[2] > 0).sum()
+        counts = [(batch[input_column(name)][:, -1] > 0).sum() for name in self.row.inputs]
+        return sum(counts[1:], counts[0])
 
     def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
-        losses, _, learnt = _scores(forward, batch)
-        return losses.sum(), learnt.sum(dtype=jnp.float32)
+        found = self.predict(forward, batch)
+        return found["losses"].sum(), found["learnt"].sum(dtype=jnp.float32)
 
     def tally(self, forward: Forward, batch: Arrays) -> Arrays:
-        losses, right, learnt = _scores(forward, batch)
-        return {"loss": losses.sum(), "right": right.sum(), "tokens": learnt.sum()}
+        found = self.predict(forward, batch)
+        return {name: found[name].sum() for name in ("losses", "right", "learnt")}
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
-        loss, accuracy = (float(totals[name] / totals["tokens"]) for name in ("loss", "right"))
+        count = max(1, float(totals["learnt"]))
+        loss, accuracy = (float(totals[name]) / count for name in ("losses", "right"))
         perplexity = math.exp(min(loss, MAX_LOSS))
         return Measures(metrics={"loss": loss, "perplexity": perplexity, "accuracy": accuracy})
 
     def predict(self, forward: Forward, batch: Arrays) -> Arrays:
-        return {"losses": _scores(forward, batch)[0]}
+        scores = self.scores(forward, batch)
+        learnt = scores.is_learnt & (batch[MASK][:, None] > 0)
+        return {
+            "losses": jnp.where(learnt, -scores.log_probabilities, 0),
+            "right": scores.is_first & learnt,
+            "learnt": learnt,
+            "segments": scores.segments,
+        }
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
         """A result for each document. The id of a packed row lists those of its documents."""
-        _, targets, segments = _planes(self.encode(rows))
         results: list[dict[str, Any]] = []
         for row, found in enumerate(rows.select([ID, ERROR]).to_pylist()):
             if found[ERROR]:
                 results.append(found)
                 continue
-            sums = np.bincount(segments[row], outputs["losses"][row])
-            counts = np.bincount(segments[row][targets[row] != NO_TARGET], minlength=len(sums))
-            for number, name in enumerate(json.loads(found[ID]), 1):
-                loss, tokens = sums[number] / counts[number], counts[number]
-                results.append(
-                    {ID: name, "prediction": loss, "score": math.exp(-loss), "tokens": tokens}
-                )
+            names, segments = json.loads(found[ID]), outputs["segments"][row]
+            sums = np.bincount(segments, outputs["losses"][row], len(names) + 1)
+            counts = np.bincount(segments[outputs["learnt"][row]], minlength=len(sums))
+            for name, total, tokens in zip(names, sums[1:], counts[1:], strict=True):
+                results.append({ID: name, "tokens": tokens})
+                if tokens:  # none of a short text may have been masked
+                    results[-1] |= {
+                        "prediction": total / tokens,
+                        "score": math.exp(-total / tokens),
+                    }
         return pa.Table.from_pylist(results, _RESULTS)
-
-
-def _planes(batch: Arrays) -> tuple[Any, Any, Any]:
-    packed = batch[input_column(TEXT)]
-    return packed[:, 0], packed[:, 1], packed[:, 2]
-
-
-def _scores(forward: Forward, batch: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Return each place's loss, whether its target was the first choice, and whether it counts."""
-    tokens, targets, segments = _planes(batch)
-    learnt = (targets != NO_TARGET) & (batch[MASK][:, None] > 0)
-    log_probabilities, first = forward({"tokens": tokens, "segments": segments}).score(targets)
-    return jnp.where(learnt, -log_probabilities, 0), first & learnt, learnt

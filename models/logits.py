@@ -1,6 +1,6 @@
 """A language model's output, left as two factors because their product is its largest array."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,16 @@ class Logits:
     hidden: jax.Array  # (rows, length, width)
     table: jax.Array  # (vocabulary, width)
     runtime: Runtime
+    bias: jax.Array | None = None
+
+    def at(self, places: jax.Array) -> "Logits":
+        """Keep some places of each row. By a product, which a TPU does faster than a gather."""
+        chosen = jax.nn.one_hot(places, self.hidden.shape[1], dtype=self.hidden.dtype)
+        return replace(self, hidden=jnp.einsum("rpl,rld->rpd", chosen, self.hidden))
 
     def whole(self) -> jax.Array:
-        return self._product(self.hidden, self.table)
+        logits = self._product(self.hidden, self.table)
+        return logits if self.bias is None else logits + self.bias
 
     def score(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return each target's log-probability, and whether no token is more probable.
@@ -36,6 +43,8 @@ class Logits:
             first, rows = piece
             tokens = first + count * jnp.arange(len(rows))
             logits = self._product(hidden.astype(rows.dtype), rows)
+            if self.bias is not None:
+                logits += jnp.pad(self.bias, (0, -vocabulary % count)).reshape(-1, count)[:, first]
             if vocabulary % count:
                 logits = jnp.where(tokens < vocabulary, logits, -jnp.inf)
             picked = jnp.where(tokens == targets[..., None], logits, 0).sum(-1)

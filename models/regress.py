@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from tpuflow.core.columns import numeric_labels
 from tpuflow.core.schema import LABEL, Preprocessing
-from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, results
+from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Task, results
 from tpuflow.models.inputs import Inputs
 
 
-class Regress:
+class Regress(Task):
     def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__(preprocessing)
         assert preprocessing.target
         [self._mean], [self._deviation] = preprocessing.target.mean, preprocessing.target.deviation
         self.inputs = Inputs(preprocessing)
@@ -25,8 +26,15 @@ class Regress:
         labels = (numeric_labels(rows) - self._mean) / self._deviation
         return self.inputs.encode(rows) | {LABEL: labels.astype(np.float32)}
 
-    def tokens(self, batch: Arrays) -> Any:
-        return 0
+    def model_inputs(self, batch: Arrays) -> Arrays:
+        return self.inputs.scale(batch)
+
+    def compared(self, outputs: jax.Array, batch: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Return the predictions and the labels in the label's own unit, and which rows count."""
+        weights = batch[MASK] * jnp.isfinite(batch[LABEL])
+        both = outputs[:, 0].astype(jnp.float32), jnp.where(weights > 0, batch[LABEL], 0)
+        values, labels = (self._mean + self._deviation * standard for standard in both)
+        return values, labels, weights
 
     def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
         totals = self.tally(forward, batch)

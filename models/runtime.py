@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.core import attention, sharding
+from tpuflow.core import attention, sharding, tables
 
 # The activations that each policy keeps for the backward pass, by their `checkpoint_name`.
 KEPT = {
@@ -37,6 +37,12 @@ class Runtime:
         if not self.mesh:
             return attention.plain
         return attention.on_mesh(attention.KERNELS[self.mesh.devices.flat[0].platform], self.mesh)
+
+    def best_rows(
+        self, table: jax.Array, queries: jax.Array, count: int, allowed: range, barred: jax.Array
+    ) -> tables.Ranking:
+        assert self.mesh
+        return tables.best_rows(self.mesh, table, queries, count, allowed, barred)
 
     def recomputed(self, layer: Callable[..., Any], remat: Any = jax.checkpoint) -> Any:
         if self.remat == "none":

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import Record
 from tpuflow.core.schema import Preprocessing
@@ -21,6 +22,10 @@ class ModelSpec(Record):
     name: str
     options: Options  # every one, so that a later default cannot change the model
     preprocessing: Preprocessing
+
+    @property
+    def form(self) -> catalogue.Form:
+        return catalogue.form_of(self.name, self.task)
 
     def make_task(self) -> Task:
         return _make_task(self.task, self.preprocessing)
@@ -68,4 +73,6 @@ def specify(
 
 
 def _make_task(name: str, preprocessing: Preprocessing) -> Task:
+    if user_code.is_reference(name):
+        return pkgutil.resolve_name("tpuflow.models.own_task:OwnTask")(name, preprocessing)
     return pkgutil.resolve_name(catalogue.task_entry(name).location)(preprocessing)

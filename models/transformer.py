@@ -1,58 +1,257 @@
-"""The encoder block that transformer models share. Its weights name their logical axes."""
+"""The layers that `decoder`, `bert` and `t5` share. Their weights are stacked, and scanned."""
 
-from typing import Any
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
-LAYER_NORM_EPSILON = 1e-6
+from tpuflow.core.errors import InputError
+from tpuflow.core.schema import TEXT
+from tpuflow.core.sharding import STACKED
+from tpuflow.models import rope
+from tpuflow.models.contracts import Signature
+from tpuflow.models.runtime import Runtime
+
+LANE = 128  # a TPU stores the last dimension in multiples of this
+LORA_IN, LORA_OUT = "_lora_a", "_lora_b"
+Activation = Literal["silu", "relu", "gelu", "gelu_new"]
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "gelu_new": jax.nn.gelu,
+}
 
 
-def dense(
-    inputs: int, outputs: int, axes: tuple[str | None, str | None], dtype: Any, rngs: nnx.Rngs
-) -> nnx.Linear:
-    return nnx.Linear(
-        inputs,
-        outputs,
-        dtype=dtype,
-        kernel_init=nnx.initializers.xavier_uniform(),
-        kernel_metadata={"axes": axes},
-        rngs=rngs,
-    )
+class Frozen(nnx.Variable):
+    """A weight that training leaves as it is."""
 
 
-def layer_norm(width: int, dtype: Any, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(width, epsilon=LAYER_NORM_EPSILON, dtype=dtype, rngs=rngs)
+class Matrix(NamedTuple):
+    """One of a layer's projections. Its weight is (outputs, inputs), as Hugging Face stores it."""
+
+    shape: tuple[int, int]
+    axes: tuple[str, str]
+    has_bias: bool
 
 
-class Attention(nnx.Module):
-    def __init__(self, width: int, heads: int, *, dtype: Any, rngs: nnx.Rngs) -> None:
-        self.heads = heads
-        self.query = dense(width, width, ("embed", "heads"), dtype, rngs)
-        self.key = dense(width, width, ("embed", "heads"), dtype, rngs)
-        self.value = dense(width, width, ("embed", "heads"), dtype, rngs)
-        self.out = dense(width, width, ("heads", "embed"), dtype, rngs)
+@dataclass(frozen=True)
+class Block:
+    """What each layer of a stack is like."""
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        query, key, value = (
-            project(x).reshape(*x.shape[:2], self.heads, -1)
-            for project in (self.query, self.key, self.value)
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden: int
+    epsilon: float
+    activation: Activation = "silu"
+    gated: bool = True
+    centred: bool = False  # LayerNorm, and not RMSNorm
+    norm_first: bool = True
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    consults: bool = False  # an encoder's output
+    dropout: float = 0
+    lora_rank: int = 0
+    lora_scale: float = 0
+
+    def matrices(self) -> dict[str, Matrix]:
+        width, queries = self.width, self.heads * self.head_size
+        shared = Matrix((self.kv_heads * self.head_size, width), ("heads", "embed"), self.qkv_bias)
+        wide = Matrix((self.hidden, width), ("mlp", "embed"), self.mlp_bias)
+        attention = {
+            "query": Matrix((queries, width), ("heads", "embed"), self.qkv_bias),
+            "key": shared,
+            "value": shared,
+            "out": Matrix((width, queries), ("embed", "heads"), self.out_bias),
+        }
+        return {
+            **attention,
+            **{f"cross_{name}": matrix for name, matrix in attention.items() if self.consults},
+            **({"gate": wide} if self.gated else {}),
+            "up": wide,
+            "down": Matrix((width, self.hidden), ("embed", "mlp"), self.mlp_bias),
+        }
+
+    def stack(
+        self, depth: int, rngs: nnx.Rngs, deviation: Callable[[str, Matrix], float]
+    ) -> nnx.Dict:
+        """Return the first weights of so many layers."""
+        base = Frozen if self.lora_rank else nnx.Param
+
+        def stacked(value: jax.Array, *axes: str | None, kind: Any = base) -> nnx.Variable:
+            return kind(value, axes=(STACKED, *axes))
+
+        sizes = {"attention_norm": self.width, "mlp_norm": self.width}
+        if self.consults:
+            sizes["cross_norm"] = self.width
+        if self.qk_norm:
+            sizes |= {"query_norm": self.head_size, "key_norm": self.head_size}
+        layers = {name: stacked(jnp.ones((depth, size)), None) for name, size in sizes.items()}
+        for name, size in sizes.items() if self.centred else ():
+            layers[f"{name}_bias"] = stacked(jnp.zeros((depth, size)), None)
+        for name, matrix in self.matrices().items():
+            shape, axes, has_bias = matrix
+            # What is added to the residual stream shrinks with the number of such additions.
+            shrink = (2 * depth) ** -0.5 if axes[0] == "embed" else 1
+            layers[name] = stacked(
+                normal(rngs, (depth, *shape), deviation(name, matrix) * shrink), *axes
+            )
+            if has_bias:
+                layers[f"{name}_bias"] = stacked(jnp.zeros((depth, shape[0])), axes[0])
+        for name, ((outputs, inputs), axes, _) in self.matrices().items() if self.lora_rank else ():
+            narrowing = normal(rngs, (depth, self.lora_rank, inputs), inputs**-0.5)
+            layers[name + LORA_IN] = stacked(narrowing, None, axes[1], kind=nnx.Param)
+            widening = jnp.zeros((depth, outputs, self.lora_rank))
+            layers[name + LORA_OUT] = stacked(widening, axes[0], None, kind=nnx.Param)
+        return nnx.Dict(layers)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's parts. Each adds to the stream `x`. With a key, it drops some of what it adds."""
+
+    block: Block
+    runtime: Runtime
+    weights: Mapping[str, jax.Array]
+    key: jax.Array | None = None
+
+    def attention(
+        self, x: jax.Array, attend: Callable[..., Any], rotation: rope.Rotation | None = None
+    ) -> tuple[jax.Array, Any]:
+        """`attend` gives its result, and something that is passed on."""
+        normed = self._before(x, "attention")
+        query, key, value = (self.heads(normed, name) for name in ("query", "key", "value"))
+        if self.block.qk_norm:
+            query, key = self._norm(query, "query"), self._norm(key, "key")
+        if rotation:
+            query, key = rope.rotate(query, rotation), rope.rotate(key, rotation)
+        mixed, passed = attend(query, key, value)
+        added = self._project(mixed.reshape(*x.shape[:2], -1), "out")
+        return self._after(x, added, "attention"), passed
+
+    def consulting(self, x: jax.Array, attend: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        mixed = attend(self.heads(self._before(x, "cross"), "cross_query"))
+        return self._after(x, self._project(mixed.reshape(*x.shape[:2], -1), "cross_out"), "cross")
+
+    def mlp(self, x: jax.Array) -> jax.Array:
+        normed, activation = self._before(x, "mlp"), ACTIVATIONS[self.block.activation]
+        if self.block.gated:
+            hidden = activation(self._project(normed, "gate")) * self._project(normed, "up")
+        else:
+            hidden = activation(self._project(normed, "up"))
+        return self.runtime.place(self._after(x, self._project(hidden, "down"), "mlp"), "batch")
+
+    def heads(self, x: jax.Array, name: str) -> jax.Array:
+        return self._project(x, name).reshape(*x.shape[:2], -1, self.block.head_size)
+
+    def _project(self, x: jax.Array, name: str) -> jax.Array:
+        def times(x: jax.Array, name: str) -> jax.Array:
+            return jnp.einsum("rli,oi->rlo", x, self.weights[name].astype(x.dtype))
+
+        matrix, y = self.block.matrices()[name], times(x, name)
+        if self.block.lora_rank:
+            y += times(self.block.lora_scale * times(x, name + LORA_IN), name + LORA_OUT)
+        if matrix.has_bias:
+            y += self.weights[f"{name}_bias"].astype(y.dtype)
+        return checkpoint_name(self.runtime.place(y, "batch", None, matrix.axes[0]), name)
+
+    def _before(self, x: jax.Array, part: str) -> jax.Array:
+        return self.runtime.place(self._norm(x, part), "batch") if self.block.norm_first else x
+
+    def _after(self, x: jax.Array, added: jax.Array, part: str) -> jax.Array:
+        if self.key is not None:
+            key, share = (
+                jax.random.fold_in(self.key, zlib.crc32(part.encode())),
+                1 - self.block.dropout,
+            )
+            added = jnp.where(jax.random.bernoulli(key, share, added.shape), added / share, 0)
+        return x + added if self.block.norm_first else self._norm(x + added, part)
+
+    def _norm(self, x: jax.Array, part: str) -> jax.Array:
+        scale, bias = self.weights[f"{part}_norm"], self.weights.get(f"{part}_norm_bias")
+        return norm(x, scale, self.block.epsilon, bias)
+
+
+class Dropout(nnx.Dropout):
+    def keys(self, count: int) -> jax.Array | None:
+        """Return random keys for scanned layers, while the model is training."""
+        if self.deterministic or not self.rate:
+            return None
+        assert self.rngs is not None
+        return jax.random.split(self.rngs(), count)
+
+
+def norm(
+    x: jax.Array, scale: jax.Array, epsilon: float, bias: jax.Array | None = None
+) -> jax.Array:
+    """LayerNorm if there is a bias, and else RMSNorm."""
+    exact = x.astype(jnp.float32)
+    if bias is not None:
+        exact -= exact.mean(-1, keepdims=True)
+    normed = exact * jax.lax.rsqrt(jnp.mean(exact**2, -1, keepdims=True) + epsilon) * scale
+    return (normed if bias is None else normed + bias).astype(x.dtype)
+
+
+def normal(rngs: nnx.Rngs, shape: tuple[Any, ...], deviation: float) -> jax.Array:
+    return deviation * jax.random.normal(rngs.params(), shape)
+
+
+def values_of(layers: nnx.Dict) -> dict[str, jax.Array]:
+    return {name: variable[...] for name, variable in layers.items()}
+
+
+def positions_in(segments: jax.Array) -> jax.Array:
+    """Count from 0 in each document."""
+    places = jnp.arange(segments.shape[1])
+    starts = jnp.where(segments != jnp.roll(segments, 1, 1), places, 0)
+    return places - jax.lax.cummax(starts, 1)
+
+
+def remembered(
+    runtime: Runtime, cache: Any, new: Any, depth: jax.Array, place: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Add a token's key and value. The cache goes whole through the layers, to change in place."""
+    changed = [
+        jax.lax.dynamic_update_slice(old, one[None], (depth, 0, place, 0, 0))
+        for old, one in zip(cache, new, strict=True)
+    ]
+    return tuple(runtime.place(array, None, "batch") for array in changed)
+
+
+def mean_over(hidden: jax.Array, segments: jax.Array) -> jax.Array:
+    counts = (segments > 0).astype(jnp.float32)[..., None]
+    return (counts * hidden).sum(1) / jnp.maximum(counts.sum(1), 1)
+
+
+def head_size_of(width: int, heads: int, fix: str = "") -> int:
+    if width % heads:
+        raise InputError(
+            f"model.options.heads: {heads} does not divide the width, {width}. Change one of "
+            f"them{fix}."
         )
-        return self.out(jax.nn.dot_product_attention(query, key, value).reshape(x.shape))
+    return width // heads
 
 
-class EncoderBlock(nnx.Module):
-    def __init__(
-        self, width: int, heads: int, hidden: int, dropout: float, *, dtype: Any, rngs: nnx.Rngs
-    ) -> None:
-        self.attention_norm = layer_norm(width, dtype, rngs)
-        self.attention = Attention(width, heads, dtype=dtype, rngs=rngs)
-        self.mlp_norm = layer_norm(width, dtype, rngs)
-        self.up = dense(width, hidden, ("embed", "mlp"), dtype, rngs)
-        self.down = dense(hidden, width, ("mlp", "embed"), dtype, rngs)
-        self.dropout = nnx.Dropout(dropout, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
-        hidden = nnx.gelu(self.up(self.mlp_norm(x)), approximate=False)
-        return x + self.dropout(self.down(hidden))
+def vocabulary_for(signature: Signature, vocabulary: int | None, max_length: int | None) -> int:
+    """Refuse text that the model has no room for, and return the size of its vocabulary."""
+    tokens = signature.inputs[TEXT].vocabulary
+    if tokens > (vocabulary or tokens):
+        raise InputError(
+            f"data.tokenizer: has {tokens:,} tokens, and the model has room for {vocabulary:,}. "
+            "Use the model's own tokenizer, or for a new model raise model.options.vocabulary."
+        )
+    if signature.length > (max_length or signature.length):
+        raise InputError(
+            f"data.length: {signature.length:,} is more than the {max_length:,} tokens that the "
+            "model is made for. Lower it, or raise model.options.max_length."
+        )
+    return vocabulary or LANE * -(-tokens // LANE)

@@ -7,35 +7,68 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
-from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Count, Share
-from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.core.settings import Count, Positive, Share
+from tpuflow.models.contracts import Arrays, Signature
+from tpuflow.models.pixels import ImageConfig
 from tpuflow.models.runtime import Runtime
-from tpuflow.models.transformer import EncoderBlock, dense, layer_norm
+from tpuflow.models.transformer import head_size_of
 
 PATCHES = (16, 8, 4, 2)
 MIN_PATCHES_A_SIDE = 4
 
 
-class VitConfig(ModelConfig):
+class VitConfig(ImageConfig):
     width: Count = 64
     depth: Annotated[int, Field(ge=1, le=1024)] = 4
     heads: Count = 4
     hidden: Count | None = None
     patch: Count | None = None
     dropout: Share = 0.0
+    norm_epsilon: Positive = 1e-6
 
     def fit(self, signature: Signature) -> Self:
-        if self.width % self.heads:
-            raise InputError(
-                f"model.options.heads: {self.heads} does not divide the width, {self.width}. "
-                "Change one of them."
-            )
+        head_size_of(self.width, self.heads)
         side = min(signature.image("vit")[1][:2])
         patch = next((p for p in PATCHES if side // p >= MIN_PATCHES_A_SIDE), 1)
         return self.model_copy(
-            update={"patch": self.patch or patch, "hidden": self.hidden or 4 * self.width}
+            update={
+                "patch": self.patch or patch,
+                "hidden": self.hidden or 4 * self.width,
+                "channels": self.channels_for("vit", signature),
+            }
         )
+
+
+class Attention(nnx.Module):
+    def __init__(self, width: int, heads: int, *, dtype: Any, rngs: nnx.Rngs) -> None:
+        self.heads = heads
+        self.query = _dense(width, width, ("embed", "heads"), dtype, rngs)
+        self.key = _dense(width, width, ("embed", "heads"), dtype, rngs)
+        self.value = _dense(width, width, ("embed", "heads"), dtype, rngs)
+        self.out = _dense(width, width, ("heads", "embed"), dtype, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        query, key, value = (
+            project(x).reshape(*x.shape[:2], self.heads, -1)
+            for project in (self.query, self.key, self.value)
+        )
+        return self.out(jax.nn.dot_product_attention(query, key, value).reshape(x.shape))
+
+
+class EncoderBlock(nnx.Module):
+    def __init__(self, config: VitConfig, *, dtype: Any, rngs: nnx.Rngs) -> None:
+        assert config.hidden
+        self.attention_norm = _norm(config, dtype, rngs)
+        self.attention = Attention(config.width, config.heads, dtype=dtype, rngs=rngs)
+        self.mlp_norm = _norm(config, dtype, rngs)
+        self.up = _dense(config.width, config.hidden, ("embed", "mlp"), dtype, rngs)
+        self.down = _dense(config.hidden, config.width, ("mlp", "embed"), dtype, rngs)
+        self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        hidden = nnx.gelu(self.up(self.mlp_norm(x)), approximate=False)
+        return x + self.dropout(self.down(hidden))
 
 
 class Vit(nnx.Module):
@@ -46,36 +79,66 @@ class Vit(nnx.Module):
         "small": {"width": 384, "depth": 12, "heads": 6},
         "base": {"width": 768, "depth": 12, "heads": 12},
         "large": {"width": 1024, "depth": 24, "heads": 16},
+        "huge": {"width": 1280, "depth": 32, "heads": 16, "patch": 14},
     }
 
     def __init__(
         self, config: VitConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
     ) -> None:
-        assert config.patch and config.hidden
-        self.runtime = Runtime()
-        self.input, (height, width, colours) = signature.image("vit")
+        assert config.patch and config.channels
+        self.config, self.runtime = config, Runtime()
+        self.input, shape = signature.image("vit")
         self.patch = patch = config.patch
-        tokens = 1 + -(-height // patch) * -(-width // patch)
-        self.embed = dense(patch * patch * colours, config.width, (None, "embed"), dtype, rngs)
+        self.grid = tuple(-(-side // patch) for side in shape[:2])
+        self.made_for = (config.image_size // patch,) * 2 if config.image_size else self.grid
+        tokens = 1 + self.made_for[0] * self.made_for[1]
+        self.embed = _dense(
+            patch * patch * config.channels, config.width, (None, "embed"), dtype, rngs
+        )
         self.class_token = nnx.Param(jnp.zeros(config.width))
         self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), (tokens, config.width)))
-        shape = (config.width, config.heads, config.hidden, config.dropout)
         self.blocks = nnx.List(
-            [EncoderBlock(*shape, dtype=dtype, rngs=rngs) for _ in range(config.depth)]
+            [EncoderBlock(config, dtype=dtype, rngs=rngs) for _ in range(config.depth)]
         )
-        self.norm = layer_norm(config.width, dtype, rngs)
-        self.head = dense(config.width, signature.outputs, ("embed", None), dtype, rngs)
+        self.norm = _norm(config, dtype, rngs)
+        self.head = _dense(config.width, signature.outputs, ("embed", None), dtype, rngs)
 
     def __call__(self, inputs: Arrays) -> jax.Array:
         return self.head(self.embedding(inputs))
 
     def embedding(self, inputs: Arrays) -> jax.Array:
-        x = self.embed(_patches(inputs[self.input], self.patch))
+        x = self.embed(_patches(self.config.standard(inputs[self.input]), self.patch))
         first = jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape)
-        x = jnp.concatenate([first, x], axis=1) + self.positions[...].astype(x.dtype)
+        x = jnp.concatenate([first, x], axis=1) + self._positions().astype(x.dtype)
         for block in self.blocks:
             x = self.runtime.recomputed(lambda block, x: block(x), nnx.remat)(block, x)
         return self.norm(x[:, 0])
+
+    def _positions(self) -> jax.Array:
+        """Those of published weights are stretched to images of another size."""
+        positions = self.positions[...]
+        if self.grid == self.made_for:
+            return positions
+        square = positions[1:].reshape(*self.made_for, -1)
+        square = jax.image.resize(square, (*self.grid, square.shape[2]), "cubic", antialias=False)
+        return jnp.concatenate([positions[:1], square.reshape(-1, square.shape[2])])
+
+
+def _dense(
+    inputs: int, outputs: int, axes: tuple[str | None, str | None], dtype: Any, rngs: nnx.Rngs
+) -> nnx.Linear:
+    return nnx.Linear(
+        inputs,
+        outputs,
+        dtype=dtype,
+        kernel_init=nnx.initializers.xavier_uniform(),
+        kernel_metadata={"axes": axes},
+        rngs=rngs,
+    )
+
+
+def _norm(config: VitConfig, dtype: Any, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
 
 
 def _patches(images: jax.Array, side: int) -> jax.Array:

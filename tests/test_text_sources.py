@@ -15,9 +15,11 @@ from tpuflow.components.prepare import stretches
 from tpuflow.components.prepare.text.chat import Chat
 from tpuflow.components.prepare.text.documents import Document
 from tpuflow.components.prepare.text.packing import Packer
+from tpuflow.components.prepare.text.pieces import of_next_tokens
 from tpuflow.components.prepare.text.tokenizer import Tokens
 from tpuflow.components.prepare.work import prepare
 from tpuflow.core.errors import InputError
+from tpuflow.core.schema import Column, Schema
 
 BEGIN, END = 256, 257
 NOTES = [{"text": f"café {n} – ouvert"} for n in range(60)]  # noqa: RUF001
@@ -133,10 +135,15 @@ def test_nothing_that_a_response_rests_on_is_left_out(tmp_path, record, read):
 
 @given(st.lists(st.integers(2, 70), min_size=1, max_size=200), st.integers(2, 40))
 def test_packing_keeps_every_pair_of_neighbours_once_and_adds_none(sizes, length):
-    packer, rows, expected = Packer("train", length), [], []
+    packer, rows, expected = (
+        Packer("train", Schema(inputs={"text": Column(kind="tokens", shape=(3, length))})),
+        [],
+        [],
+    )
     for number, size in enumerate(sizes):
         ids = 100 * number + np.arange(size)
-        rows += packer.add(Document(str(number), b"", "x"), Tokens(ids, np.ones(size, bool)))
+        document, tokens = Document(str(number), b"", "x"), Tokens(ids, np.ones(size, bool))
+        rows += packer.add(document, of_next_tokens(document, tokens, length))
         expected += ids[:-1].tolist()
     planes = np.stack([row.inputs["text"] for row in [*rows, *packer.finish()]])
     tokens, targets, segments = planes.swapaxes(0, 1)

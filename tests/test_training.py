@@ -9,6 +9,7 @@ from tpuflow.components.engine.network import Network
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.train import update
 from tpuflow.components.train.metrics_log import read_metrics
+from tpuflow.components.train.optimizers import learning_rate
 from tpuflow.core import sharding
 from tpuflow.core.settings import TrainSettings
 from tpuflow.models.spec import specify
@@ -83,7 +84,7 @@ def test_an_image_of_any_size_fits(photos, tmp_path, model):
 
 @pytest.mark.parametrize("steps", [1, 2, 19, 20, 1000])
 def test_any_number_of_steps_has_a_schedule_that_learns(steps):
-    rates = np.array(update.learning_rate(TrainSettings(steps=steps), np.arange(steps)))
+    rates = np.array(learning_rate(TrainSettings(steps=steps), np.arange(steps)))
     assert rates.min() > 0 and rates.max() == pytest.approx(1e-3)
 
 

@@ -29,7 +29,10 @@ class Checkpoint(Manifest):
 
     def model(self, run: Run) -> Model:
         arrays = arrays_uri(run, self.step)
-        return Model(spec=self.spec, checksums=self.checksums["weights"], arrays=arrays)
+        lookups = run.layout.lookups(self.spec.preprocessing.lookups)
+        return Model(
+            spec=self.spec, checksums=self.checksums["weights"], arrays=arrays, lookups=lookups
+        )
 
 
 def checkpoint_uri(run: Run, step: int, *path: str) -> str:

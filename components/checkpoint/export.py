@@ -7,6 +7,7 @@ from tpuflow.components.engine import slabs
 from tpuflow.components.engine.damage import DamagedArrays
 from tpuflow.components.handoffs import Exported, Run, Trained, status
 from tpuflow.components.registry import (
+    LOOKUPS_FOLDER,
     MODEL_FILE,
     TOKENIZER_FOLDER,
     Lineage,
@@ -16,8 +17,6 @@ from tpuflow.components.registry import (
 )
 from tpuflow.components.train import reuse
 from tpuflow.core import progress, storage
-
-OPTIMIZER_GROUPS = ("mean/", "variance/")
 
 
 def export(run: Run, trained: Trained) -> Exported:
@@ -55,10 +54,14 @@ def write_model(model: Model, tokenizer: str, uri: str, manifest: ModelManifest)
     arrays = storage.join(uri, "arrays")
     progress.emit("progress", "copying the weights")
     if storage.children(model.arrays):
-        storage.copy_folder(model.arrays, arrays, lambda p: not p.startswith(OPTIMIZER_GROUPS))
+        storage.copy_folder(
+            model.arrays, arrays, lambda p: "/" not in p or p.startswith("weights/")
+        )
     slabs.verify(arrays, {"weights": model.checksums})
     if model.spec.preprocessing.row.tokenizer:
         storage.copy_folder(tokenizer, storage.join(uri, TOKENIZER_FOLDER))
+    if model.spec.preprocessing.lookups:
+        storage.copy_folder(model.lookups, storage.join(uri, LOOKUPS_FOLDER))
     manifest.write(storage.join(uri, MODEL_FILE))
 
 

@@ -16,11 +16,16 @@ from tpuflow.core.errors import InputError
 from tpuflow.models import catalogue
 
 
+def has_hub_form(model: str) -> bool:
+    return hasattr(catalogue.hub_terms(model), "config_of")
+
+
 def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> None:
     """`tokenizer` is a folder. `config.json` comes last, so half an export does not load."""
     spec, config = model.spec, model.spec.make_config()
-    if not (terms := catalogue.hub_terms(spec.name)):
+    if not has_hub_form(spec.name):
         raise InputError(f"--format: a {spec.name} has no Hugging Face form. Use tpuflow.")
+    terms = catalogue.hub_terms(spec.name)
     described = terms.config_of(config, spec.preprocessing.row.length)
     weights, shapes = weight_shapes(spec.without_lora()), dict[str, tuple[int, ...]]()
     for weight, shape in weights.items():

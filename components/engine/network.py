@@ -10,10 +10,11 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from tpuflow.core import columns, sharding
-from tpuflow.models.contracts import MASK, Arrays
+from tpuflow.core import sharding, tables
+from tpuflow.models.contracts import MASK, VECTORS, Arrays, Task
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
+from tpuflow.models.table import Table
 
 Weights = dict[str, Any]
 
@@ -26,6 +27,7 @@ class Network:
         self._graph, self._state = nnx.split(nnx.eval_shape(lambda: self._build(0)))
         stored = _stored(self._state)
         self.trainable = tuple(n for n, found in stored.items() if isinstance(found, nnx.Param))
+        self.tables = tuple(name for name, found in stored.items() if isinstance(found, Table))
         self.shapes = {name: self._shape(variable) for name, variable in stored.items()}
         self.axes = {name: found.get_metadata().get("axes") for name, found in stored.items()}
         self.matrices = frozenset(name for name, found in stored.items() if _is_matrix(found))
@@ -38,6 +40,9 @@ class Network:
         """Return the model with these weights: for training if there is a random key."""
         flat = []
         for path, variable in nnx.to_flat_state(self._state):
+            if not isinstance(variable, nnx.Variable):
+                flat.append((path, weights[_name(path)]))
+                continue
             name, like = _name(path), variable.get_value()
             if isinstance(variable, nnx.RngKey):
                 base = jax.random.key(0) if key is None else key
@@ -58,11 +63,20 @@ class Network:
             model.train()
         return model
 
-    def batch_shapes(self, rows: int, placed: NamedSharding) -> Arrays:
-        no_rows = columns.arrow_schema(self.spec.preprocessing.row).empty_table()
+    def with_vectors(self, weights: Weights, batch: Arrays) -> Arrays:
+        """Add what the batch needs of the model's tables."""
+        if not self.tables:
+            return batch
+        wanted = zip(self.tables, self.task.lookups(batch), strict=False)  # perhaps not of all
+        return batch | {
+            VECTORS: [tables.look_up(self.mesh, weights[n], rows) for n, rows in wanted]
+        }
+
+    def batch_shapes(self, rows: int, placed: NamedSharding, task: Task | None = None) -> Arrays:
+        task = task or self.task
         return {
             name: jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype, sharding=placed)
-            for name, like in (self.task.encode(no_rows) | {MASK: np.ones(0, np.float32)}).items()
+            for name, like in (task.encode(task.no_rows()) | {MASK: np.ones(0, np.float32)}).items()
         }
 
     def weights_of(self, model: Any) -> Weights:
@@ -75,6 +89,12 @@ class Network:
         like, axes = variable.get_value(), variable.get_metadata().get("axes")
         placed = sharding.weight_sharding(self.mesh, like.shape, axes)
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
+
+
+def on_one_cpu(spec: ModelSpec, dtype: str = "float32", remat: str = "none") -> Network:
+    """For questions about its shapes."""
+    sizes = {"data": 1, "fsdp": 1, "tensor": 1}
+    return Network(spec, sharding.make_mesh(sizes, jax.devices("cpu")[:1]), dtype, remat)
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -99,4 +119,8 @@ def _name(path: tuple[Any, ...]) -> str:
 def _stored(state: Any) -> dict[str, Any]:
     """Every variable but the random keys, which follow from the seed and the step."""
     flat = nnx.to_flat_state(state)
-    return {_name(path): found for path, found in flat if not isinstance(found, nnx.RngState)}
+    return {
+        _name(path): found if isinstance(found, nnx.Variable) else nnx.Variable(found)
+        for path, found in flat
+        if not isinstance(found, nnx.RngState)
+    }

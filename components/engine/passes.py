@@ -14,9 +14,9 @@ from tpuflow.components.engine import compilations
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.engine.prefetch import prefetch
-from tpuflow.core import columns, sharding
+from tpuflow.core import sharding
 from tpuflow.core.dataset import Blocks
-from tpuflow.models.contracts import MASK, Arrays, Forward
+from tpuflow.models.contracts import MASK, Arrays, Forward, Task
 
 IN_FLIGHT = 2
 MAX_DEVICE_TOKENS = 16_384  # a training batch may be far more than one pass can hold
@@ -26,6 +26,7 @@ class Pass:
     def __init__(
         self,
         network: Network,
+        task: Task,
         batch_size: int,
         compute: Callable[[Forward, Arrays], Arrays],
         *,
@@ -37,16 +38,17 @@ class Pass:
         if length := network.spec.preprocessing.row.length:
             each = min(each, max(1, MAX_DEVICE_TOKENS // length))
         self._network, self._rows, self._size = network, rows, each * mesh.size
-        self._per_row = per_row
-        self._no_rows = columns.arrow_schema(network.spec.preprocessing.row).empty_table()
+        self._task, self._per_row, self._no_rows = task, per_row, task.no_rows()
         self._compute = jax.jit(
-            lambda weights, batch: compute(network.bind(weights), batch),
+            lambda weights, batch: compute(
+                network.bind(weights), network.with_vectors(weights, batch)
+            ),
             out_shardings=rows if per_row else sharding.replicated(mesh),
         )
 
     def lowered(self) -> jax.stages.Lowered:
         """The program, from shapes alone. The mesh's devices need not exist."""
-        batch = self._network.batch_shapes(self._size, self._rows)
+        batch = self._network.batch_shapes(self._size, self._rows, self._task)
         return self._compute.lower(self._network.shapes, batch)
 
     def over(
@@ -72,7 +74,7 @@ class Pass:
         return Placement(self._rows, self._size)
 
     def _batch(self, rows: pa.Table, size: int) -> Arrays:
-        arrays = self._network.task.encode(rows) | {MASK: np.ones(len(rows), np.float32)}
+        arrays = self._task.encode(rows) | {MASK: np.ones(len(rows), np.float32)}
         if missing := size - len(rows):
             arrays = {
                 name: np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])

@@ -13,8 +13,8 @@ from tpuflow.models.contracts import Measures
 
 class Measurer:
     def __init__(self, network: Network, batch_size: int) -> None:
-        self._task = network.task
-        self._pass = Pass(network, batch_size, network.task.tally, per_row=False)
+        self._task = network.task.to_score()
+        self._pass = Pass(network, self._task, batch_size, self._task.tally, per_row=False)
 
     def lowered(self) -> jax.stages.Lowered:
         return self._pass.lowered()

@@ -16,5 +16,7 @@ class Score(Manifest):
 
 def score_uri(run: Run, model: Model, dataset: Dataset) -> str:
     precision = run.settings.for_job("evaluate").compute_dtype
-    name = fingerprint(model.identity, dataset.identity("test"), run.code, precision)
+    name = fingerprint(
+        model.identity, dataset.identity("test"), run.code, run.own_code.get("task"), precision
+    )
     return run.layout.result("scores", f"{name}.json")

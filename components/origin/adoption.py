@@ -1,16 +1,21 @@
 """Lets a Hugging Face model predict as it is, by giving it a manifest that points at its files."""
 
+from tpuflow.components.handoffs import Origin
 from tpuflow.components.origin import staging
 from tpuflow.components.origin.finding import find_origin
-from tpuflow.components.prepare.text.tokenizer import DEFAULT_LENGTH, Tokenizer
+from tpuflow.components.prepare.formats.contract import plain_name
+from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.prepare.text.tokenizer_files import store_tokenizer
 from tpuflow.components.registry import MODEL_FILE, TOKENIZER_FOLDER, ModelManifest
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import Preprocessing
+from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
 from tpuflow.core.settings import ModelSettings, Settings
+from tpuflow.core.settings_file import settings_from
+from tpuflow.models import catalogue
 from tpuflow.models.spec import specify
 
 
@@ -27,21 +32,44 @@ def adopt(settings: Settings, named: str, key: str) -> str:
 
 def _adopt(settings: Settings, named: str, key: str) -> str:
     origin, layout = find_origin(settings, named, key), Layout(settings.storage)
-    tokenizer = store_tokenizer(origin.location, layout)
-    length = settings.data.length or min(
-        DEFAULT_LENGTH, int(str(origin.options.get("max_length") or DEFAULT_LENGTH))
-    )
-    preprocessing = Preprocessing(row=Tokenizer(layout, tokenizer).schema(length), classes=())
-    alone = settings.model_copy(update={"task": "", "model": ModelSettings(name=origin.model)})
-    spec = specify(alone, preprocessing, origin.options)
+    task, options = origin.task, origin.options
+    if not task and "headless" in options:
+        task, options = "masked", options | {"headless": True}
+    if task not in catalogue.model_entry(origin.model).tasks:
+        raise InputError(
+            f"{key}: {named} has no head that tpuflow can use. Train one, with model.init_from."
+        )
+    model = ModelSettings(name=origin.model)
+    alone = settings.model_copy(update={"task": task, "model": model})
+    row = _row(alone, origin)
+    spec = specify(alone, Preprocessing(row=row, classes=origin.classes), options)
     name = fingerprint(origin, spec)
     uri = layout.imported(name)
     if not storage.is_file(storage.join(uri, MODEL_FILE)):
         staging.stage(layout, origin, spec)
-        storage.copy_folder(layout.tokenizer(tokenizer), storage.join(uri, TOKENIZER_FOLDER))
+        if row.tokenizer:
+            storage.copy_folder(
+                layout.tokenizer(row.tokenizer), storage.join(uri, TOKENIZER_FOLDER)
+            )
         folder, checksums = staging.weights_folder(layout, origin), {"files": int(name[:13], 16)}
         manifest = ModelManifest(
             spec=spec, checksums=checksums, run_id="", step=0, safetensors=folder
         )
         manifest.write(storage.join(uri, MODEL_FILE))
     return uri
+
+
+def _row(settings: Settings, origin: Origin) -> Schema:
+    form, data = catalogue.form_of(settings.model.name, settings.task), settings.data
+    if not form.tokenizer:
+        side = data.image_size or origin.options["image_size"]
+        shape = side, side, origin.options["channels"]
+        return Schema(inputs={"image": Column(kind="image", shape=shape)})  # type: ignore[arg-type]
+    tokenizer = store_tokenizer(origin.location, Layout(settings.storage))
+    length = data.length or min(
+        form.length, int(str(origin.options.get("max_length") or form.length))
+    )
+    settings = settings_from(settings.model_dump(), [("data.length", length)])
+    row = row_for(Request.to_train(settings, tokenizer))
+    names = tuple(map(plain_name, data.input or (data.text or TEXT,))) if form.is_table else ()
+    return Schema(inputs=row.inputs | {TEXT: row.inputs[TEXT].model_copy(update={"names": names})})

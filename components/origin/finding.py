@@ -10,7 +10,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.core.settings import Settings
-from tpuflow.models import catalogue
+from tpuflow.models import catalogue, hub_terms
 
 KEY = "model.init_from"
 
@@ -33,13 +33,22 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
             f"{key}: {named} has neither a config.json nor a {MODEL_FILE}. Name a model's folder, "
             "hf:OWNER/NAME, champion or a version."
         )
-    model, options = _translate(config)
+    config[hub_terms.PREPROCESSOR] = read_object(key, storage.join(folder, hub_terms.PREPROCESSOR))
+    (model, options), (task, classes) = _translate(config), hub_terms.head_of(config)
     content = location
     if not location.startswith(locations.HUB):
         content = take_listing(
             folder, Layout(settings.storage), lambda p: p.endswith(".safetensors")
         )[0]
-    return Origin(format="hf", location=location, model=model, options=options, content=content)
+    return Origin(
+        format="hf",
+        location=location,
+        model=model,
+        options=options,
+        content=content,
+        task=task,
+        classes=classes,
+    )
 
 
 def _translate(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -13,11 +13,16 @@ from tpuflow.components.registry import open_model
 from tpuflow.core import progress
 from tpuflow.models import catalogue
 
+_NEW_HEAD = "model.init_from has another task or other classes, so the head starts anew"
+
 
 def inherited_weights(run: Run, origin: Origin, network: Network) -> Weights:
     if origin.format == "tpuflow":
         return _from_model(origin.location, network)
-    return from_safetensors(staging.weights_folder(run.layout, origin), network)
+    with_head = staging.keeps_head(origin.task, origin.classes, network.spec)
+    if not with_head:
+        progress.note(_NEW_HEAD)
+    return from_safetensors(staging.weights_folder(run.layout, origin), network, with_head)
 
 
 def _from_model(uri: str, network: Network) -> Weights:
@@ -30,6 +35,6 @@ def _from_model(uri: str, network: Network) -> Weights:
             merge = functools.partial(merged, model.spec.make_config(), name)
             parts = {key: array for key, array in weights.items() if key.startswith(name)}
             weights[name] = jax.jit(merge, out_shardings=network.shapes[name].sharding)(parts)
-    if network.spec.preprocessing.classes != model.spec.preprocessing.classes:
-        progress.note("The classes differ from those of model.init_from, so the head starts anew")
+    if not staging.keeps_head(model.spec.task, model.spec.preprocessing.classes, network.spec):
+        progress.note(_NEW_HEAD)
     return {name: weights[name] for name in names}

@@ -1,5 +1,6 @@
 """Before any chip is asked for: brings the weights into storage, and checks that they fit."""
 
+import re
 from collections.abc import Mapping
 
 from tpuflow.components.engine.network import weight_shapes
@@ -12,7 +13,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.safetensors import Tensor
 from tpuflow.core.schema import Preprocessing
-from tpuflow.models import catalogue
+from tpuflow.models import catalogue, hub_terms
 from tpuflow.models.spec import ModelSpec, specify
 
 COMPARED_ROWS = 1024
@@ -21,12 +22,24 @@ COMPARED_ROWS = 1024
 def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
     """Return the model that the run trains on data of this kind."""
     origin = run.origin
-    if origin and origin.format == "tpuflow" and not run.tokenizer:
+    if origin and origin.format == "tpuflow":
         earlier = open_model(origin.location).spec.preprocessing  # which its weights expect
+        if earlier.lookups != preprocessing.lookups:
+            raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
         kept = ["scales", "quantiles", "vocabularies"]
         kept += ["target"] if earlier.target and preprocessing.target else []
         preprocessing = preprocessing.model_copy(update={k: getattr(earlier, k) for k in kept})
+    elif origin and sorted(origin.classes) == sorted(preprocessing.classes):
+        preprocessing = preprocessing.model_copy(update={"classes": origin.classes})
     return specify(run.settings, preprocessing, origin.options if origin else None)
+
+
+def keeps_head(task: str, classes: tuple[str, ...], spec: ModelSpec) -> bool:
+    """Whether a head that was made for such a task serves the model."""
+    before, now = (
+        name and (catalogue.task_entry(name).extends or name) for name in (task, spec.task)
+    )
+    return before == now and classes == spec.preprocessing.classes
 
 
 def stage(layout: Layout, origin: Origin, spec: ModelSpec) -> None:
@@ -36,12 +49,11 @@ def stage(layout: Layout, origin: Origin, spec: ModelSpec) -> None:
     folder = weights_folder(layout, origin)
     if folder != origin.location:
         _download(origin.location, folder)
-    tensors = safetensors.list_tensors(folder)
-    used = {name for names in tensors_of(spec, tensors).values() for name in names}
-    terms = catalogue.hub_terms(spec.name)
-    for name in sorted(tensors.keys() - used):
+    terms, tensors = catalogue.hub_terms(spec.name), listed_tensors(spec, folder)
+    found = tensors_of(spec, tensors, keeps_head(origin.task, origin.classes, spec))
+    for name in sorted(tensors.keys() - {name for names in found.values() for name in names}):
         is_copy = name in terms.COPIES and _equal(tensors[name], tensors[terms.COPIES[name]])
-        if not is_copy and not name.endswith(terms.UNUSED_SUFFIX):
+        if not is_copy and not re.fullmatch(terms.UNUSED, name):
             raise InputError(
                 f"{KEY}: its tensor {name!r:.100} has no place in the model that its config.json "
                 "and model.options describe. Make them agree."
@@ -53,12 +65,29 @@ def weights_folder(layout: Layout, origin: Origin) -> str:
     return layout.imported(fingerprint(origin.location)) if is_remote else origin.location
 
 
-def tensors_of(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """Return the tensor, or the layers' tensors, of each weight but LoRA's."""
+def listed_tensors(spec: ModelSpec, folder: str) -> dict[str, Tensor]:
+    terms = catalogue.hub_terms(spec.name)
+    tensors = {terms.own_name(name): t for name, t in safetensors.list_tensors(folder).items()}
+    stand_ins = getattr(terms, "STAND_INS", {}).items()
+    return {name: tensors[other] for name, other in stand_ins if other in tensors} | tensors
+
+
+def tensors_of(
+    spec: ModelSpec, tensors: Mapping[str, Tensor], with_head: bool
+) -> dict[str, dict[str, Tensor]]:
+    """Return the tensor, or the layers' tensors, of each weight but LoRA's and the new ones."""
     terms, config, found = catalogue.hub_terms(spec.name), spec.make_config(), {}
     for weight, shape in weight_shapes(spec.without_lora()).items():
+        if _is_head(weight) and not with_head:
+            continue
         names = terms.tensor_names(config, weight)
+        if weight.startswith("pooler.") and names not in tensors and not with_head:
+            continue
         names, shape = ([names], shape) if isinstance(names, str) else (names, shape[1:])
+        if hasattr(terms, "tensor_shape"):
+            shape = terms.tensor_shape(config, weight, shape)
+        else:
+            shape = hub_terms.usual_shape(weight, shape)
         for name in names:
             _check(name, tensors.get(name), shape)
         found[weight] = {name: tensors[name] for name in names}
@@ -66,16 +95,32 @@ def tensors_of(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, dict
 
 
 def inherited_names(earlier: ModelSpec, spec: ModelSpec) -> list[str]:
-    """All weights but LoRA's, and but a head that was made for other classes."""
+    """All weights but LoRA's, and but a head that was made for another task or other classes."""
     before, now = weight_shapes(earlier.without_lora()), weight_shapes(spec.without_lora())
-    same_classes = earlier.preprocessing.classes == spec.preprocessing.classes
-    names = [name for name in now | before if same_classes or not name.startswith("head.")]
+    names = list(now | before)
+    if not keeps_head(earlier.task, earlier.preprocessing.classes, spec):
+        outputs = (earlier.make_task().signature.outputs,), (spec.make_task().signature.outputs,)
+        # Besides `head`, what only one of the tasks has, and what has a number for each output.
+        names = [
+            name
+            for name in names
+            if not _is_head(name)
+            and (earlier.task == spec.task or (name in before and name in now))
+            and (
+                before.get(name) == now.get(name)
+                or (before.get(name, ())[-1:], now.get(name, ())[-1:]) != outputs
+            )
+        ]
     if wrong := [name for name in names if before.get(name) != now.get(name)]:
         raise InputError(
             f"model.options: give {wrong[0]} the shape {now.get(wrong[0])}, but in {KEY} it has "
             f"{before.get(wrong[0])}. Remove the options that change the model's shape."
         )
     return names
+
+
+def _is_head(weight: str) -> bool:
+    return "head" in weight.split(".")[:-1]
 
 
 def _check(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:

@@ -1,7 +1,9 @@
 """Puts safetensors on the mesh, each host reading only its share."""
 
+import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,20 +13,26 @@ from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.origin import staging
 from tpuflow.core import progress, safetensors
 from tpuflow.core.safetensors import Tensor
+from tpuflow.models.hub_terms import KERNEL_AXES
 
 READERS = 8
 
 
-def from_safetensors(folder: str, network: Network) -> Weights:
-    sources = staging.tensors_of(network.spec, safetensors.list_tensors(folder))
+def from_safetensors(folder: str, network: Network, with_head: bool = True) -> Weights:
+    sources = staging.tensors_of(
+        network.spec, staging.listed_tensors(network.spec, folder), with_head
+    )
     meter, weights = progress.Progress("importing weights", len(sources)), {}
     for name, tensors in sources.items():
-        weights[name] = _gather(list(tensors.values()), network.shapes[name], network.mesh)
+        layers, is_kernel = list(tensors.values()), name.endswith(".kernel")
+        weights[name] = _gather(layers, is_kernel, network.shapes[name], network.mesh)
         meter.advance()
     return weights
 
 
-def _gather(layers: Sequence[Tensor], like: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.Array:
+def _gather(
+    layers: Sequence[Tensor], is_kernel: bool, like: jax.ShapeDtypeStruct, mesh: Mesh
+) -> jax.Array:
     """Read by rows, which lie together in the file, and let the devices exchange them."""
     rows, *rest = layers[0].shape
     share = -(-rows // mesh.size)
@@ -42,9 +50,16 @@ def _gather(layers: Sequence[Tensor], like: jax.ShapeDtypeStruct, mesh: Mesh) ->
             list(pool.map(fill, range(len(layers))))
         return block
 
-    def settle(array: jax.Array) -> jax.Array:
-        return array[:, :rows].reshape(like.shape).astype(like.dtype)
-
     by_rows = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names))
     array = jax.make_array_from_callback((len(layers), share * mesh.size, *rest), by_rows, read)
-    return jax.jit(settle, out_shardings=like.sharding)(array).block_until_ready()
+    return _settling(rows, is_kernel, like)(array).block_until_ready()
+
+
+@functools.lru_cache(64)  # so that alike layers share one program
+def _settling(rows: int, is_kernel: bool, like: jax.ShapeDtypeStruct) -> Any:
+    def settle(array: jax.Array) -> jax.Array:
+        values = array[:, :rows]
+        values = values[0].transpose(KERNEL_AXES[array.ndim - 1]) if is_kernel else values
+        return values.reshape(like.shape).astype(like.dtype)
+
+    return jax.jit(settle, out_shardings=like.sharding)

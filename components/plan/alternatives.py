@@ -93,14 +93,15 @@ def _shorter_rows(
     settings: Settings, _: dict[str, Any], workload: Workload, __: str
 ) -> Iterator[_Idea]:
     spec = workload.spec
-    length = spec.preprocessing.row.length
+    inputs = spec.preprocessing.row.inputs
+    length = inputs[TEXT].shape[-1] if spec.form.packs else 0
     while (length := length // 2) >= SHORTEST:
-        column = spec.preprocessing.row.inputs[TEXT].model_copy(update={"shape": (3, length)})
-        row = spec.preprocessing.row.model_copy(update={"inputs": {TEXT: column}})
+        column = inputs[TEXT].model_copy(update={"shape": (inputs[TEXT].shape[0], length)})
+        row = spec.preprocessing.row.model_copy(update={"inputs": inputs | {TEXT: column}})
         shorter = {"preprocessing": spec.preprocessing.model_copy(update={"row": row})}
         changes = {"data.length": length}
         found = search.estimate(
-            _changed(settings, changes), Workload(spec.model_copy(update=shorter))
+            _changed(settings, changes), Workload(spec.model_copy(update=shorter), settings.train)
         )
         yield _Idea("Shorter rows", changes, found)
         if not found or found.candidate.memory["activations"] < found.candidate.bytes / 100:
@@ -113,6 +114,6 @@ def _with_lora(
     spec, changes = workload.spec, {"model.lora.rank": LORA_RANK}
     if spec.options.get("lora_rank") == 0:
         adapted = spec.model_copy(update={"options": spec.options | {"lora_rank": LORA_RANK}})
-        found = search.estimate(_changed(settings, changes), Workload(adapted))
+        found = search.estimate(_changed(settings, changes), Workload(adapted, settings.train))
         base = "" if settings.model.init_from else ", on trained weights in model.init_from"
         yield _Idea(f"LoRA{base}", changes, found)

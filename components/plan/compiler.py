@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from tpuflow.components.plan.workload import Workload
 from tpuflow.core import progress
-from tpuflow.core.code import code_fingerprint
+from tpuflow.core.code import code_fingerprint, own_fingerprints
 from tpuflow.core.layout import Layout
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.manifests import DamagedManifest, Manifest, fingerprint
@@ -125,15 +125,18 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
     shapes = spec.preprocessing.row.describe(), len(spec.preprocessing.classes), workload.parameters
     place = settings.hardware.name, settings.mesh_shape, settings.compute_dtype
     own: dict[ProgramName, object] = {
-        "train": train.model_dump(include={"batch_size", "remat", "accumulation", "augment"}),
+        "train": train.model_dump(
+            include={"batch_size", "remat", "accumulation", "augment", "optimizer"}
+        ),
         "evaluate": settings.inference_batch_size,
         "predict": (
             settings.predict.model_dump(
-                include={"batch_size", "output", "max_new_tokens", "temperature", "top_p"}
+                include={"batch_size", "output", "max_new_tokens", "temperature", "top_p", "top_k"}
             ),
             bool(settings.predict.source),
             train.batch_size,
             train.accumulation,
         ),
     }
-    return [spec.task, spec.name, spec.options, shapes, place, own[program]]
+    code = own_fingerprints(settings)
+    return [spec.task, spec.name, spec.options, code, shapes, place, own[program]]

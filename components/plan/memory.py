@@ -6,6 +6,7 @@ from tpuflow.core.settings import Settings
 STATE = ("weights", "optimizer")  # the kinds that are known exactly
 # Bytes for each trained weight. Not all gradients are in float32 at once.
 GRADIENT_BYTES, SUM_BYTES = 3.3, 4
+VECTOR_BYTES = 12  # for each value that is looked up: itself, its gradient and their sums
 
 
 def value_bytes(settings: Settings) -> int:
@@ -22,9 +23,12 @@ def memory_by_kind(
     converted = (trained + frozen) * size if size < 4 else 0
     gathered = size * demand.gathered / mesh.tensor if mesh.fsdp > 1 else 0
     working = rows * size * demand.working[remat].on_one_of(mesh.tensor)
+    tables = workload.table_share(mesh)
+    # Every device handles the whole batch's vectors, to find those of its own rows.
+    working += VECTOR_BYTES * batch_size * demand.looked_up
     return {
-        "weights": 4 * (trained + frozen),
-        "optimizer": 8 * trained,
+        "weights": 4 * (trained + frozen + tables),
+        "optimizer": workload.optimizer_bytes * trained + 4 * tables,
         "gradients": trained * (max(size, GRADIENT_BYTES) + SUM_BYTES * (choice.accumulation > 1)),
         "activations": rows * size * demand.kept[remat].on_one_of(mesh.tensor),
         "temporaries": converted

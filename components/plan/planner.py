@@ -38,7 +38,7 @@ def make_plan(
 
     With `job_decides`, what the cheap model alone doubts is left for the job to try.
     """
-    workload, compiler = Workload(spec), Compiler(cache or settings.storage)
+    workload, compiler = Workload(spec, settings.train), Compiler(cache or settings.storage)
     is_trained, remarks = steps_done >= settings.train.steps, []
     if steps_done and not is_trained:
         left = settings.train.steps - steps_done

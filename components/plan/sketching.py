@@ -9,7 +9,7 @@ from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.prepare.dataset import sketch
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.prepare.text.tokenizer import Tokenizer
+from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.prepare.work import main_order
 from tpuflow.components.registry import Registry
 from tpuflow.components.resolve import checks, inheritance
@@ -21,7 +21,7 @@ from tpuflow.models.spec import ModelSpec
 
 
 def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
-    """Text is not read at all, since its shape follows from the settings."""
+    """Unlabelled text is not read at all, since its shape follows from the settings."""
     checks.check_settings(settings, "train")
     settings, origin, tokenizer = inheritance.for_training(_working_here(settings), None)
     run = Run(
@@ -32,11 +32,10 @@ def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
         origin=origin,
         tokenizer=tokenizer,
     )
-    if tokenizer:
-        row = Tokenizer(run.layout, tokenizer).schema(settings.data.length)
-        return settings, spec_of(run, Preprocessing(row=row, classes=()))
+    request = Request.to_train(settings, tokenizer)
+    if not request.form.is_table:
+        return settings, spec_of(run, Preprocessing(row=row_for(request), classes=()))
     checks.check_sources(settings_from(settings.model_dump(), [("predict.source", "")]), "train")
-    request = Request.to_train(settings)
     run = run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
     return settings, spec_of(run, sketch(main_order(run)))
 

@@ -23,10 +23,12 @@ def on_each_size(
 ) -> Iterator[Finding]:
     """Smallest first, of those that the target offers and that could hold the state."""
     trained, frozen = workload.share(MeshShape(1, 1, 1))
+    dense = (4 + workload.optimizer_bytes) * trained + 4 * frozen
     for name in hardware.sizes(chip):
         own = offers.moved(settings, name)
         slice_ = own.hardware
-        holds = 12 * trained + 4 * frozen < traits.room(slice_) * slice_.devices / slice_.slices
+        state = dense * slice_.slices + 8 * workload.table_share(MeshShape(1, 1, 1))
+        holds = state < traits.room(slice_) * slice_.devices
         is_possible = holds and not offers.obstacle(own, target)
         if is_possible and (found := search.estimate(own, workload)):
             yield found

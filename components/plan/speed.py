@@ -43,7 +43,10 @@ def step_speed(
         matrix += tiled / (ATTENTION_SHARE if own.is_fused else 1)
         moved += passes * size * _values_moved(own)
     moved += UPDATE_BYTES * workload.share(mesh).trained
+    moved += UPDATE_BYTES * batch_size * workload.demand.looked_up
     beside, exposed = _link_seconds(workload, slice_, rows, size, choice)
+    if slice_.devices > 1:  # vectors come in float32, and their gradients go back
+        exposed += 8 * batch_size * workload.demand.looked_up / _bandwidths(slice_, 1)[1]
     times: dict[Bound, float] = {
         "matrix units": matrix / (peak * traits.efficiency),
         "memory bandwidth": moved / (bandwidth * BANDWIDTH_SHARE),

@@ -9,6 +9,7 @@ from jax.extend.core import jaxprs_in_params
 
 from tpuflow.components.engine.network import Network
 from tpuflow.core import sharding
+from tpuflow.models.contracts import SALT, VECTORS
 from tpuflow.models.demand import Demand, Product, Values
 
 ROWS = 1009  # a prime, by which the arrays that grow with the batch can be told
@@ -24,22 +25,40 @@ def traced_demand(network: Network) -> Demand:
         return network.task.loss(network.bind(weights, jax.random.key(0)), batch)
 
     batch = network.batch_shapes(ROWS, sharding.batch_sharding(network.mesh))
-    products, blocks, carried = list[Product](), list[float](), 0.0
-    for equation in jax.make_jaxpr(loss)(network.shapes, batch).eqns:
-        inner = list(_products(equation))
+    batch[SALT] = jax.ShapeDtypeStruct((ROWS,), "uint32")
+    batch = jax.eval_shape(network.with_vectors, network.shapes, batch)
+    products, blocks, recomputed, carried = list[Product](), list[float](), 0.0, 0.0
+    largest_result = 0.0
+    for equation, times in _unscanned(jax.make_jaxpr(loss)(network.shapes, batch).eqns, 1):
+        inner = list(_products(equation, times))
+        largest_result = max([largest_result, *(_stored(product) / times for product in inner)])
         if equation.primitive.name in _RECOMPUTING:
             inner = [product._replace(redone=("full",)) for product in inner]
-            blocks.append(sum(map(_stored, inner)))
-            carried += sum(math.prod(s) / ROWS for s in _shapes(equation) if _has_rows(s))
+            blocks.append(sum(map(_stored, inner)) / times)
+            recomputed += times * blocks[-1]
+            carried += times * sum(math.prod(s) / ROWS for s in _shapes(equation) if _has_rows(s))
         products += inner
     stored = KEPT_COPIES * sum(map(_stored, products))
-    working = Values(WORKING_COPIES * max(map(_stored, products), default=0))
+    working = Values(WORKING_COPIES * largest_result)
     kept, busy = {"none": Values(stored)}, {"none": working}
     if blocks:
-        kept["full"] = Values(stored - KEPT_COPIES * sum(blocks) + carried)
+        kept["full"] = Values(stored - KEPT_COPIES * recomputed + carried)
         busy["full"] = Values(working.whole + KEPT_COPIES * max(blocks))
-    largest = max((shape.size for shape in network.shapes.values()), default=0)
-    return Demand(_merged(products), kept, busy, gathered=2 * largest, is_rough=True)
+    dense = [shape.size for name, shape in network.shapes.items() if name not in network.tables]
+    looked_up = sum(vectors.size for vectors in batch.get(VECTORS, ())) / ROWS
+    return Demand(
+        _merged(products), kept, busy, 2 * max(dense, default=0), looked_up=looked_up, is_rough=True
+    )
+
+
+def _unscanned(equations: Any, times: int) -> Iterator[tuple[Any, int]]:
+    """Yield the equations, also those within a loop over layers, with how often each runs."""
+    for equation in equations:
+        if equation.primitive.name == "scan":
+            [body] = jaxprs_in_params(equation.params)
+            yield from _unscanned(body.eqns, times * equation.params["length"])
+        else:
+            yield equation, times
 
 
 def _products(equation: Any, times: int = 1) -> Iterator[Product]:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import jax
 
-from tpuflow.components.engine.network import Network
+from tpuflow.components.engine.network import on_one_cpu
 from tpuflow.components.plan.tracing import traced_demand
+from tpuflow.components.train.optimizers import optimizer_for
 from tpuflow.core import sharding
+from tpuflow.core.settings import TrainSettings
 from tpuflow.models.spec import ModelSpec
 
 
@@ -30,29 +32,38 @@ class Choice(NamedTuple):
 
 
 class Share(NamedTuple):
-    """The weights that lie on one device."""
+    """The weights that lie on one device, apart from tables."""
 
     trained: float
     frozen: float
 
 
 class Workload:
-    def __init__(self, spec: ModelSpec) -> None:
-        one = sharding.make_mesh(MeshShape(1, 1, 1)._asdict(), jax.devices("cpu")[:1])
-        network = Network(spec, one, "bfloat16", "full")
+    def __init__(self, spec: ModelSpec, train: TrainSettings | None = None) -> None:
+        network = on_one_cpu(spec, "bfloat16", "full")
         self.spec = spec
         self.demand = spec.make_config().demand(network.task.signature) or traced_demand(network)
         self.row_bytes = sum(column.row_bytes for column in spec.preprocessing.row.inputs.values())
         self._weights = collections.Counter(
             (shape.shape, network.axes[name], name in network.trainable)
             for name, shape in network.shapes.items()
+            if name not in network.tables
         )
+        self._tables = [network.shapes[name].shape for name in network.tables]
         self.share = functools.cache(self._share)
-        self.parameters = int(sum(self.share(MeshShape(1, 1, 1))))
+        one = MeshShape(1, 1, 1)
+        self.parameters = int(sum(self.share(one)) + self.table_share(one))
+        state = jax.tree.leaves(optimizer_for(network, train or TrainSettings()).shapes())
+        total = sum(like.size * like.dtype.itemsize for like in state)
+        self.optimizer_bytes = total / max(1, self.share(one).trained)  # for each trained weight
+
+    def table_share(self, mesh: MeshShape) -> float:
+        """The values of embedding tables that lie on one device."""
+        sizes, axes = mesh._asdict(), (sharding.ROWS, None)
+        return sum(math.prod(shape) / sharding.shares(sizes, shape, axes) for shape in self._tables)
 
     def _share(self, mesh: MeshShape) -> Share:
         sizes, held = mesh._asdict(), {True: 0.0, False: 0.0}
         for (shape, axes, is_trained), count in self._weights.items():
-            ways = math.prod(sizes[a] for a in sharding.weight_axes(sizes, shape, axes) if a)
-            held[is_trained] += count * math.prod(shape) / ways
+            held[is_trained] += count * math.prod(shape) / sharding.shares(sizes, shape, axes)
         return Share(held[True], held[False])

@@ -43,18 +43,24 @@ class LoadedModel:
         self._settings, _, self._tokenizer = inheritance.for_predicting(settings, self.uri)
         model = open_model(self.uri)
         self._row = row_to_predict(settings.predict, model.spec)
+        names = next(iter(self._row.inputs.values())).names
+        self._field = (
+            names[0]
+            if names
+            else self._settings.data.text or ("prompt" if model.spec.form.packs else "sequence")
+        )
         mesh = make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.local_devices()[:1])
         self._predictor = Predictor(self._settings, model, self._row, mesh)
 
     def predict(self, rows: Any) -> pa.Table:
         """Return a result for each row, with the columns that the predict pipeline writes.
 
-        `rows` is a path, glob or URI; a list of dicts or of prompts; or a pandas or Arrow table.
+        `rows` is a path, glob or URI; a list of dicts or of texts; or a pandas or Arrow table.
         """
         with tempfile.TemporaryDirectory(prefix="tpuflow-") as folder:
             changes = {
                 "storage": f"{folder}/storage",
-                "predict.source": _source(rows, Path(folder)),
+                "predict.source": _source(rows, Path(folder), self._field),
             }
             settings = settings_from(self._settings.model_dump(), changes.items())
             checks.check_sources(settings, "predict")
@@ -105,11 +111,12 @@ def load_model(
     return LoadedModel(place, given | dict(settings or {}))
 
 
-def _source(rows: Any, folder: Path) -> str:
+def _source(rows: Any, folder: Path, field: str) -> str:
+    """`field` is the column that a bare string stands for."""
     if isinstance(rows, str | os.PathLike):
         return locations.absolute_source(os.fspath(rows), Path.cwd())
     if isinstance(rows, list | tuple):
-        records = ({"prompt": row} if isinstance(row, str) else row for row in rows)
+        records = ({field: row} if isinstance(row, str) else row for row in rows)
         lines = (json.dumps(record, default=_plain) + "\n" for record in records)
         (file := folder / "rows.jsonl").write_text("".join(lines))
         return str(file)

@@ -16,6 +16,7 @@ from tpuflow.components.predict.prompting import Prompted
 from tpuflow.components.predict.reading import are_prompts
 from tpuflow.components.registry import Model
 from tpuflow.core.dataset import Blocks
+from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, Schema
 from tpuflow.core.settings import Settings
 from tpuflow.models.contracts import Arrays, embeddings
@@ -37,7 +38,7 @@ class Answerer(Protocol):
 
 
 def answerer(settings: Settings, network: Network, row: Schema) -> Answerer:
-    return Prompted(settings, network) if are_prompts(row) else _Fixed(settings, network)
+    return Prompted(settings, network) if are_prompts(row) else _Fixed(settings, network, row)
 
 
 class Predictor:
@@ -61,11 +62,13 @@ class Predictor:
 class _Fixed:
     """For rows of one shape."""
 
-    def __init__(self, settings: Settings, network: Network) -> None:
-        self._task = network.task
+    def __init__(self, settings: Settings, network: Network, row: Schema) -> None:
+        self._task = network.task.to_predict(row, settings.predict)
         self._embeds = settings.predict.output == "embedding"
         compute = self._embed if self._embeds else self._task.predict
-        self._pass = Pass(network, _batch_size(settings, network), compute, per_row=True)
+        self._pass = Pass(
+            network, self._task, _batch_size(settings, network), compute, per_row=True
+        )
 
     def lowered(self) -> jax.stages.Lowered:
         return self._pass.lowered()
@@ -83,13 +86,16 @@ class _Fixed:
                 yield rows, embeddings(rows, own) if self._embeds else self._task.decode(rows, own)
 
     def _embed(self, model: Any, batch: Arrays) -> Arrays:
-        return {"vector": model.embedding(self._task.inputs.scale(batch)).astype(jnp.float32)}
+        if not hasattr(model, "embedding"):
+            raise InputError("predict.output: the model has no method `embedding`. Add one.")
+        return {"vector": model.embedding(self._task.model_inputs(batch)).astype(jnp.float32)}
 
 
 def _batch_size(settings: Settings, network: Network) -> int:
     """A table's rows are so light that a training batch of them would be mostly overhead."""
     columns = network.spec.preprocessing.row.inputs.values()
-    if settings.predict.batch_size or not all(column.names for column in columns):
+    is_light = all(c.names and c.kind in ("numbers", "categories") for c in columns)
+    if settings.predict.batch_size or not is_light:
         return settings.inference_batch_size
     each = min(TABLE_ROWS, TABLE_BYTES // sum(column.row_bytes for column in columns))
     return max(settings.train.batch_size, each * network.mesh.size)

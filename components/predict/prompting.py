@@ -1,4 +1,4 @@
-"""Runs a language model over prompts, in batches of a like length."""
+"""Runs a model of text over prompts or passages, in batches of a like length."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +21,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import splitmix
 from tpuflow.core.schema import ID, TEXT, input_column
 from tpuflow.core.settings import Settings
+from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation import Sampling, generate
 
@@ -34,7 +35,8 @@ class Prompted:
         row, predict = network.spec.preprocessing.row, settings.predict
         self._settings, self._network = settings, network
         self._tokenizer = Tokenizer(Layout(settings.storage), row.tokenizer)
-        self._embeds = predict.output == "embedding"
+        self._embeds = predict.output == "embedding" or not task_entry(network.spec.task).generates
+        self._context = CONTEXT_TOKENS if network.spec.form.asks == "prompt" else 0
         self._how = Sampling(
             predict.max_new_tokens,
             self._tokenizer.end_tokens(predict.stop),
@@ -48,7 +50,7 @@ class Prompted:
 
     def lowered(self) -> jax.stages.Lowered:
         """For a full batch of prompts that are as long as the model's training rows."""
-        length = int(BUCKETS[np.searchsorted(BUCKETS, self._network.spec.preprocessing.row.length)])
+        length = int(BUCKETS[np.searchsorted(BUCKETS, self._network.task.signature.length)])
         empty = _padded([], np.zeros((0, 2), np.uint32), 0, length)
         size = self._batch_size(length, self._settings.inference_batch_size)
         batch = {
@@ -116,10 +118,8 @@ class Prompted:
     def _batch_size(self, length: int, needed: int) -> int:
         """As many as the settings and the cache allow, and not many more than a device needs."""
         config, mesh = self._network.spec.make_config(), self._network.mesh
-        cached = 2 * config.depth * config.kv_heads * config.head_size
-        cached *= (length + self._how.max_new_tokens) * jnp.dtype(
-            self._settings.compute_dtype
-        ).itemsize
+        cached = max(1, config.cached_values(length, self._how.max_new_tokens))
+        cached *= jnp.dtype(self._settings.compute_dtype).itemsize
         each = min(
             -(-self._settings.inference_batch_size // mesh.size),
             1 << (needed - 1).bit_length(),
@@ -138,7 +138,9 @@ class Prompted:
         texts, tokens, reasons = [], [], []
         for prompt, new, count in zip(prompts, outputs["tokens"], outputs["count"], strict=True):
             tokens.append(new[:count].tolist())
-            text = self._tokenizer.text_of(tokens[-1], prompt[-CONTEXT_TOKENS:])
+            text = self._tokenizer.text_of(
+                tokens[-1], prompt[max(0, len(prompt) - self._context) :]
+            )
             stops = [text.index(stop) for stop in self._settings.predict.stop if stop in text]
             texts.append(text[: min(stops, default=len(text))])
             reasons.append(

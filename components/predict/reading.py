@@ -2,7 +2,7 @@
 
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import TEXT, Schema
+from tpuflow.core.schema import IDS, TEXT, TOKEN_LISTS, Schema
 from tpuflow.core.settings import PredictSettings
 from tpuflow.models.spec import ModelSpec
 
@@ -11,23 +11,29 @@ _SAMPLING = {"max_new_tokens", "temperature", "top_p", "seed", "stop"}
 
 
 def row_to_predict(predict: PredictSettings, spec: ModelSpec) -> Schema:
-    row = spec.preprocessing.row
-    if not row.tokenizer or predict.output == "score":
+    row, kind = spec.preprocessing.row, spec.form.asks
+    if not kind or predict.output == "score":
         return row
+    if kind == "ids":  # the user alone
+        user = {"shape": (1,), "names": row.inputs[IDS].names[:1]}
+        return Schema(inputs={IDS: row.inputs[IDS].model_copy(update=user)})
     room = limit = int(str(spec.options.get("max_length") or MAX_PROMPT))
-    if predict.output != "embedding" and (room := limit - predict.max_new_tokens) < 1:
+    goes_on = kind == "prompt" and predict.output != "embedding"
+    if goes_on and (room := limit - predict.max_new_tokens) < 1:
         raise InputError(
             f"predict.max_new_tokens: the model is made for {limit:,} in all. Lower it."
         )
     return Schema(
-        inputs={TEXT: row.inputs[TEXT].model_copy(update={"kind": "prompt", "shape": (room,)})}
+        inputs={TEXT: row.inputs[TEXT].model_copy(update={"kind": kind, "shape": (room,)})}
     )
 
 
 def are_prompts(row: Schema) -> bool:
-    return bool(row.tokenizer) and row.inputs[TEXT].kind == "prompt"
+    return bool(row.tokenizer) and row.inputs[TEXT].kind in TOKEN_LISTS
 
 
 def question(predict: PredictSettings) -> str:
     """The settings that change what a model says of a row."""
-    return fingerprint(predict.model_dump(include={"output", *_SAMPLING}, exclude_defaults=True))
+    return fingerprint(
+        predict.model_dump(include={"output", "top_k", *_SAMPLING}, exclude_defaults=True)
+    )

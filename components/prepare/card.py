@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tpuflow.core import columns
 from tpuflow.core.dataset import Blocks, Card
 from tpuflow.core.mixing import permutation
-from tpuflow.core.schema import CATEGORIES, DIGEST, ID, NUMBERS, Preprocessing
+from tpuflow.core.schema import CATEGORIES, DIGEST, ID, IDS, NUMBERS, TEXT, Preprocessing
 
 SHOWN_CLASSES = 100
 MAX_BLOCKS = {"train": 2048, "validation": 128, "test": 128}  # that are searched for copies
@@ -45,6 +45,15 @@ def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[s
     def lacking(share: float) -> str:
         return f", {share:.1%} missing" if share else ""
 
+    if column := preprocessing.row.inputs.get(TEXT):
+        cut = (columns.to_numpy(sample, TEXT, column)[:, 1, -1] > 0).mean()
+        yield (
+            ", ".join(column.names),
+            f"text, of which {cut:.1%} fills data.length and is cut there",
+        )
+    if column := preprocessing.row.inputs.get(IDS):
+        for name, count in zip(column.names, preprocessing.id_counts, strict=True):
+            yield name, f"{count:,} ids"
     if column := preprocessing.row.inputs.get(NUMBERS):
         shares = 1 - np.isfinite(columns.to_numpy(sample, NUMBERS, column)).mean(0)
         for name, edges, share in zip(column.names, preprocessing.quantiles, shares, strict=True):

@@ -35,7 +35,14 @@ class Order:
     def name(self) -> str:
         asked = self.request
         choices = asked.data.model_dump(exclude={"source", "manual_dir"})
-        how = asked.tokenizer, asked.split, asked.learns_numbers, asked.kept, asked.seen
+        how = (
+            asked.tokenizer,
+            asked.split,
+            asked.learns_numbers,
+            asked.kept,
+            asked.seen,
+            asked.form.name,
+        )
         return fingerprint(Dataset.FORMAT_VERSION, self.snapshot, choices, how, self.wanted)
 
     @property
@@ -134,8 +141,8 @@ def sketch(order: Order) -> Preprocessing:
     if not (shards := [shard for each in totals.splits.values() for shard in each]):
         _refuse_empty_splits(request, [])
     labels = sum(totals.labels.values(), Counter(contents.classes))
-    sample = learning.train_sample(request, contents.row, Blocks(request.layout, shards))
-    return learning.learn(request, contents, {"train": labels}, sample)
+    sample = learning.train_sample(request, contents.row, rows := Blocks(request.layout, shards))
+    return learning.learn(request, contents, {"train": labels}, sample, rows)
 
 
 def _totals(assignments: Sequence[Assignment]) -> _Totals:
@@ -149,12 +156,12 @@ def _totals(assignments: Sequence[Assignment]) -> _Totals:
 
 
 def _describe(request: Request, contents: Contents, totals: _Totals) -> tuple[Preprocessing, Card]:
-    if request.predicting or request.tokenizer:
+    if request.predicting or not request.form.is_table:
         has_chats = any(counts["chats"] for counts in totals.counts.values())
         return Preprocessing(row=contents.row, classes=(), has_chats=has_chats), Card()
     splits = {split: Blocks(request.layout, shards) for split, shards in totals.splits.items()}
     sample = learning.train_sample(request, contents.row, splits["train"])
-    preprocessing = learning.learn(request, contents, totals.labels, sample)
+    preprocessing = learning.learn(request, contents, totals.labels, sample, splits["train"])
     return preprocessing, make_card(preprocessing, sample, totals.labels, splits)
 
 

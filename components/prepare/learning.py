@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 
 from tpuflow.components.prepare import shards
 from tpuflow.components.prepare.formats.contract import plain_name
+from tpuflow.components.prepare.id_lookups import store_lookups
 from tpuflow.components.prepare.sources.contract import Contents, Request
 from tpuflow.core import columns, progress
 from tpuflow.core.dataset import Blocks, Sample
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import (
     CATEGORIES,
+    IDS,
     LABEL,
     NUMBERS,
     Preprocessing,
@@ -31,7 +33,9 @@ NAMED_CLASSES = 10
 
 def train_sample(request: Request, row: Schema, train: Blocks) -> pa.Table:
     """The labels, numbers and categories of rows from all over the split."""
-    inputs = {n: c for n, c in row.inputs.items() if c.kind in ("numbers", "categories")}
+    inputs = {
+        n: c for n, c in row.inputs.items() if c.kind in ("numbers", "categories", "sentence")
+    }
     width = sum(column.size for column in inputs.values())
     rows = max(1000, min(SAMPLE_ROWS, SAMPLE_VALUES // max(1, width)))
     sample = Sample(train, rows if inputs or request.learns_numbers else 1)
@@ -40,7 +44,11 @@ def train_sample(request: Request, row: Schema, train: Blocks) -> pa.Table:
 
 
 def learn(
-    request: Request, contents: Contents, labels: Mapping[str, Counter[str]], sample: pa.Table
+    request: Request,
+    contents: Contents,
+    labels: Mapping[str, Counter[str]],
+    sample: pa.Table,
+    train: Blocks,
 ) -> Preprocessing:
     row = contents.row
     numbers = {
@@ -49,14 +57,18 @@ def learn(
         if column.kind == "numbers"
     }
     categories = columns.categories(sample, CATEGORIES) if CATEGORIES in row.inputs else []
-    return Preprocessing(
+    has_target = request.learns_numbers and (row.label or IDS not in row.inputs)
+    learnt = Preprocessing(
         row=row,
         classes=() if request.learns_numbers else _classes(request, contents, labels),
         scales={name: _scale(values) for name, values in numbers.items()},
         quantiles=_quantiles(numbers[NUMBERS]) if NUMBERS in numbers else (),
         vocabularies=tuple(map(_vocabulary, categories)),
-        target=_target(sample) if request.learns_numbers else None,
+        target=_target(sample) if has_target else None,
     )
+    if IDS in row.inputs:
+        return learnt.model_copy(update=store_lookups(request.layout, row.inputs[IDS], train))
+    return learnt
 
 
 def _scale(rows: np.ndarray) -> Scale:

@@ -82,7 +82,7 @@ class ShardWriter:
             if column.kind == "categories":
                 for own, values in zip(column.names, columns.categories(block, name), strict=True):
                     digests += hashing.named(hashing.of_values(values), own)
-            elif not column.tokenizer:
+            elif column.kind != "name" and (column.names or not column.tokenizer):
                 digests += hashing.named(
                     hashing.of_rows(columns.to_numpy(block, name, column)), name
                 )

@@ -65,7 +65,7 @@ def batches(request: Request, stretch: Stretch, opened: Opened) -> Iterator[Batc
     """Folders such as `country=US` give columns, as Spark and Arrow mean them to."""
     pairs = (name.partition("=") for name in stretch.name.split("/")[:-1] if "=" in name)
     given = {plain_name(key): urllib.parse.unquote(value) for key, _, value in pairs}
-    for batch in format_of(stretch.file.path, bool(request.tokenizer)).batches(opened):
+    for batch in format_of(stretch.file.path, request.form).batches(opened):
         if given and not isinstance(batch.content, list):
             constants = {name: pa.repeat(value, len(batch)) for name, value in given.items()}
             batch = dataclasses.replace(batch, content={**constants, **batch.content})
@@ -108,7 +108,7 @@ def _is_large(file: Listed) -> bool:
 
 
 def _cut(request: Request, file: Listed) -> list[Stretch]:
-    whole, kind = Stretch(file, file.size), format_of(file.path, bool(request.tokenizer))
+    whole, kind = Stretch(file, file.size), format_of(file.path, request.form)
 
     def find_cuts() -> Cuts:
         meter = Progress(f"dividing {whole.name}, part", -(-file.size // PART_BYTES))

@@ -3,17 +3,19 @@
 from dataclasses import replace
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.components.evaluate.scores import score_uri
 from tpuflow.components.handoffs import Prepared, Run, status
 from tpuflow.components.predict.ledger import seen_files
 from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.prepare.dataset import Order, prepare_dataset
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import Model, Registry, open_model
-from tpuflow.core import progress
+from tpuflow.core import progress, storage
 from tpuflow.core.dataset import UNSPLIT, Card, Dataset
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import Schema
+from tpuflow.core.schema import TARGET, Schema
 from tpuflow.core.settings import SPLITS
+from tpuflow.models.catalogue import TABLE
 from tpuflow.models.spec import ModelSpec
 
 
@@ -48,7 +50,8 @@ def prepare(run: Run) -> Prepared:
             f"Passed over {main.ignored:,} files that are hidden, of another kind or in no split"
         )
     if truncated := sum(counts.get("truncated", 0) for counts in main.counts.values()):
-        progress.note(f"Warning: {truncated:,} responses do not fit data.length, and are cut short")
+        keys = "data.length" + " or data.target_length" * (TARGET in main.preprocessing.row.inputs)
+        progress.note(f"Warning: {truncated:,} responses do not fit {keys}, and are cut short")
     return Prepared(
         status=status(made),
         dataset=dataset,
@@ -94,8 +97,9 @@ def predicted_rows(dataset: Dataset, split: str) -> int:
 
 
 def _check_reads(run: Run, spec: ModelSpec) -> None:
-    if bool((row := spec.preprocessing.row).tokenizer) != bool(run.tokenizer):
-        raise InputError(f"The model reads {row.describe()}, which this task's data is not.")
+    if spec.form != Request.to_train(run.settings).form:
+        shown = spec.preprocessing.row.describe()
+        raise InputError(f"The model reads {shown}, which this task's data is not.")
 
 
 def _tell_of(card: Card) -> None:
@@ -112,16 +116,22 @@ def _tell_of(card: Card) -> None:
 
 
 def _inherited_row(run: Run) -> Schema | None:
-    """Text may come in rows of any length, but other inputs must keep their shape."""
-    if run.origin and run.origin.format == "tpuflow" and not run.tokenizer:
+    """Text and molecules may come in rows of any length, but other inputs must keep their shape."""
+    if (
+        run.origin
+        and run.origin.format == "tpuflow"
+        and Request.to_train(run.settings).form == TABLE
+    ):
         return open_model(run.origin.location).spec.preprocessing.row
     return None
 
 
 def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
     from tpuflow.components.origin import staging  # which imports JAX
+    from tpuflow.components.train.checks import check_trainable
 
     spec = staging.spec_of(run, dataset.preprocessing)  # refuses a model that does not suit
+    check_trainable(run, spec)
     _check_champion(run, uri)
     if run.origin and not checkpoints(run):
         staging.stage(run.layout, run.origin, spec)
@@ -132,6 +142,8 @@ def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
 
 def _check_champion(run: Run, dataset: str) -> None:
     """Learn now, and not after training, if the two cannot be compared."""
+    from tpuflow.components.engine.network import weight_shapes  # which imports JAX
+
     registry = Registry.of(run.settings)
     if champion := registry.champion():
         model = open_model(registry.uri(champion.version))
@@ -141,7 +153,9 @@ def _check_champion(run: Run, dataset: str) -> None:
                 run.tokenizer,
             ):
                 raise InputError("It has another tokenizer, or another task.")
-            dataset_for(run, dataset, model)
+            rows = Dataset.read(dataset_for(run, dataset, model))
+            if not storage.is_file(score_uri(run, model, rows)):
+                weight_shapes(model.spec)  # a class of the user's own may have changed since
         except InputError as error:
             raise InputError(
                 f"name: the champion of {registry.name!r} cannot read this data, so no new model "

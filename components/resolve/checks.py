@@ -7,7 +7,7 @@ import secrets
 from tpuflow.components.launch import platforms
 from tpuflow.components.resolve import offers
 from tpuflow.components.sweep import space
-from tpuflow.core import locations, storage
+from tpuflow.core import locations, storage, user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.settings import Settings
@@ -59,13 +59,15 @@ def _check_trials(settings: Settings) -> None:
     raise refusals[0]
 
 
-def check_prediction(settings: Settings, reads_text: bool) -> None:
-    predict = settings.predict
+def check_prediction(settings: Settings) -> None:
+    predict, form = settings.predict, catalogue.form_of(settings.model.name, settings.task)
     if predict.incremental and locations.source_path(predict.source) != (predict.source or None):
         raise InputError("predict.incremental: needs files in predict.source. Name some.")
-    if predict.output == "score" and not reads_text:
-        raise InputError("predict.output: score is for language models. Remove it.")
-    if reads_text and not predict.source and (predict.columns or predict.output == "embedding"):
+    if predict.output == "score" and not form.asks:
+        raise InputError(
+            "predict.output: score is for language models and recommenders. Remove it."
+        )
+    if form.packs and not predict.source and (predict.columns or predict.output == "embedding"):
         key = "columns" if predict.columns else "output"
         raise InputError(f"predict.{key}: for a language model, needs predict.source. Name one.")
 
@@ -99,12 +101,17 @@ def check_given(settings: Settings, trains: bool) -> None:
         except InputError as error:
             raise InputError(f"{kind}.{error}") from None
     model, task = settings.model, settings.task
-    if trains and model.name:
-        task = catalogue.task_for(model.name, task)
-    if task:  # else it follows from a stored model
-        check_promotion(settings, task)
+    if not user_code.is_reference(task):  # which is left to the resolve step, to import
+        task = catalogue.task_for(model.name, task) if trains and model.name else task
+        if task:  # else it follows from a stored model
+            check_promotion(settings, task)
     if not trains:
         return
+    if (optimizer := settings.train.optimizer) != "adamw" and not user_code.is_reference(optimizer):
+        raise InputError(
+            f"train.optimizer: {optimizer!r:.80} is unknown. Write adamw, one of Optax's such as "
+            "optax:lion, or package.module:function."
+        )
     if model.init_from and model.size:
         raise InputError("model.size: the size is that of model.init_from. Remove one of them.")
     if model.lora.rank and not model.init_from:
@@ -127,8 +134,8 @@ def may_share_rows(settings: Settings) -> bool:
         return False
     name, train = settings.model.name, settings.train
     rows, rest = divmod(train.batch_size, train.accumulation or 1)
-    reads_text = not name or catalogue.task_entry(catalogue.task_for(name, "")).reads_text
-    return reads_text and not rest and settings.hardware.devices % rows == 0
+    can_split = not name or catalogue.form_of(name, "") == catalogue.DOCUMENTS
+    return can_split and not rest and settings.hardware.devices % rows == 0
 
 
 def check_unplanned(settings: Settings) -> None:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from tpuflow.components.handoffs import Origin, Run
 from tpuflow.components.origin.finding import find_origin
+from tpuflow.components.prepare import formats
 from tpuflow.components.prepare.text import tokenizer_files
-from tpuflow.components.prepare.text.tokenizer import DEFAULT_LENGTH
 from tpuflow.components.registry import TOKENIZER_FOLDER, open_model
-from tpuflow.core import locations, progress, storage
+from tpuflow.core import locations, progress, storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.settings import FINE_TUNING_RATE, Settings
@@ -15,7 +15,7 @@ from tpuflow.core.settings_file import settings_from
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
 
-TEXT_KEYS = ("text", "tokenizer", "length")
+FORM_KEYS = ("text", "tokenizer", "length", "target_length", "user", "item")
 HARSH_RATE = 1e-3  # as when a run form, compiled for a new model, is given a trained one
 
 
@@ -42,26 +42,39 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     name = origin.model if origin else model.name
     task = catalogue.task_for(name, settings.task)
     settings = settings_from(settings.model_dump(), [("model.name", name), ("task", task)])
-    reads_text, config = catalogue.task_entry(task).reads_text, None
-    if reads_text or origin or model.size or model.options or model.lora.rank:  # it imports JAX
-        config = model_config(settings.model, origin.options if origin else None)
-    if not reads_text:
-        if unused := [key for key in TEXT_KEYS if getattr(data, key)]:
-            raise InputError(f"data.{unused[0]}: {name} reads no text. Remove it, or use decoder.")
+    form, config = catalogue.form_of(name, task), None
+    if unused := [key for key in FORM_KEYS if getattr(data, key) and key not in form.keys]:
+        raise InputError(
+            f"data.{unused[0]}: {name} has no use for it in the task {task}. Remove it, or use one "
+            f"of: {', '.join(_readers_of(unused[0]))}."
+        )
+    is_own = user_code.is_reference(name)
+    if form.tokenizer or origin or is_own or model.size or model.options or model.lora.rank:
+        config = model_config(settings.model, origin.options if origin else None)  # it imports JAX
+    if (
+        is_own
+        and settings.predict.output == "embedding"
+        and not hasattr(catalogue.model_class(name), "embedding")
+    ):
+        raise InputError(f"predict.output: {name} has no method `embedding`. Add one.")
+    if origin and origin.format == "hf" and not data.image_size:
+        side = origin.options.get("image_size")
+        settings = settings_from(settings.model_dump(), [("data.image_size", side)])
+    if not form.tokenizer:
         return Inheritance(settings, origin)
     if begun and begun.tokenizer and begun.settings.data.tokenizer == data.tokenizer:
         tokenizer = begun.tokenizer
     else:
-        tokenizer = _tokenizer(settings, origin)
-    length = data.length or min(DEFAULT_LENGTH, getattr(config, "max_length", 0) or DEFAULT_LENGTH)
+        tokenizer = _tokenizer(settings, origin, form)
+    length = data.length or min(form.length, getattr(config, "max_length", 0) or form.length)
     settings = settings_from(settings.model_dump(), [("data.length", length)])
     return Inheritance(settings, origin, tokenizer)
 
 
 def for_predicting(settings: Settings, model_uri: str) -> Inheritance:
-    task = open_model(model_uri).spec.task
-    tokenizer = adopt_tokenizer(settings, model_uri)
-    return Inheritance(settings.model_copy(update={"task": task}), None, tokenizer)
+    spec, tokenizer = open_model(model_uri).spec, adopt_tokenizer(settings, model_uri)
+    own = {"task": spec.task, "model": settings.model.model_copy(update={"name": spec.name})}
+    return Inheritance(settings.model_copy(update=own), None, tokenizer)
 
 
 def adopt_tokenizer(settings: Settings, model_uri: str) -> str:
@@ -72,9 +85,19 @@ def adopt_tokenizer(settings: Settings, model_uri: str) -> str:
     return name
 
 
-def _tokenizer(settings: Settings, origin: Origin | None) -> str:
+def _readers_of(key: str) -> list[str]:
+    return [
+        name
+        for name, entry in catalogue.MODELS.items()
+        if any(key in catalogue.form_of(name, task).keys for task in entry.tasks)
+    ]
+
+
+def _tokenizer(settings: Settings, origin: Origin | None, form: catalogue.Form) -> str:
     named = settings.data.tokenizer
     if origin and not named and origin.format == "tpuflow":
         return adopt_tokenizer(settings, origin.location)
-    location = named or (origin.location if origin else locations.BYTES)
+    is_protein = formats.format_name(settings.data.source) == formats.FASTA
+    usual = locations.PROTEIN if is_protein else form.tokenizer
+    location = named or (origin.location if origin else usual)
     return tokenizer_files.store_tokenizer(location, Layout(settings.storage))

@@ -15,7 +15,7 @@ from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.step import IMAGE_VARIABLE
 from tpuflow.components.sweep import space
 from tpuflow.core import locations, progress, storage
-from tpuflow.core.code import code_fingerprint
+from tpuflow.core.code import code_fingerprint, own_fingerprints
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
@@ -45,7 +45,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     else:
         settings, origin, tokenizer = inheritance.for_training(settings, _begun(settings, run_id))
         checks.check_promotion(settings, settings.task)
-    checks.check_prediction(settings, reads_text=bool(tokenizer))
+    checks.check_prediction(settings)
     sources = checks.sources_read(settings, pipeline)
     if pipeline == "predict" and "predict.source" not in sources:
         progress.note("There is no predict.source, so the test split of data.source is predicted")
@@ -64,6 +64,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         data_snapshot=snapshot(Request.to_train(settings, tokenizer)),
         predict_snapshot=snapshot(Request.to_predict(settings, tokenizer)),
         code=code_fingerprint(),
+        own_code=own_fingerprints(settings, trains=pipeline != "predict"),
     )
     return _recorded(run)
 
@@ -79,6 +80,7 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
             "Its tokenizer is not that of the other trials, so their losses differ in kind."
         )
     own = {"run_id": run_id, "pipeline": "trial", "settings": settings, "origin": origin}
+    own["own_code"] = own_fingerprints(settings)
     return _recorded(sweep.model_copy(update=own))
 
 

@@ -15,7 +15,6 @@ from tpuflow.components.train import update
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
-from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
 
 
@@ -32,7 +31,7 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
     if remat == "auto" and plan:
         remat = plan.remat
     elif remat == "auto":
-        remat = "full" if platform != "cpu" and task_entry(spec.task).reads_text else "none"
+        remat = "full" if platform != "cpu" and spec.form.tokenizer else "none"
     rows = train.batch_size // (mesh.shape["data"] * mesh.shape["fsdp"])
     parts, room = (
         train.accumulation or (plan.accumulation if plan else 1),

@@ -8,34 +8,40 @@ import optax
 
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.core import sharding
-from tpuflow.models.contracts import Arrays
+from tpuflow.models.contracts import VECTORS, Arrays
 
 
 def mean_gradients(
     network: Network, weights: Weights, batch: Arrays, key: jax.Array, parts: int
-) -> tuple[jax.Array, Weights, Weights]:
-    """Return the loss, the gradients, and the weights with the state that the passes changed.
+) -> tuple[jax.Array, Weights, list[jax.Array], Weights]:
+    """Return the loss, its gradients, and the weights with the state that the passes changed.
 
-    Sums are divided once, at the end, so every token weighs the same whatever part it is in.
+    Sums are divided once, at the end, so every token weighs the same whatever part it is in. The
+    third result is the summed loss's gradient for each of the batch's vectors.
     """
     params = {name: weights[name] for name in network.trainable}
-    rest = {name: array for name, array in weights.items() if name not in params}
+    tables = {name: weights[name] for name in network.tables}
+    rest = {name: array for name, array in weights.items() if name not in params | tables}
 
-    def summed_loss(params: Weights, rest: Weights, part: Arrays, key: jax.Array) -> Any:
-        model = network.bind(rest | params, key)
-        total, count = network.task.loss(model, part)
+    def summed_loss(
+        params: Weights, vectors: Any, rest: Weights, part: Arrays, key: jax.Array
+    ) -> Any:
+        model = network.bind(rest | params | tables, key)
+        total, count = network.task.loss(model, part | {VECTORS: vectors})
         after = network.weights_of(model)
         return total, (count, {name: after[name] for name in rest})
 
-    def sums(rest: Weights, part: Arrays, key: jax.Array) -> tuple[Any, Weights]:
-        differentiate = jax.value_and_grad(summed_loss, has_aux=True)
-        (total, (count, rest)), gradients = differentiate(params, rest, part, key)
+    def sums(rest: Weights, part: Arrays, key: jax.Array) -> tuple[Any, Weights, Any]:
+        differentiate = jax.value_and_grad(summed_loss, (0, 1), has_aux=True)
+        (total, (count, rest)), (gradients, of_vectors) = differentiate(
+            params, part.get(VECTORS, []), rest, part, key
+        )
         placed = {name: network.shapes[name].sharding for name in gradients}
-        return (total, count, jax.lax.with_sharding_constraint(gradients, placed)), rest
+        return (total, count, jax.lax.with_sharding_constraint(gradients, placed)), rest, of_vectors
 
     def add_part(carried: tuple[Any, Weights], own: tuple[Arrays, jax.Array]) -> Any:
-        more, rest = sums(carried[1], *own)
-        return (optax.tree.add(carried[0], more), rest), None
+        more, rest, of_vectors = sums(carried[1], *own)
+        return (optax.tree.add(carried[0], more), rest), of_vectors
 
     def cut(array: jax.Array) -> jax.Array:
         """Every part takes rows of every device, so no row moves."""
@@ -44,10 +50,11 @@ def mean_gradients(
         return jax.lax.with_sharding_constraint(cuts, placed)
 
     if parts == 1:
-        (total, count, gradients), rest = sums(rest, batch, key)
+        (total, count, gradients), rest, of_vectors = sums(rest, batch, key)
     else:
         nothing = jnp.float32(0), jnp.float32(0), optax.tree.zeros_like(params)
         each = jax.tree.map(cut, batch), jax.random.split(key, parts)
-        ((total, count, gradients), rest), _ = jax.lax.scan(add_part, (nothing, rest), each)
+        ((total, count, gradients), rest), stacked = jax.lax.scan(add_part, (nothing, rest), each)
+        of_vectors = [each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for each in stacked]
     share = 1 / jnp.maximum(count, 1)
-    return total * share, optax.tree.scale(share, gradients), rest | params
+    return total * share, optax.tree.scale(share, gradients), of_vectors, rest | params | tables

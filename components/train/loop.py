@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from tpuflow.components.checkpoint.catalogue import Checkpoint, manifest_uri
 from tpuflow.components.engine import arrays, compilations, hosts, interruption
+from tpuflow.components.engine.loading import open_lookups
 from tpuflow.components.engine.network import Network
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.engine.prefetch import prefetch
@@ -21,6 +22,7 @@ from tpuflow.components.train.batches import host_batches
 from tpuflow.components.train.fitting import fit_step
 from tpuflow.components.train.metrics_log import MetricsLog
 from tpuflow.components.train.monitor import Monitor
+from tpuflow.components.train.optimizers import learning_rate
 from tpuflow.components.train.order import Order
 from tpuflow.components.train.profiling import Profiler
 from tpuflow.components.train.save_clock import SaveClock
@@ -36,6 +38,7 @@ MAX_VALIDATION_ROWS, MAX_VALIDATION_TOKENS = 50_000, 2**22
 def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
     settings = run.settings
     network = Network(spec_of(run, dataset.preprocessing), mesh, settings.compute_dtype)
+    open_lookups(network, run.layout.lookups(dataset.preprocessing.lookups))
     checkpoint, state = _starting_point(run, network)
     start, validate = checkpoint.step if checkpoint else 0, _validator(run, dataset, network)
     if checkpoint and checkpoint.validation is None and _is_due(run, start):  # saved in a hurry
@@ -59,14 +62,14 @@ def _is_due(run: Run, step: int) -> bool:
 
 def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arrays.Groups]:
     train = run.settings.train
-    if not (restored := saving.restore(run, update.state_shapes(network))):
+    if not (restored := saving.restore(run, update.state_shapes(network, train))):
         given = inherited_weights(run, run.origin, network) if run.origin else None
-        return None, update.initial_state(network, train.seed, given)
+        return None, update.initial_state(network, train.seed, given, train)
     checkpoint, state = restored
     progress.note(f"Resuming from step {checkpoint.step:,}")
     if checkpoint.planned_steps != train.steps:
         before = train.model_copy(update={"steps": checkpoint.planned_steps})
-        old, new = (float(update.learning_rate(t, checkpoint.step)) for t in (before, train))
+        old, new = (float(learning_rate(t, checkpoint.step)) for t in (before, train))
         progress.note(
             f"train.steps went from {before.steps:,} to {train.steps:,}, and the schedule follows "
             f"it: the learning rate moves from {old:.3g} to {new:.3g}"

@@ -77,5 +77,5 @@ def _uri(run: Run, origin: str = "") -> str:
     # As they were given: the plan may choose otherwise, at other prices or with no compiler.
     chosen = (run.unplanned or run.settings).model_dump(include=_SETTINGS)  # type: ignore[arg-type]
     origin = origin or (run.origin.content if run.origin else "")
-    name = fingerprint(recipe_of(run), chosen, origin, run.code)
+    name = fingerprint(recipe_of(run), chosen, origin, run.code, run.own_code)
     return run.layout.result("trainings", f"{name}.json")

@@ -1,7 +1,5 @@
 """The training step: one jitted function that takes over the state's memory."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,50 +7,52 @@ import optax
 from tpuflow.components.engine.arrays import Groups
 from tpuflow.components.engine.network import Network, Weights, shardings_of
 from tpuflow.components.train.gradients import mean_gradients
-from tpuflow.core import sharding
+from tpuflow.components.train.optimizers import learning_rate, optimizer_for
+from tpuflow.core import sharding, tables
 from tpuflow.core.schema import input_column
 from tpuflow.core.settings import TrainSettings
 from tpuflow.models.augmentation import augmented
 from tpuflow.models.catalogue import task_entry
-from tpuflow.models.contracts import Arrays
+from tpuflow.models.contracts import SALT, Arrays
 
-FINAL_RATE_SHARE = 0.01
+FIRST_SQUARES = 0.1  # that Adagrad starts a table's sums from
 _DROPOUT_STREAM = 0xD20  # keeps a step's random key apart from those that made the weights
-_IMAGES = 2**31  # and the images' key apart from those of a batch's parts
+_IMAGES, _SALT = 2**31, 2**31 + 1  # and these keys apart from those of a batch's parts
+_ADAMW = TrainSettings()
 
 
-def learning_rate(train: TrainSettings, step: Any) -> jax.Array:
-    """A linear warm-up, then a cosine. Steps count from 0, and the first already learns."""
-    warmup = int(train.warmup_share * train.steps)
-    decay = optax.cosine_decay_schedule(train.learning_rate, train.steps - warmup, FINAL_RATE_SHARE)
-    rising = train.learning_rate * (step + 1) / (warmup + 1)
-    return jnp.where(step < warmup, rising, decay(jnp.maximum(step - warmup, 0)))
+def state_shapes(network: Network, train: TrainSettings = _ADAMW) -> Groups:
+    squares = {name: network.shapes[name] for name in network.tables}
+    return _stored(
+        {"weights": network.shapes, **optimizer_for(network, train).shapes(), "squares": squares}
+    )
 
 
-def state_shapes(network: Network) -> Groups:
-    """The weights and Adam's two moments, each sharded like the weight that it belongs to."""
-    moment = {name: network.shapes[name] for name in network.trainable}
-    return {"weights": network.shapes, "mean": moment, "variance": moment}
-
-
-def initial_state(network: Network, seed: int, given: Weights | None = None) -> Groups:
+def initial_state(
+    network: Network, seed: int, given: Weights | None = None, train: TrainSettings = _ADAMW
+) -> Groups:
     """Create what is not `given`, each device its own share."""
-    given, shapes = given or {}, state_shapes(network)
+    given, shapes = given or {}, state_shapes(network, train)
     shapes["weights"] = {name: s for name, s in network.shapes.items() if name not in given}
 
-    def create() -> Groups:
-        weights = network.initial_weights(seed)
-        zeros = {name: jnp.zeros_like(weights[name]) for name in network.trainable}
-        fresh = {name: weights[name] for name in shapes["weights"]}
-        return {"weights": fresh, "mean": zeros, "variance": zeros}
+    def create(given: Weights) -> Groups:
+        weights = network.initial_weights(seed) | given
+        rest = optimizer_for(network, train).initial({n: weights[n] for n in network.trainable})
+        rest["squares"] = {n: jnp.full_like(weights[n], FIRST_SQUARES) for n in network.tables}
+        return _stored(rest) | {"weights": {name: weights[name] for name in shapes["weights"]}}
 
-    state = jax.jit(create, out_shardings=shardings_of(shapes))()
+    state = jax.jit(create, out_shardings=shardings_of(shapes))(given)
     return state | {"weights": state["weights"] | given}
 
 
 def compile_step(network: Network, train: TrainSettings) -> jax.stages.Compiled:
     """Compile `(state, batch, step) -> (state, readings)`. The mesh's devices need not exist."""
-    adam = optax.scale_by_adam(b2=task_entry(network.spec.task).adam_beta2)
+    return traced_step(network, train).lower().compile()
+
+
+def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
+    optimizer = optimizer_for(network, train)
+    table_share = network.spec.make_config().adagrad_rate / train.learning_rate
 
     def train_step(state: Groups, batch: Arrays, step: jax.Array) -> tuple[Groups, Arrays]:
         stream = jax.random.fold_in(jax.random.key(jnp.uint32(train.seed)), _DROPOUT_STREAM)
@@ -60,25 +60,37 @@ def compile_step(network: Network, train: TrainSettings) -> jax.stages.Compiled:
         batch = batch | _varied_images(
             network, train.augment, batch, jax.random.fold_in(key, _IMAGES)
         )
-        loss, gradients, weights = mean_gradients(network, state["weights"], batch, key, parts)
-        rate, norm = learning_rate(train, step), optax.tree.norm(gradients)
+        batch[SALT] = jax.random.bits(jax.random.fold_in(key, _SALT), (train.batch_size,))
+        batch = network.with_vectors(state["weights"], batch)
+        loss, gradients, of_vectors, weights = mean_gradients(
+            network, state["weights"], batch, key, parts
+        )
+        rate, norm = learning_rate(train, step), jnp.float32(optax.tree.norm(gradients))
         gradients = optax.tree.scale(
             train.clip_norm / jnp.maximum(norm, train.clip_norm), gradients
         )
-        moments = optax.ScaleByAdamState(step, state["mean"], state["variance"])
-        updates, moments = adam.update(gradients, moments)
-        for name in network.trainable:
-            decay = train.weight_decay if name in network.matrices else 0
-            weights[name] -= rate * (updates[name] + decay * weights[name])
+        params = {name: weights[name] for name in network.trainable}
+        params, after = optimizer.apply(state, params, gradients, step, rate)
+        after |= {"weights": weights | params, "squares": {}}
+        for name, rows, own in zip(
+            network.tables, network.task.lookups(batch), of_vectors, strict=True
+        ):
+            before = weights[name], state["squares"][name]
+            changed = tables.adagrad(network.mesh, *before, rows, own, rate * table_share)
+            after["weights"][name], after["squares"][name] = changed
         readings = {"loss": loss, "learning_rate": rate, "gradient_norm": norm}
         readings["tokens"] = network.task.tokens(batch)
-        return {"weights": weights, "mean": moments.mu, "variance": moments.nu}, readings
+        return _stored(after), readings
 
-    shapes, everywhere = state_shapes(network), sharding.replicated(network.mesh)
+    shapes, everywhere = state_shapes(network, train), sharding.replicated(network.mesh)
     jitted = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings_of(shapes), everywhere))
     step_shape = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
     batch = network.batch_shapes(train.batch_size, sharding.batch_sharding(network.mesh))
-    return jitted.lower(shapes, batch, step_shape).compile()
+    return jitted.trace(shapes, batch, step_shape)
+
+
+def _stored(groups: Groups) -> Groups:
+    return {name: arrays for name, arrays in groups.items() if arrays}
 
 
 def _varied_images(network: Network, how: str, batch: Arrays, key: jax.Array) -> Arrays:

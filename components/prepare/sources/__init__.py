@@ -5,20 +5,23 @@ import re
 from typing import cast
 
 from tpuflow.components.prepare.sources.contract import Request, Source
+from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 
-# The first pattern that matches a location names its modules in this package: for rows of a fixed
-# shape, and for text.
+# The first pattern that matches a location names its module in this package, and the one form that
+# it gives, if it does not give all.
 SOURCES = {
-    r"tfds:.*": ("tfds", None),
-    r"synthetic": (None, "synthetic"),
-    r".*": ("files", "files"),
+    r"tfds:.*": ("tfds", "table"),
+    r"synthetic": ("synthetic", "documents"),
+    user_code.REFERENCE: ("own", ""),
+    r".*": ("files", ""),
 }
 
 
 def source_for(request: Request) -> Source:
-    form = next(form for form in SOURCES if re.fullmatch(form, request.location, re.DOTALL))
-    if not (name := SOURCES[form][bool(request.tokenizer)]):
-        fix = "Give it files of text." if request.tokenizer else "It is for language models."
+    name, form = next(SOURCES[p] for p in SOURCES if re.fullmatch(p, request.location, re.DOTALL))
+    if form not in ("", request.form.name):
+        fix = "It is for language models." if form == "documents" else "Give it files."
+        fix = "Give it files of text." if request.tokenizer and form == "table" else fix
         raise InputError(f"{request.key}: this task cannot read {request.location}. {fix}")
     return cast(Source, importlib.import_module(f"{__name__}.{name}"))

@@ -12,7 +12,7 @@ from tpuflow.components.prepare.listing import folder_of
 from tpuflow.core.layout import Layout
 from tpuflow.core.schema import Schema
 from tpuflow.core.settings import DataSettings, Settings
-from tpuflow.models.catalogue import task_entry
+from tpuflow.models.catalogue import TABLE, Form, form_of, task_entry
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,14 @@ class Request:
     kept: tuple[str, ...] = ()  # columns to pass through to the predictions
     seen: str = ""  # a listing of files to pass over
     allows_none: bool = False  # as when nothing has come in since the last run
+    form: Form = TABLE
 
     @classmethod
     def to_train(cls, settings: Settings, tokenizer: str = "") -> "Request":
         data, predict, layout = settings.data, settings.predict, Layout(settings.storage)
-        kept = () if predict.source or tokenizer else predict.columns
-        return cls("data.source", data.source, data, layout, tokenizer, None, settings.task, kept)
+        task, form = settings.task, form_of(settings.model.name, settings.task)
+        kept = predict.columns if form.is_table and not predict.source else ()
+        return cls("data.source", data.source, data, layout, tokenizer, None, task, kept, form=form)
 
     @classmethod
     def to_predict(cls, settings: Settings, tokenizer: str = "") -> "Request":

@@ -4,12 +4,13 @@ import dataclasses
 import re
 
 from tpuflow.components.prepare import formats, images, listing
-from tpuflow.components.prepare.sources import image_folder, tables, text_files
+from tpuflow.components.prepare.sources import image_folder, structures, tables, text_files
 from tpuflow.components.prepare.sources.contract import Contents, Request
 from tpuflow.components.prepare.sources.labels_table import find_labels
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Schema
+from tpuflow.models.catalogue import STRUCTURES, TABLE
 
 
 def snapshot(request: Request) -> str:
@@ -20,13 +21,17 @@ def snapshot(request: Request) -> str:
         if listing.is_hidden(path) and not alone:
             return False
         if images.has_suffix(path):
-            return not request.tokenizer
-        kind = formats.format_name(path)
-        return is_named or (bool(kind) and (kind != formats.PLAIN or bool(request.tokenizer)))
+            return request.form == TABLE
+        return is_named or formats.suits(formats.format_name(path), request.form)
 
     name, found = listing.take_listing(request.location, request.layout, is_data)
     if not found and not request.allows_none:
-        kinds = "text (.txt, .md, .rst)" if request.tokenizer else "images"
+        if request.form == STRUCTURES:
+            raise InputError(
+                f"{request.key}: there is no data in {request.location}. Give structures (.pdb, "
+                ".ent, .cif), or to predict, sequences (.fasta)."
+            )
+        kinds = "text (.txt, .md, .rst, .fasta)" if request.form.packs else "images"
         raise InputError(
             f"{request.key}: there is no data in {request.location}. Give {kinds}, or files that "
             "end in .csv, .tsv, .jsonl, .json, .parquet, .tfrecord or .tar. For a prepared TFDS "
@@ -39,8 +44,10 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
     listed = listing.read_listing(request.layout, snapshot)
     pictures = [file for file in listed if file.digest and images.has_suffix(file.path)]
     others = [file for file in listed if file.digest and not images.has_suffix(file.path)]
-    if request.tokenizer:
+    if request.form.packs:
         found = text_files.contents(request, others, wanted)
+    elif request.form == STRUCTURES:
+        found = structures.contents(request, others, wanted)
     elif pictures and (labels := find_labels(request, others, pictures)):
         found = image_folder.contents(request, pictures, wanted, labels)
     elif pictures and (not others or _wants_images(request, wanted, len(pictures) > len(others))):

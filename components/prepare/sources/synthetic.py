@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
-from tpuflow.components.prepare.text.tokenizer import Tokenizer
+from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
@@ -22,7 +22,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
-    row = wanted or Tokenizer(request.layout, request.tokenizer).schema(request.data.length)
+    row = wanted or row_for(request)
     if row.inputs[TEXT].kind == "prompt":
         raise InputError(f"{request.key}: synthetic has no prompts. Set predict.output to score.")
     splits = {UNSPLIT: ROWS["test"]} if request.predicting else ROWS

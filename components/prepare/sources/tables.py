@@ -1,4 +1,4 @@
-"""Files of rows, for a model that reads numbers, categories or images."""
+"""Files of rows, each with its inputs and its label."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,15 @@ from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row, Rows
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table import choice
+from tpuflow.components.prepare.table.forms import table_form
 from tpuflow.components.prepare.table.kept import kept_schema
-from tpuflow.components.prepare.table.rows import Reading, prepared_rows
+from tpuflow.components.prepare.table.rows import PLAIN_KINDS, Reading, prepared_rows
 from tpuflow.components.prepare.table.survey import survey
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema
+from tpuflow.models.catalogue import INTERACTIONS
 
 
 def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
@@ -30,9 +32,10 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         raise InputError(
             f"{request.key}: no row of {request.location} can be read. {surveyed.problem}".strip()
         )
-    row, left_out = (wanted, {}) if wanted else choice.choose(request, surveyed)
+    row, left_out = (wanted, {}) if wanted else table_form(request).choose(request, surveyed)
     label, columns = data.label or row.label, list(surveyed.columns)
-    if not request.predicting:
+    has_label = bool(row.label) or request.form != INTERACTIONS
+    if has_label and not request.predicting:
         label = choice.label_column(label, columns)
     if data.id and not request.predicting:
         choice.known_column("data.id", data.id, columns)
@@ -41,7 +44,7 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     reading = Reading(
         row=row,
         sources=choice.sources_of(request, surveyed, row),
-        label=plain_name(label or choice.USUAL_LABELS[0]),
+        label=plain_name(label or choice.USUAL_LABELS[0]) if has_label else "",
         id=plain_name(data.id),
         kept=kept_schema(request, surveyed),
         learns_numbers=request.learns_numbers,
@@ -63,9 +66,12 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
 
 
 def _read(request: Request, part: list[Stretch], reading: Reading) -> Iterator[Rows | Row]:
+    special = {n: c for n, c in reading.row.inputs.items() if c.kind not in PLAIN_KINDS}
+    encoders = {name: table_form(request).encoder(request, c) for name, c in special.items()}
+
     def rows(stretch: Stretch, opened: Opened) -> Iterator[Rows]:
         for batch in stretches.batches(request, stretch, opened):
-            yield prepared_rows(batch, stretch.name, reading)
+            yield prepared_rows(batch, stretch.name, reading, encoders)
 
     for stretch in part:
         yield from stretches.read(request, stretch, functools.partial(rows, stretch))

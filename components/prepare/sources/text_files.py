@@ -1,4 +1,4 @@
-"""Files of text, for a language model: documents to pack, or prompts to go on from."""
+"""Files of text, as documents to pack, or as prompts and passages to predict from."""
 
 import functools
 import itertools
@@ -16,13 +16,14 @@ from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table.kept import kept_schema
 from tpuflow.components.prepare.table.survey import survey
 from tpuflow.components.prepare.text.documents import Document, document_of
+from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.prepare.text.passages import passages
 from tpuflow.components.prepare.text.prompts import prompt_rows
 from tpuflow.components.prepare.text.rows import packed_rows
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import TEXT, Schema
+from tpuflow.core.schema import TEXT, TOKEN_LISTS, Schema
 
 HOPELESS_ROWS = 1000
 
@@ -34,8 +35,8 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         for split, found in splits.items()
         for part in stretches.divide(request, split, found)
     ]
-    row = wanted or Tokenizer(request.layout, request.tokenizer).schema(data.length)
-    are_prompts, kept = row.inputs[TEXT].kind == "prompt", pa.schema([])
+    row = wanted or row_for(request)
+    are_prompts, kept = row.inputs[TEXT].kind in TOKEN_LISTS, pa.schema([])
     if are_prompts and request.kept and divided:
         kept = kept_schema(request, survey(request, [s for _, part in divided for s in part]))
     if not request.predicting:
@@ -78,7 +79,7 @@ def _packed(request: Request, part: list[Stretch], row: Schema, rule: SplitRule)
             request, stretch, functools.partial(_documents, request, stretch)
         )
     )
-    return packed_rows(documents, rule, Tokenizer(request.layout, row.tokenizer), row.length)
+    return packed_rows(documents, rule, Tokenizer(request.layout, row.tokenizer), row)
 
 
 def _documents(request: Request, stretch: Stretch, opened: Opened) -> Iterator[Document | Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from tpuflow.components.prepare import images
 from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.prepare.table.survey import Survey
+from tpuflow.components.prepare.table.survey import FREE_TEXT, Survey
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.schema import CATEGORIES, NUMBERS, Column, Schema
@@ -30,6 +30,20 @@ def label_column(named: str, columns: Sequence[str]) -> str:
         f"data.label: name the column to learn, of {', '.join(columns[:MAX_SHOWN]):.2000}. "
         "The first row must hold the columns' names."
     )
+
+
+def text_column(request: Request, survey: Survey, usual: Sequence[str], what: str) -> str:
+    """The one that `data.text` names, one with a usual name, or else the only one of free text."""
+    if request.data.text:
+        return known_column("data.text", request.data.text, survey.columns)
+    free = [name for name, profile in survey.columns.items() if profile.unfit == FREE_TEXT]
+    free = [name for name in free if name != plain_name(request.data.id)]
+    if found := [name for name in usual if name in survey.columns] or (
+        free if len(free) == 1 else []
+    ):
+        return found[0]
+    shown = ", ".join(list(survey.columns)[:MAX_SHOWN])
+    raise InputError(f"data.text: name the column that holds {what}, of {shown:.2000}.")
 
 
 def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
@@ -65,7 +79,7 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
         found = "; ".join(f"{name} ({why})" for name, why in list(left_out.items())[:MAX_SHOWN])
         raise InputError(
             f"data.input: no column is fit to learn from: {found or 'there is only the label'}. "
-            "Name columns of numbers or categories, or use a language model for text."
+            "Name columns of numbers or categories, or use bert for text, or gnn for molecules."
         )
     kinds = {name: "categories" if name in categories else profiles[name].kind for name in chosen}
     inputs = {}

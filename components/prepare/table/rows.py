@@ -11,11 +11,13 @@ from tpuflow.components.prepare import hashing, images
 from tpuflow.components.prepare.formats.contract import BadFile, Batch
 from tpuflow.components.prepare.sources.contract import Rows
 from tpuflow.components.prepare.table.cells import Cells, cells_of
+from tpuflow.components.prepare.table.forms import Encoder
 from tpuflow.components.prepare.table.kept import kept_columns
 from tpuflow.core import columns as arrow
 from tpuflow.core.schema import ERROR, ID, LABEL, Column, Schema, input_column
 
 COPIES_TOGETHER = 4
+PLAIN_KINDS = ("numbers", "categories", "image")  # any other has an encoder
 
 Reject = Callable[[np.ndarray, Cells, str], None]
 
@@ -26,14 +28,16 @@ class Reading:
 
     row: Schema
     sources: Mapping[str, tuple[str, ...]]  # of each input
-    label: str
+    label: str  # where there is none, every row has the label 1
     id: str
     kept: pa.Schema
     learns_numbers: bool
     predicting: bool
 
 
-def prepared_rows(batch: Batch, path: str, reading: Reading) -> Rows:
+def prepared_rows(
+    batch: Batch, path: str, reading: Reading, encoders: Mapping[str, Encoder]
+) -> Rows:
     cells, count, errors = cells_of(batch), len(batch), dict(batch.errors)
     found = {name: column.values for name, column in cells.items()}
     nothing = Cells(pa.nulls(count))
@@ -48,11 +52,16 @@ def prepared_rows(batch: Batch, path: str, reading: Reading) -> Rows:
     if not batch.has_header:
         given = [cells[name].values.is_valid().to_numpy(False) for name in needed if name in cells]
         reject(~np.any([np.zeros(count, bool), *given], 0), nothing, "it has none of the inputs")
-    table = {}
+    table, identities = {}, None
     for name, column in reading.row.inputs.items():
         sources = {source: cells.get(source, nothing) for source in reading.sources[name]}
-        table[input_column(name)] = _input(column, sources, reject, errors)
-    table[LABEL] = _labels(cells.get(reading.label, nothing), reading, reject)
+        if column.kind in PLAIN_KINDS:
+            table[input_column(name)] = _input(column, sources, reject, errors)
+            continue
+        table[input_column(name)], faults, identities = encoders[name](list(sources.values()))
+        errors.update({**faults, **errors})
+    labels = cells.get(reading.label, nothing) if reading.label else Cells(pa.repeat(1, count))
+    table[LABEL] = _labels(labels, reading, reject)
     table[ID] = row_ids(path, batch.first, count)
     if reading.id in cells or (reading.id and not reading.predicting):
         own = cells.get(reading.id, nothing).text
@@ -66,6 +75,8 @@ def prepared_rows(batch: Batch, path: str, reading: Reading) -> Rows:
     )
     if reading.predicting:
         return Rows(pa.table(table), np.zeros(count, np.uint64))
+    if identities is not None:
+        return Rows(pa.table(table), identities)
     if reading.id:
         return Rows(pa.table(table), hashing.of_values(table[ID]))
     return Rows(pa.table(table), _identities(cells, reading.label, count))

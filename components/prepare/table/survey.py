@@ -19,6 +19,7 @@ from tpuflow.components.prepare.table.cells import DATE, Cells, cells_of
 from tpuflow.core.manifests import Manifest, Record
 
 PLACES, SAMPLE_ROWS, SAMPLE_BYTES = 16, 2**16, 2**24
+FREE_TEXT = "a different text in most rows"
 _ID_NAME = re.compile(r"id|index|key|uuid|row_?(id|names?)|unnamed:_\d+|_?index_level_\d+_")
 
 Kind = Literal["numbers", "categories", "vector", "image"]
@@ -46,7 +47,7 @@ class Survey(Manifest):
 def survey(request: Request, every: Sequence[Stretch]) -> Survey:
     places = np.unique(np.linspace(0, len(every) - 1, min(PLACES, len(every))).round().astype(int))
     chosen = [every[place] for place in places]
-    about = [stretch.identity for stretch in chosen], request.data.encoding, bool(request.tokenizer)
+    about = [stretch.identity for stretch in chosen], request.data.encoding, request.form.packs
     return remembered(request.layout, Survey, about, lambda: _survey(request, chosen))
 
 
@@ -112,7 +113,7 @@ def _profile(name: str, sampled: list[Cells]) -> Profile:
         or (name.endswith("id") and distinct == known > 20 and not share(r"\.")),
         "empty": not known,
         "dates": share(DATE) > 0.9,
-        "a different text in most rows": not is_numeric and distinct > max(20, known / 2),
+        FREE_TEXT: not is_numeric and distinct > max(20, known / 2),
     }
     return profile(
         kind="numbers" if is_numeric else "categories",

@@ -11,7 +11,7 @@ from tpuflow.core.settings import DataSettings
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "input")
 RESPONSES = ("response", "completion", "output", "answer")
-TEXTS = ("text", "content")
+TEXTS = ("text", "content", "sequence")
 SYSTEMS = ("system", "system_prompt")
 ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant")
 # To pass over one of these would teach the model something else than the row means.

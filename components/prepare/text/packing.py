@@ -7,19 +7,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpuflow.components.prepare.formats.contract import BadRow
 from tpuflow.components.prepare.sources.contract import Row
 from tpuflow.components.prepare.text.documents import Document
-from tpuflow.components.prepare.text.tokenizer import Tokens
-from tpuflow.core.schema import NO_TARGET, TEXT
+from tpuflow.components.prepare.text.pieces import Piece, Pieces
+from tpuflow.core.schema import NO_TARGET, TEXT, Schema
 
 OPEN_ROWS = 64
 
 
 @dataclass(eq=False)
 class _OpenRow:
-    planes: np.ndarray
-    free: int
+    planes: dict[str, np.ndarray]
+    free: dict[str, int]
     ids: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -27,47 +26,48 @@ class _OpenRow:
 class Packer:
     """Gives the rows of one split."""
 
-    def __init__(self, split: str, length: int) -> None:
-        self._split, self._length = split, length
+    def __init__(self, split: str, row: Schema) -> None:
+        self._split, self._shapes = split, {name: c.shape for name, c in row.inputs.items()}
         self._open: list[_OpenRow] = []
 
-    def add(self, document: Document, tokens: Tokens) -> Iterator[Row]:
-        """Long text goes on in further rows. A response makes no sense there, so it is cut off."""
-        inputs, length = tokens.ids[:-1], self._length
-        targets = np.where(tokens.learnt, tokens.ids, NO_TARGET)[1:]
-        learnt = np.flatnonzero(targets != NO_TARGET)
-        kept = learnt[learnt < length] if document.messages else learnt
-        if not len(learnt):
-            raise BadRow("it has no token to learn")
-        if not len(kept):
-            raise BadRow(f"its prompt takes {learnt[0]:,} tokens, so raise data.length")
-        counts = {"documents": 1, "truncated": int(len(kept) < len(learnt))}
+    def add(self, document: Document, cut: Pieces) -> Iterator[Row]:
+        counts = {"documents": 1, "truncated": int(cut.is_truncated)}
         counts["chats"] = int(bool(document.messages) and document.joint is None)
-        for piece, start in enumerate(range(0, kept[-1] + 1, length)):
-            span = slice(start, min(start + length, kept[-1] + 1))
-            name = f"{document.id}#{piece + 1}" if piece else document.id
-            row = self._place(name, inputs[span], targets[span])
-            row.counts.update({} if piece else counts)
-            if not row.free or len(self._open) > OPEN_ROWS:
-                yield self._close(min(self._open, key=lambda found: found.free))
+        for number, piece in enumerate(cut.pieces):
+            row = self._place(f"{document.id}#{number + 1}" if number else document.id, piece)
+            row.counts.update({} if number else counts)
+            if not row.free[TEXT] or len(self._open) > OPEN_ROWS:
+                yield self._close(min(self._open, key=_room))
 
     def finish(self) -> Iterator[Row]:
         yield from map(self._close, list(self._open))
 
-    def _place(self, name: str, inputs: np.ndarray, targets: np.ndarray) -> _OpenRow:
-        roomy = (row for row in self._open if row.free >= len(inputs))
-        if not (row := min(roomy, key=lambda found: found.free, default=None)):
-            row = _OpenRow(np.zeros((3, self._length), np.int32), self._length)
-            row.planes[1] = NO_TARGET
-            self._open.append(row)
+    def _place(self, name: str, piece: Piece) -> _OpenRow:
+        roomy = self._open
+        for key, planes in piece.items():
+            size = planes.shape[1]
+            roomy = [row for row in roomy if row.free[key] >= size]
+        row = min(roomy, key=_room, default=None) or self._begin()
         row.ids.append(name)
-        place = row.planes[:, self._length - row.free :][:, : len(inputs)]
-        place[0], place[1], place[2] = inputs, targets, len(row.ids)
-        row.free -= len(inputs)
-        row.counts["tokens"] += len(inputs)
+        for key, planes in piece.items():
+            place = row.planes[key][:, -row.free[key] :][:, : planes.shape[1]]
+            place[:-1], place[-1] = planes, len(row.ids)
+            row.free[key] -= planes.shape[1]
+            row.counts["tokens"] += planes.shape[1]
         return row
+
+    def _begin(self) -> _OpenRow:
+        planes = {key: np.zeros(shape, np.int32) for key, shape in self._shapes.items()}
+        planes[TEXT][1:-1] = NO_TARGET
+        self._open.append(_OpenRow(planes, {key: shape[1] for key, shape in self._shapes.items()}))
+        return self._open[-1]
 
     def _close(self, row: _OpenRow) -> Row:
         self._open.remove(row)
-        inputs = {TEXT: row.planes}
-        return Row(json.dumps(row.ids), None, inputs=inputs, split=self._split, counts=row.counts)
+        return Row(
+            json.dumps(row.ids), None, inputs=row.planes, split=self._split, counts=row.counts
+        )
+
+
+def _room(row: _OpenRow) -> int:
+    return row.free[TEXT]

@@ -29,10 +29,8 @@ def prompt_rows(
         try:
             if at not in errors:
                 document = document_of(record, ids[at], data, is_prompt=True)
-                labels[at], prompts[at] = (
-                    document.answer,
-                    _checked(tokenizer.prompt(document), column),
-                )
+                read = tokenizer.prompt if column.kind == "prompt" else tokenizer.passage
+                labels[at], prompts[at] = document.answer, _checked(read(document), column)
         except BadRow as error:
             errors[at] = str(error)
     passed = kept_columns(kept, batch.columns(), count, errors) if kept.names else {}
@@ -46,8 +44,8 @@ def _checked(tokens: list[int], column: Column) -> np.ndarray:
     if not tokens:
         raise BadRow("it has no token")
     if len(tokens) > column.size:
+        fix = "shorten it" + ", or lower predict.max_new_tokens" * (column.kind == "prompt")
         raise BadRow(
-            f"it has {len(tokens):,} tokens, and the model has room for {column.size:,} "
-            "(shorten it, or lower predict.max_new_tokens)"
+            f"it has {len(tokens):,} tokens, and the model has room for {column.size:,} ({fix})"
         )
     return np.array(tokens, np.int32)

@@ -8,7 +8,9 @@ from tpuflow.components.prepare.sources.contract import Row
 from tpuflow.components.prepare.splits import SplitRule
 from tpuflow.components.prepare.text.documents import Document
 from tpuflow.components.prepare.text.packing import Packer
+from tpuflow.components.prepare.text.pieces import CUTTERS
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
+from tpuflow.core.schema import TEXT, Schema
 
 BATCH_CHARACTERS = 2**20  # tokenised together, on every core
 
@@ -16,19 +18,18 @@ Placed = tuple[str, Document]
 
 
 def packed_rows(
-    found: Iterable[Document | Row], rule: SplitRule, tokenizer: Tokenizer, length: int
+    found: Iterable[Document | Row], rule: SplitRule, tokenizer: Tokenizer, row: Schema
 ) -> Iterator[Row]:
     """Rows among the documents hold errors, and pass through."""
     packers: dict[str, Packer] = {}
 
     def pack(batch: list[Placed]) -> Iterator[Row]:
-        texts = iter(tokenizer.texts([document for _, document in batch if document.text]))
-        for split, document in batch:
-            try:
-                tokens = next(texts) if document.text else tokenizer.dialogue(document)
-                yield from packers.setdefault(split, Packer(split, length)).add(document, tokens)
-            except BadRow as error:
-                yield Row(document.id, None, error=str(error))
+        cuts = CUTTERS[row.inputs[TEXT].kind]([document for _, document in batch], tokenizer, row)
+        for (split, document), cut in zip(batch, cuts, strict=True):
+            if isinstance(cut, BadRow):
+                yield Row(document.id, None, error=str(cut))
+            else:
+                yield from packers.setdefault(split, Packer(split, row)).add(document, cut)
 
     batch: list[Placed] = []
     size = 0

@@ -19,9 +19,9 @@ from tpuflow.core import storage
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.core.locations import BYTES
-from tpuflow.core.schema import TEXT, Column, Schema
+from tpuflow.core.schema import Column, Kind
 
-DEFAULT_LENGTH = 1024
+USUAL_MASKS = ("[MASK]", "<mask>")
 
 
 class Tokens(NamedTuple):
@@ -43,14 +43,41 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self._special = {self._end, *(number for number in added if added[number].special)}
 
-    def schema(self, length: int | None) -> Schema:
-        column = Column(
-            kind="tokens",
-            shape=(3, length or DEFAULT_LENGTH),
-            tokenizer=self._name,
-            vocabulary=max(self._inner.get_vocab().values()) + 1,
+    def column(self, kind: Kind, planes: int, length: int) -> Column:
+        vocabulary = max(self._inner.get_vocab().values()) + 1
+        return Column(
+            kind=kind, shape=(planes, length), tokenizer=self._name, vocabulary=vocabulary
         )
-        return Schema(inputs={TEXT: column})
+
+    def maskable_column(self, length: int) -> Column:
+        """A tokenizer that has no mask gets one, after its last token."""
+        column = self.column("maskable", 3, length)
+        names = filter(None, (self._config.get("mask_token"), *USUAL_MASKS))
+        known = (token for token in map(self._inner.token_to_id, names) if token is not None)
+        mask = next(known, column.vocabulary)
+        return column.model_copy(
+            update={"mask_token": mask, "vocabulary": max(column.vocabulary, mask + 1)}
+        )
+
+    def framed(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray, list[int]]]:
+        """Return each text's own tokens, between those that open and close it."""
+        probe = self._inner.encode("A")
+        own = np.flatnonzero(np.array(probe.special_tokens_mask) == 0)
+        before, after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :] or [self._end]
+        encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [(before, np.array(found.ids, np.int32), after) for found in encoded]
+
+    def sentences(self, texts: Sequence[Sequence[str]], length: int) -> np.ndarray:
+        """Return a `sentence` for each text or pair. The longer of a pair is cut first."""
+        self._inner.enable_truncation(length)
+        try:
+            encoded = self._inner.encode_batch([t[0] if len(t) == 1 else tuple(t) for t in texts])
+        finally:
+            self._inner.no_truncation()
+        rows = np.zeros((len(texts), 2, length), np.int32)
+        for row, found in zip(rows, encoded, strict=True):
+            row[:, : len(found.ids)] = found.ids[:length], np.add(found.type_ids[:length], 1)
+        return rows
 
     def texts(self, documents: Sequence[Document]) -> list[Tokens]:
         texts = [document.text for document in documents]
@@ -91,6 +118,11 @@ class Tokenizer:
             self._chat.prompt(document.messages), add_special_tokens=False
         ).ids
 
+    def passage(self, document: Document) -> list[int]:
+        """The tokens of a whole text, or of all that comes before a response."""
+        [(before, own, after)] = self.framed([document.text or source_of(document)])
+        return [*before, *own.tolist(), *after] if len(own) else []
+
     def text_of(self, tokens: Sequence[int], before: Sequence[int]) -> str:
         """Whether a first token starts with a space can depend on those `before` it."""
         start, whole = (self._inner.decode([*before, *rest]) for rest in ((), tokens))
@@ -127,6 +159,11 @@ class Tokenizer:
                     break
             learnt |= (stops > start) & (starts < stop)
         return learnt
+
+
+def source_of(document: Document) -> str:
+    answered = document.messages[-1]["role"] == "assistant"
+    return _joined(document.messages[: len(document.messages) - answered], "")
 
 
 def _joined(messages: Sequence[Message], joint: str) -> str:

@@ -11,22 +11,29 @@ from tpuflow.core import hub, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
-from tpuflow.core.locations import BYTES, HUB
+from tpuflow.core.locations import BYTES, HUB, PROTEIN
 from tpuflow.core.manifests import fingerprint
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 GENERATION_FILE = "generation_config.json"
 BEGIN, END = "<|begin|>", "<|end|>"  # of `bytes`, where they are 256 and 257
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", END, "[SEP]")
+RESIDUES = "ACDEFGHIKLMNPQRSTVWYBOUXZ"  # the twenty usual, the rare, and the undecided
 _KEY = "data.tokenizer"
 
 
 def store_tokenizer(location: str, layout: Layout) -> str:
-    """Return the fingerprint of `bytes`, `hf:NAME`, a `tokenizer.json`, or a folder with one."""
+    """Return the fingerprint of a built-in one, `hf:NAME`, a `tokenizer.json`, or its folder."""
     if location.startswith(HUB):
         content, config, generation = _read(hub.describe(_KEY, location)[0], location)
     elif location == BYTES:
         content, config, generation = _of_bytes(), {"bos_token": BEGIN, "eos_token": END}, {}
+    elif location == PROTEIN:
+        content, config, generation = (
+            _of_residues(),
+            {"eos_token": "<eos>", "mask_token": "<mask>"},
+            {},
+        )
     else:
         content, config, generation = _read(location, location)
     config = _completed(config, content, location)
@@ -54,7 +61,7 @@ def _read(path: str, named: str) -> tuple[bytes, dict[str, Any], dict[str, Any]]
     if not storage.is_file(file):
         raise InputError(
             f"{_KEY}: there is no {TOKENIZER_FILE} at {named}. Name such a file, a folder with "
-            "one, hf:NAME or bytes."
+            "one, hf:NAME, bytes or protein."
         )
 
     def beside(name: str) -> str:
@@ -109,5 +116,20 @@ def _of_bytes() -> bytes:
     tokenizer.add_special_tokens([BEGIN, END])
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         f"{BEGIN} $A", special_tokens=[(BEGIN, 256)]
+    )
+    return tokenizer.to_str().encode()
+
+
+def _of_residues() -> bytes:
+    special = ["<pad>", "<cls>", "<eos>", "<mask>"]
+    numbers = {token: number for number, token in enumerate([*special, *RESIDUES])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(numbers, [], unk_token="X"))
+    capitals = [tokenizers.normalizers.Replace(letter.lower(), letter) for letter in RESIDUES]
+    no_spaces = tokenizers.normalizers.Replace(tokenizers.Regex(r"\s"), "")
+    tokenizer.normalizer = tokenizers.normalizers.Sequence([no_spaces, *capitals])
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_special_tokens(special)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<cls> $A <eos>", "<cls> $A <eos> $B:1 <eos>:1", [("<cls>", 1), ("<eos>", 2)]
     )
     return tokenizer.to_str().encode()

@@ -31,6 +31,7 @@ from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.core.settings_file import load_settings
+from tpuflow.models.catalogue import MODELS
 from tpuflow.models.spec import model_config
 from tpuflow.pipelines import compiler
 
@@ -208,8 +209,9 @@ class Client:
         checks.check_settings(settings, pipeline)
         doctor.check_image_named(settings)
         checks.check_for_target(settings, pipeline, self._target)
-        if pipeline != "predict" and (settings.model.size or settings.model.options):
-            model_config(settings.model)
+        model = settings.model
+        if pipeline != "predict" and model.name in MODELS and (model.size or model.options):
+            model_config(model)
         with tempfile.TemporaryDirectory() as folder:
             compiler.compile_pipeline(settings, pipeline, self._target, Path(folder, "p.yaml"))
             text = Path(folder, "p.yaml").read_text("utf-8")

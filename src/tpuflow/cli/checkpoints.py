@@ -15,7 +15,6 @@ from tpuflow.core import locations, storage
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.settings import Settings
-from tpuflow.models.catalogue import model_entry
 
 
 class Format(enum.StrEnum):
@@ -164,13 +163,13 @@ def _export(
     manifest: registry.ModelManifest,
 ) -> dict[str, Any]:
     from tpuflow.components.checkpoint.export import write_model
-    from tpuflow.components.checkpoint.hub_export import write_hub_model
+    from tpuflow.components.checkpoint.hub_export import has_hub_form, write_hub_model
 
     storage.check_scheme("OUT", uri := locations.absolute(out, Path.cwd()))
     if not uri or storage.is_file(uri) or storage.children(uri):
         raise InputError(f"OUT: {out!r} is not a new or empty folder. Name one.")
     if as_format is Format.auto:
-        as_format = Format.hf if model_entry(model.spec.name).hub else Format.tpuflow
+        as_format = Format.hf if has_hub_form(model.spec.name) else Format.tpuflow
     if as_format is Format.tpuflow and dtype is not Dtype.float32:
         raise InputError("--dtype: the format tpuflow keeps float32. Remove it.")
     try:

@@ -1,7 +1,8 @@
-"""Causal attention within the documents of packed rows, by the best kernel for each platform.
+"""Attention within the documents of packed rows, by the best kernel for each platform.
 
 Queries are (rows, length, heads, size). Keys and values may have fewer heads, which groups of
-queries share. `segments` is (rows, length), and a token sees only tokens with its own number.
+queries share. `segments` is (rows, length), and a token sees only tokens with its own number:
+all of them, or if it is causal those up to itself, and within the `window` if there is one.
 """
 
 import functools
@@ -15,27 +16,38 @@ from jax.sharding import Mesh, PartitionSpec
 
 from tpuflow.core.sharding import BATCH_AXES
 
-Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, int | None], jax.Array]
+Kernel = Callable[..., jax.Array]  # as `plain`
 SAVED_NAME = "attention"  # for rematerialisation policies that keep the result
 SPLASH_BLOCKS = (512, 256, 128)
 
 
 def plain(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segments: jax.Array,
+    window: int | None,
+    causal: bool = True,
 ) -> jax.Array:
-    mask = _visible(segments, window)
+    mask = visible(segments, window, causal)
     return checkpoint_name(jax.nn.dot_product_attention(query, key, value, mask=mask), SAVED_NAME)
 
 
 def fused(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segments: jax.Array,
+    window: int | None,
+    causal: bool = True,
 ) -> jax.Array:
     """cuDNN's flash attention, where it takes these shapes."""
     length, size = query.shape[1], query.shape[3]
     if query.dtype != jnp.bfloat16 or size > 128 or size % 8 or length % 2:
-        return plain(query, key, value, segments, window)
+        return plain(query, key, value, segments, window, causal)
+    mask = visible(segments, window, causal)
     mixed = jax.nn.dot_product_attention(
-        query, key, value, mask=_visible(segments, window), is_causal=True, implementation="cudnn"
+        query, key, value, mask=mask, is_causal=causal, implementation="cudnn"
     )
     return checkpoint_name(mixed, SAVED_NAME)
 
@@ -46,6 +58,7 @@ def splash(
     value: jax.Array,
     segments: jax.Array,
     window: int | None,
+    causal: bool = True,
     interpret: bool = False,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as kernels
@@ -57,7 +70,7 @@ def splash(
     mask = kernels.LocalMask(square, (window - 1, 0), 0) if window else kernels.CausalMask(square)
     blocks = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
     kernel = kernels.make_splash_mha_single_device(
-        kernels.MultiHeadMask([mask] * heads),
+        kernels.MultiHeadMask([mask if causal else kernels.FullMask(square)] * heads),
         block_sizes=kernels.BlockSizes(**dict.fromkeys(blocks, block)),  # type: ignore[arg-type]
         residual_checkpoint_name=SAVED_NAME,
         interpret=interpret,
@@ -78,7 +91,12 @@ def on_mesh(kernel: Kernel, mesh: Mesh) -> Kernel:
     """Give each device its own rows and heads, because the compiler cannot split a kernel."""
 
     def attend(
-        query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        segments: jax.Array,
+        window: int | None,
+        causal: bool = True,
     ) -> jax.Array:
         ways = mesh.shape["tensor"] if query.shape[2] % mesh.shape["tensor"] == 0 else 1
         copies = math.lcm(key.shape[2], ways) // key.shape[2]
@@ -86,7 +104,7 @@ def on_mesh(kernel: Kernel, mesh: Mesh) -> Kernel:
             key, value = jnp.repeat(key, copies, 2), jnp.repeat(value, copies, 2)
         spec = PartitionSpec(BATCH_AXES, None, "tensor" if ways > 1 else None)
         return jax.shard_map(
-            functools.partial(kernel, window=window),  # type: ignore[call-arg]
+            functools.partial(kernel, window=window, causal=causal),
             mesh=mesh,
             in_specs=(spec, spec, spec, PartitionSpec(BATCH_AXES)),
             out_specs=spec,
@@ -96,8 +114,8 @@ def on_mesh(kernel: Kernel, mesh: Mesh) -> Kernel:
     return attend
 
 
-def _visible(segments: jax.Array, window: int | None) -> jax.Array:
+def visible(segments: jax.Array, window: int | None, causal: bool) -> jax.Array:
     places = jnp.arange(segments.shape[1])
     behind = places[:, None] - places
-    near = (behind >= 0) & (behind < (window or len(places)))
+    near = (behind >= 0) & (behind < (window or len(places))) if causal else True
     return ((segments[:, :, None] == segments[:, None, :]) & near)[:, None]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.core.schema import ERROR, ID, LABEL, Column, Schema, input_column
+from tpuflow.core.schema import ERROR, ID, LABEL, TOKEN_LISTS, Column, Schema, input_column
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
 
@@ -18,7 +18,7 @@ def arrow_schema(schema: Schema) -> pa.Schema:
 
 def to_arrow(arrays: Sequence[np.ndarray | None], column: Column) -> pa.Array:
     """A missing array becomes zeros or null: its row carries an error and is never used."""
-    if column.kind in ("categories", "prompt"):
+    if column.kind in ("categories", "name", *TOKEN_LISTS):
         return pa.array(arrays, _arrow_type(column))
     stacked = np.zeros((len(arrays), *column.shape), column.dtype)
     for index, array in enumerate(arrays):
@@ -55,4 +55,6 @@ def to_numpy(rows: pa.Table, name: str, column: Column) -> np.ndarray:
 def _arrow_type(column: Column) -> pa.DataType:
     if column.kind == "categories":
         return pa.struct([(name, pa.string()) for name in column.names])
-    return pa.list_(pa.int32()) if column.kind == "prompt" else pa.binary(column.row_bytes)
+    if column.kind == "name":
+        return pa.string()
+    return pa.list_(pa.int32()) if column.kind in TOKEN_LISTS else pa.binary(column.row_bytes)

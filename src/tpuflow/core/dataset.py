@@ -62,6 +62,7 @@ class Blocks:
     """One split's row groups, numbered across its shards."""
 
     def __init__(self, layout: Layout, shards: Sequence[Shard]) -> None:
+        self.paths = [shard.path for shard in shards]
         self._uris = [layout.shards(shard.path) for shard in shards]
         sizes = [np.diff([*range(0, s.rows, s.block_rows), s.rows]) for s in shards]
         self._first = np.cumsum([0, *map(len, sizes)])

@@ -21,6 +21,13 @@ class Layout:
     def tokenizer(self, fingerprint: str, *path: str) -> str:
         return join(self.root, "tokenizers", fingerprint, *path)
 
+    def lookups(self, fingerprint: str, *path: str) -> str:
+        return join(self.root, "lookups", fingerprint, *path)
+
+    def fetched(self, fingerprint: str, *path: str) -> str:
+        """The rows of a source of the user's own."""
+        return join(self.root, "fetched", fingerprint, *path)
+
     def imported(self, fingerprint: str) -> str:
         return join(self.root, "imports", fingerprint)
 

@@ -4,10 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from tpuflow.core import storage
+from tpuflow.core import storage, user_code
 from tpuflow.core.settings import Settings
 
-TFDS, HUB, SYNTHETIC, BYTES = "tfds:", "hf:", "synthetic", "bytes"
+TFDS, HUB, SYNTHETIC = "tfds:", "hf:", "synthetic"
+BYTES, PROTEIN = "bytes", "protein"  # the built-in tokenizers
 _BUILDER_FILE = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
@@ -23,7 +24,7 @@ def looks_like_path(text: str) -> bool:
 
 
 def tokenizer_path(tokenizer: str) -> str:
-    return "" if tokenizer == BYTES or tokenizer.startswith(HUB) else tokenizer
+    return "" if tokenizer in (BYTES, PROTEIN) or tokenizer.startswith(HUB) else tokenizer
 
 
 def builder_file(source: str) -> tuple[str, str] | None:
@@ -35,7 +36,7 @@ def builder_file(source: str) -> tuple[str, str] | None:
 def source_path(source: str) -> str:
     """Return the file or folder that a source names, or nothing for a name such as `tfds:mnist`."""
     if not source.startswith(TFDS):
-        return "" if source == SYNTHETIC else source
+        return "" if source == SYNTHETIC or user_code.is_reference(source) else source
     if builder := builder_file(source):
         return builder[0]
     # A catalogue name may hold a slash too (`name/config`), so a folder must be unmistakable.

@@ -9,29 +9,46 @@ from tpuflow.core.manifests import Record
 ID, LABEL, ERROR = "id", "label", "error"
 DIGEST = "digest"  # of a row's inputs, to find copies
 KEPT = "kept."  # starts the name of a column that is passed through to predictions
-TEXT = "text"  # the one input of a language model
+TEXT, TARGET = "text", "target"  # what a model of text reads, and what one that translates writes
 NUMBERS, CATEGORIES = "(numbers)", "(categories)"  # the inputs that join a table's columns
+IDS, ITEM = "(ids)", "(item)"  # a recommender's: the user, the item and other categories
+MOLECULE, PLACES = "(molecule)", "(places)"
 NO_TARGET = -1
-_DTYPES = {"image": "uint8", "numbers": "float32", "tokens": "int32"}
+
+Kind = Literal[
+    "image",  # (height, width, channels)
+    "numbers",
+    "categories",  # as text
+    # Rows that pack documents. The last plane numbers each token's document, with 0 for padding.
+    "tokens",  # (3, length): the tokens, and the one that follows each or else NO_TARGET
+    "maskable",  # (3, length): the tokens, and again those that may be masked or else NO_TARGET
+    "sequences",  # (2, length)
+    "sentence",  # (2, length): the tokens of a text or of a pair, and 1 or 2 for which, or 0
+    # Lists of tokens, no longer than their shape.
+    "prompt",  # to go on from
+    "passage",  # with its closing tokens
+    "ids",  # a hash for each column, or 0 for a missing value
+    "name",  # as it was spelled
+    "molecule",  # (atoms, fields), as core/molecules.py has them
+    "places",  # (residues, 3) in angstroms, or NaN
+]
+TOKEN_ROWS, TOKEN_LISTS = ("tokens", "maskable", "sequences", "sentence"), ("prompt", "passage")
+_DTYPES = {"image": "uint8", "numbers": "float32", "places": "float32", "ids": "uint64"}
 
 
 class Column(Record):
-    """An input with one shape in every row.
+    """An input with one shape in every row."""
 
-    Images are (height, width, channels). Tokens are (3, length): the tokens, the target that
-    follows each or else `NO_TARGET`, and the number of each one's document, which is 0 for padding.
-    Categories are stored as text. A prompt is a list of tokens, no longer than its shape.
-    """
-
-    kind: Literal["image", "numbers", "categories", "tokens", "prompt"]
+    kind: Kind
     shape: tuple[int, ...]
-    names: tuple[str, ...] = ()  # of the columns, where it joins those of a table
+    names: tuple[str, ...] = ()  # of the columns, where it comes from those of a table
     tokenizer: str = ""  # its fingerprint
     vocabulary: int = 0
+    mask_token: int | None = None
 
     @property
     def dtype(self) -> str:
-        return _DTYPES[self.kind]
+        return _DTYPES.get(self.kind, "int32")
 
     @property
     def size(self) -> int:
@@ -39,13 +56,16 @@ class Column(Record):
 
     @property
     def row_bytes(self) -> int:
-        """For categories and prompts, a guess."""
-        size = min(self.size, 512) if self.kind == "prompt" else self.size
-        return size * {"image": 1, "categories": 16}.get(self.kind, 4)
+        """For what is stored as text or as a list, a guess."""
+        size = min(self.size, 512) if self.kind in TOKEN_LISTS else self.size
+        return size * {"image": 1, "ids": 8, "categories": 16, "name": 16}.get(self.kind, 4)
 
     def describe(self) -> str:
-        shape = self.shape[1:] if self.kind == "tokens" else self.shape
-        return f"{'x'.join(map(str, shape)) or 1} {self.kind}"
+        if self.kind in TOKEN_ROWS:
+            return f"{self.shape[-1]} tokens"
+        if self.kind == "molecule":
+            return f"a molecule of up to {self.shape[0]} atoms"
+        return f"{'x'.join(map(str, self.shape)) or 1} {self.kind}"
 
 
 class Schema(Record):
@@ -59,12 +79,13 @@ class Schema(Record):
     @property
     def length(self) -> int:
         """The number of tokens in a row, where it is text."""
-        return sum(column.shape[-1] for column in self.inputs.values() if column.kind == "tokens")
+        return sum(column.shape[-1] for column in self.inputs.values() if column.kind in TOKEN_ROWS)
 
     def describe(self) -> str:
         return ", ".join(
-            column.describe() if column.names else f"{name} ({column.describe()})"
+            column.describe() if column.names or name == PLACES else f"{name} ({column.describe()})"
             for name, column in self.inputs.items()
+            if name != ITEM
         )
 
 
@@ -84,6 +105,9 @@ class Preprocessing(Record):
     vocabularies: tuple[tuple[str, ...], ...] = ()  # of each of a table's categories
     target: Scale | None = None  # of a label that is a number
     has_chats: bool = False
+    id_counts: tuple[int, ...] = ()  # of each column of ids
+    most_seen: int = 0  # items, of any one user
+    lookups: str = ""  # the fingerprint of tables that are too large to stand here
 
 
 def input_column(name: str) -> str:

@@ -67,12 +67,15 @@ class DataSettings(Record):
     text: str = ""
     label: str = ""
     id: str = ""
+    user: str = ""
+    item: str = ""
     splits: SplitSettings = SplitSettings()
     validation_share: Share = 0.1
     test_share: Share = 0.1
     image_size: Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)] | None = None
     tokenizer: str = ""
     length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
+    target_length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
     manual_dir: str = ""
     max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.01
 
@@ -106,6 +109,7 @@ class TrainSettings(Record):
     steps: Count = 1000
     batch_size: Count = 128
     learning_rate: Positive = 1e-3
+    optimizer: str = "adamw"
     warmup_share: Share = 0.05
     weight_decay: Annotated[float, Field(ge=0)] = 0.05
     clip_norm: Positive = 1.0
@@ -176,6 +180,7 @@ class PredictSettings(Record):
     columns: Names = ()
     incremental: bool = False
     shard_rows: Count | None = None
+    top_k: Annotated[int, Field(ge=1, le=1000)] = 10
     max_new_tokens: Annotated[int, Field(ge=1, le=MAX_LENGTH)] = 128
     temperature: Annotated[float, Field(ge=0)] = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuflow.core import locations, overrides, yaml_text
+from tpuflow.core import locations, overrides, user_code, yaml_text
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
 from tpuflow.core.validation import validate
@@ -22,7 +22,8 @@ def load_settings(path: str | os.PathLike[str], assignments: Iterable[str] = ())
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold settings, one a line, starting with 'name: my-model'.")
     settings = settings_from(document, overrides.parse(assignments))
-    return _anchor(settings, Path(path).absolute().parent)
+    user_code.look_in(folder := Path(path).absolute().parent)
+    return _anchor(settings, folder)
 
 
 def settings_from(document: Mapping[str, Any], changes: Iterable[tuple[str, Any]]) -> Settings:

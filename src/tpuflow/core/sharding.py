@@ -12,6 +12,8 @@ BATCH_AXES = ("data", "fsdp")
 # Logical names, which a model may give to a weight's dimensions, and their mesh axes.
 AXIS_RULES = {"embed": "fsdp", "mlp": "tensor", "heads": "tensor", "vocab": "tensor"}
 STACKED = "layers"  # the axis that a model scans over, which is never split
+ROWS = "rows"  # of an embedding table, which are spread over all devices and never gathered
+
 # Gathering an array smaller than this costs more than keeping a copy on each device.
 MIN_SHARDED_ELEMENTS = 1024
 
@@ -52,10 +54,15 @@ def weight_sharding(
 
 def weight_axes(
     mesh: Mapping[str, int], shape: Sequence[int], axes: Sequence[str | None] | None
-) -> list[str | None]:
+) -> list[Any]:
     """Follow the logical axes where they divide; else split the largest dimension that does."""
     if math.prod(shape) < MIN_SHARDED_ELEMENTS:
         return []
+    if axes and axes[0] == ROWS:
+        choices = tuple(mesh), ("fsdp", "tensor"), ("fsdp",), ("data",)
+        return [
+            next((c for c in choices if shape[0] % math.prod(map(mesh.__getitem__, c)) == 0), None)
+        ]
     spec: list[str | None] = [None] * len(shape)
     for dimension, name in enumerate(axes or ()):
         axis = AXIS_RULES.get(name or "")
@@ -67,6 +74,12 @@ def weight_axes(
         if free:
             spec[max(free, key=lambda d: shape[d])] = "fsdp"
     return spec
+
+
+def shares(mesh: Mapping[str, int], shape: Sequence[int], axes: Sequence[str | None] | None) -> int:
+    """Return into how many parts a weight is split."""
+    used = (entry for entry in weight_axes(mesh, shape, axes) if entry)
+    return math.prod(mesh[a] for entry in used for a in ([entry] if entry in mesh else entry))
 
 
 def activation_sharding(

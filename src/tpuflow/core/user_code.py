@@ -1,16 +1,79 @@
 """Imports the code that settings name, as a module or as a file."""
 
+import ast
+import contextlib
+import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from tpuflow.core.errors import InputError
+from tpuflow.core.errors import InputError, TpuflowError, suggest
 
-# The local runner names the settings file's folder here. In a pod, the code is in the image.
+# The settings file's folder, for this process and its children. In a pod, the code is in the image.
 CODE_PATH_VARIABLE = "TPUFLOW_CODE_PATH"
+
+
+REFERENCE = r"(?!(?:hf|tfds|gs|s3|file):)[^\W\d]\w*(\.\w+)*:[^\W\d]\w*"
+
+
+def is_reference(text: str) -> bool:
+    """Whether a setting has the form `package.module:Name`."""
+    return bool(re.fullmatch(REFERENCE, text))
+
+
+def look_in(folder: Path) -> None:
+    os.environ[CODE_PATH_VARIABLE] = str(folder)
+
+
+def find(reference: str, key: str) -> Any:
+    module, name = _module_of(reference, key), reference.partition(":")[2]
+    if not hasattr(module, name):
+        own = [n for n, found in vars(module).items() if callable(found) and n[0] != "_"]
+        raise InputError(f"{key}: {module.__name__} has no {name!r:.80}. {suggest(name, own):.500}")
+    return getattr(module, name)
+
+
+def fingerprint(reference: str, key: str) -> str:
+    """Hash a module's source, with that of the neighbours which it imports."""
+    module, digest = _module_of(reference, key), hashlib.sha256()
+    if not module.__file__:
+        return ""
+    file, top = Path(module.__file__), module.__name__.partition(".")[0]
+    root = file.parents[module.__name__.count(".") + (file.stem == "__init__")]
+    is_installed = root.name.endswith("-packages")  # where its neighbours are other libraries
+    files = [file]
+    for file in files:
+        digest.update(content := file.read_bytes())
+        for parts in _imported(content, file.relative_to(root).parts[:-1]):
+            place = root.joinpath(*parts)
+            for found in (place.with_name(f"{place.name}.py"), place / "__init__.py"):
+                if (parts[0] == top or not is_installed) and found not in files and found.is_file():
+                    files.append(found)
+    return digest.hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def blamed(key: str, doing: str) -> Iterator[None]:
+    """Turn an error in the user's code into a message that names its line."""
+    try:
+        yield
+    except TpuflowError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        inside = re.compile(r"^<|/(jax|flax|optax|numpy|tpuflow|importlib)/|/contextlib\.py")
+        own = [f for f in frames if not inside.search(f.filename)]
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        raise InputError(
+            f"{key}: {doing} fails{place} with {type(error).__name__}: {error!s:.1000}"
+        ) from None
 
 
 def import_module(name: str, key: str) -> ModuleType:
@@ -39,6 +102,24 @@ def import_file(path: str) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def _module_of(reference: str, key: str) -> ModuleType:
+    name = reference.partition(":")[0].removesuffix(".py")
+    with blamed(key, f"importing {name}"):
+        return import_module(name, key)
+
+
+def _imported(source: bytes, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    with contextlib.suppress(SyntaxError, ValueError):  # of a compiled module
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (tuple(alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                start = package[: len(package) + 1 - node.level] if node.level else ()
+                if module := (*start, *filter(None, (node.module or "").split("."))):
+                    yield module
+                    yield from ((*module, alias.name) for alias in node.names)
 
 
 def _search_last(folder: str) -> None:

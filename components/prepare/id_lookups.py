@@ -1,0 +1,110 @@
+"""Numbers a recommender's ids, and notes what each user has seen, from the train split."""
+
+import io
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tpuflow.core import columns, storage
+from tpuflow.core.dataset import Blocks
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core.progress import Progress
+from tpuflow.core.schema import IDS, ITEM, Column, input_column
+from tpuflow.models import id_index
+
+MAX_SEEN = 4096  # for each user. Beyond it, the most popular are kept: those would be offered
+MERGED_AT_LEAST = 2**20
+
+
+class Lookups(Manifest):
+    FORMAT = "lookups"
+
+    id_counts: tuple[int, ...]
+    most_seen: int
+
+
+class _Tally:
+    """Counts values, in memory that grows with the distinct ones."""
+
+    def __init__(self) -> None:
+        self._values, self._counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+        self._waiting, self._size = list[np.ndarray](), 0
+
+    def add(self, values: np.ndarray) -> None:
+        self._waiting.append(values)
+        self._size += len(values)
+        if self._size > max(MERGED_AT_LEAST, len(self._values)):
+            self.result()
+
+    def result(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct values in order, and their counts."""
+        new, counts = np.unique(
+            np.concatenate([self._values[:0], *self._waiting]), return_counts=True
+        )
+        self._waiting, self._size = [], 0
+        places = np.searchsorted(self._values, new)
+        is_known = places < len(self._values)
+        is_known[is_known] = self._values[places[is_known]] == new[is_known]
+        self._counts[places[is_known]] += counts[is_known]
+        self._values = np.insert(self._values, places[~is_known], new[~is_known])
+        self._counts = np.insert(self._counts, places[~is_known], counts[~is_known])
+        return self._values, self._counts
+
+
+def store_lookups(layout: Layout, column: Column, train: Blocks) -> dict[str, object]:
+    """Return the fields of the preprocessing that describe them."""
+    name = fingerprint(Lookups.FORMAT_VERSION, train.paths)
+    if not (found := Lookups.find(layout.lookups(name, "manifest.json"))):
+        found = _store(layout.lookups(name), column, train)
+        found.write(layout.lookups(name, "manifest.json"))
+    return {"lookups": name, **dict(found)}
+
+
+def _store(folder: str, column: Column, train: Blocks) -> Lookups:
+    def blocks(doing: str, *more: str) -> Iterator[tuple[np.ndarray, pa.Table]]:
+        meter = Progress(f"{doing}, rows", train.rows)
+        for block in range(len(train.sizes)):
+            rows = train.read(block, [input_column(name) for name in (IDS, *more)])
+            yield columns.to_numpy(rows, IDS, column), rows
+            meter.advance(len(rows))
+
+    def write(file: str, table: dict[str, object]) -> None:
+        pq.write_table(
+            pa.table(table), content := io.BytesIO(), use_dictionary=False, write_page_checksum=True
+        )
+        content.seek(0)
+        storage.write(storage.join(folder, file), content)
+
+    tallies = [_Tally() for _ in column.names]
+    for hashes, _ in blocks("counting ids"):
+        for tally, own in zip(tallies, hashes.T, strict=True):
+            tally.add(own)
+    known = [tally.result() for tally in tallies]
+    for number, (hashes, counts) in enumerate(known):
+        write(id_index.ids_file(number), {id_index.HASH: hashes, id_index.COUNT: counts})
+
+    (users, _), (items, counts) = known[:2]
+    by_popularity = np.argsort(-counts, kind="stable")
+    ranks, pairs = np.argsort(by_popularity).astype(np.uint64), _Tally()
+    is_named, named, names = np.zeros(len(items), bool), [], []
+    for hashes, rows in blocks("noting who has seen what", ITEM):
+        user, item = np.searchsorted(users, hashes[:, 0]), np.searchsorted(items, hashes[:, 1])
+        pairs.add(user.astype(np.uint64) << 32 | ranks[item])
+        distinct, first = np.unique(item, return_index=True)
+        named.append(distinct[~is_named[distinct]])
+        names.append(rows[input_column(ITEM)].take(first[~is_named[distinct]]).combine_chunks())
+        is_named[distinct] = True
+    ordered = (
+        pa.chunked_array(names).cast(pa.large_string()).take(np.argsort(np.concatenate(named)))
+    )
+    write(id_index.ITEMS_FILE, {id_index.NAME: ordered})
+
+    distinct = pairs.result()[0]
+    ends = np.searchsorted(distinct, np.arange(len(users) + 1, dtype=np.uint64) << 32)
+    seen = (1 + by_popularity).astype(np.int32)[distinct.astype(np.uint32)]
+    write(id_index.SEEN_FILE, {id_index.SEEN: pa.LargeListArray.from_arrays(ends, seen)})
+    most = min(MAX_SEEN, int(np.diff(ends).max()))
+    return Lookups(id_counts=tuple(len(hashes) for hashes, _ in known), most_seen=most)

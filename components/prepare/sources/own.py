@@ -1,0 +1,131 @@
+"""A class of the user's own that gives rows. They are kept as Parquet, and read as files are."""
+
+import dataclasses
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tpuflow.components.prepare import listing
+from tpuflow.components.prepare.remembering import remembered
+from tpuflow.components.prepare.sources import files
+from tpuflow.components.prepare.sources.contract import Contents, Request
+from tpuflow.core import storage, user_code
+from tpuflow.core.errors import InputError
+from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core.progress import Progress
+from tpuflow.core.schema import Schema
+
+FETCHERS = 4
+BATCH_ROWS, FILE_BYTES = 512, 2**25
+_PART = re.compile(r"\w[\w.=-]{0,99}")
+
+
+class Parts(Manifest):
+    FORMAT = "parts"
+
+    stamps: dict[str, str]  # by name. Each changes with the part's version, and with the code
+
+
+class Fetched(Manifest):
+    FORMAT = "fetched"
+
+    listing: str
+
+
+def snapshot(request: Request) -> str:
+    key, name = request.key, request.location
+    with user_code.blamed(key, f"{name}.parts"):
+        versions = _opened(request).parts()
+    if not isinstance(versions, Mapping) or not all(_PART.fullmatch(str(n)) for n in versions):
+        raise InputError(
+            f"{key}: {name}.parts should give a dict from each part's name to its version, as in "
+            '{"train": "2026-01-31"}. A name holds letters, digits, dots and hyphens.'
+        )
+    code = user_code.fingerprint(name, key)
+    parts = Parts(stamps={str(n): fingerprint(code, str(v))[:12] for n, v in versions.items()})
+    parts.write(request.layout.finding(f"parts-{fingerprint(name, parts)}"))
+    return fingerprint(name, parts)
+
+
+def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
+    stamps = Parts.read(request.layout.finding(f"parts-{snapshot}")).stamps
+    folder = request.layout.fetched(fingerprint(request.location))
+
+    def fetch_all() -> Fetched:
+        meter = Progress(f"reading {request.location}, rows", 0)
+        with ThreadPoolExecutor(FETCHERS) as pool:
+            list(pool.map(lambda name: _fetch(request, folder, name, stamps[name], meter), stamps))
+
+        def is_current(path: str) -> bool:
+            name, _, file = path.partition("/")
+            return name in stamps and file.startswith(f"{stamps[name]}-")
+
+        name, count = (
+            listing.take_listing(folder, request.layout, is_current) if stamps else ("", 0)
+        )
+        if not count:
+            raise InputError(f"{request.key}: {request.location} gives no rows. Name other data.")
+        return Fetched(listing=name)
+
+    fetched = remembered(request.layout, Fetched, snapshot, fetch_all)
+    found = files.contents(dataclasses.replace(request, location=folder), fetched.listing, wanted)
+    return dataclasses.replace(found, ignored=0)
+
+
+def _opened(request: Request) -> Any:
+    kind = user_code.find(request.location, request.key)
+    if not isinstance(kind, type) or not (hasattr(kind, "parts") and hasattr(kind, "rows")):
+        raise InputError(
+            f"{request.key}: {request.location} is no source. Write a class with the methods "
+            "parts(self) and rows(self, part)."
+        )
+    return kind()
+
+
+def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress) -> None:
+    if storage.is_file(done := storage.join(folder, name, f".{stamp}")):
+        return
+    for file in storage.children(storage.join(folder, name)):
+        if file.startswith(stamp):  # of an attempt that was cut off
+            storage.remove(storage.join(folder, name, file))
+    for number, table in enumerate(_tables(request, name, meter)):
+        pq.write_table(table, content := io.BytesIO(), compression="zstd")
+        storage.write(
+            storage.join(folder, name, f"{stamp}-{number:06}.parquet"), content.getvalue()
+        )
+    storage.write(done, b"")
+
+
+def _tables(request: Request, part: str, meter: Progress) -> Iterator[pa.Table]:
+    held, size = list[pa.Table](), 0
+    with user_code.blamed(request.key, f"{request.location}.rows({part!r})"):
+        rows = iter(_opened(request).rows(part))
+        while batch := list(itertools.islice(rows, BATCH_ROWS)):
+            held.append(_table(batch))
+            meter.advance(len(batch))
+            if (size := size + held[-1].nbytes) >= FILE_BYTES:
+                yield pa.concat_tables(held, promote_options="permissive")
+                held, size = [], 0
+        if held:
+            yield pa.concat_tables(held, promote_options="permissive")
+
+
+def _table(rows: Iterable[Any]) -> pa.Table:
+    if stray := [row for row in rows if not isinstance(row, Mapping)]:
+        raise TypeError(f"a row should be a dict of columns, and not a {type(stray[0]).__name__}")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({name: [_plain(row.get(name)) for row in rows] for name in names})
+
+
+def _plain(value: Any) -> Any:
+    """An array becomes a flat list, and a Pillow image a PNG file."""
+    if hasattr(value, "getbands"):
+        value.save(content := io.BytesIO(), "PNG")
+        return content.getvalue()
+    return value.ravel().tolist() if getattr(value, "ndim", 0) else value

@@ -1,0 +1,40 @@
+"""Tables whose inputs are more than numbers, categories and images."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, cast
+
+import numpy as np
+import pyarrow as pa
+
+from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.components.prepare.table.cells import Cells
+from tpuflow.components.prepare.table.survey import Survey
+from tpuflow.core.schema import Column, Schema
+
+# A form's name gives its module in this package.
+MODULES = {"table": "choice", "sentences": "sentences", "molecules": "molecules"}
+MODULES |= {"interactions": "interactions"}
+
+
+class Encoded(NamedTuple):
+    values: pa.Array
+    errors: Mapping[int, str]  # by the row's place
+    identities: np.ndarray | None = None  # where this input decides a row's split
+
+
+Encoder = Callable[[Sequence[Cells]], Encoded]  # from the columns that an input names
+
+
+class TableForm(Protocol):
+    """A module with these two functions."""
+
+    def choose(self, request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
+        """Return the inputs, and why each other column is left out."""
+
+    def encoder(self, request: Request, column: Column) -> Encoder:
+        """For the kinds of input that it alone has, if any."""
+
+
+def table_form(request: Request) -> TableForm:
+    return cast(TableForm, importlib.import_module(f"{__package__}.{MODULES[request.form.name]}"))

@@ -1,0 +1,46 @@
+"""A text, or a pair of texts, in each row of a table."""
+
+from collections.abc import Sequence
+
+from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.components.prepare.table import choice
+from tpuflow.components.prepare.table.cells import Cells
+from tpuflow.components.prepare.table.forms import Encoded, Encoder
+from tpuflow.components.prepare.table.survey import Survey
+from tpuflow.components.prepare.text.layouts import row_for
+from tpuflow.components.prepare.text.tokenizer import Tokenizer
+from tpuflow.core.columns import from_numpy
+from tpuflow.core.errors import InputError
+from tpuflow.core.schema import TEXT, Column, Schema
+
+USUAL_NAMES = ("text", "sentence", "content", "review", "sequence")
+
+
+def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
+    try:
+        label = choice.label_column(request.data.label, list(survey.columns))
+    except InputError as error:
+        raise InputError(
+            f"{error} To learn from text with no labels, set task to masked."
+        ) from None
+    names = [choice.known_column("data.input", name, survey.columns) for name in request.data.input]
+    if len(names) > 2 or (names and request.data.text):
+        raise InputError("data.input: name a pair of texts there, or one text in data.text.")
+    names = names or [choice.text_column(request, survey, USUAL_NAMES, "the text")]
+    if label in names:
+        raise InputError(f"data.label: {label!r} is the text itself. Name another column.")
+    column = row_for(request).inputs[TEXT].model_copy(update={"names": tuple(names)})
+    return Schema(inputs={TEXT: column}, label=label), {}
+
+
+def encoder(request: Request, column: Column) -> Encoder:
+    tokenizer = Tokenizer(request.layout, column.tokenizer)
+
+    def encode(sources: Sequence[Cells]) -> Encoded:
+        texts = list(zip(*(cells.text.fill_null("").to_pylist() for cells in sources), strict=True))
+        errors = {
+            at: f"it has no {column.names[0]}" for at, own in enumerate(texts) if not any(own)
+        }
+        return Encoded(from_numpy(tokenizer.sentences(texts, column.shape[1]), column), errors)
+
+    return encode

@@ -1,0 +1,142 @@
+"""What turns gradients into new weights. Its state is groups of arrays, as they are stored."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tpuflow.components.engine.arrays import Groups
+from tpuflow.components.engine.network import Network, Weights
+from tpuflow.core import sharding, user_code
+from tpuflow.core.errors import InputError
+from tpuflow.core.settings import TrainSettings
+from tpuflow.models.catalogue import task_entry
+
+FINAL_RATE_SHARE = 0.01
+KEY = "train.optimizer"
+
+
+class Optimizer(Protocol):
+    def shapes(self) -> Groups: ...
+
+    def initial(self, params: Weights) -> Groups: ...
+
+    def apply(
+        self, state: Groups, params: Weights, gradients: Weights, step: jax.Array, rate: jax.Array
+    ) -> tuple[Weights, Groups]: ...
+
+
+def learning_rate(train: TrainSettings, step: Any) -> jax.Array:
+    """A linear warm-up, then a cosine. Steps count from 0, and the first already learns."""
+    warmup = int(train.warmup_share * train.steps)
+    decay = optax.cosine_decay_schedule(train.learning_rate, train.steps - warmup, FINAL_RATE_SHARE)
+    rising = train.learning_rate * (step + 1) / (warmup + 1)
+    return jnp.where(step < warmup, rising, decay(jnp.maximum(step - warmup, 0)))
+
+
+def optimizer_for(network: Network, train: TrainSettings) -> Optimizer:
+    is_own = user_code.is_reference(train.optimizer) and network.trainable
+    return _Own(network, train) if is_own else _AdamW(network, train)
+
+
+class _AdamW:
+    """Its two moments are sharded like the weights that they belong to."""
+
+    def __init__(self, network: Network, train: TrainSettings) -> None:
+        self._network, self._decay = network, train.weight_decay
+        self._adam = optax.scale_by_adam(b2=task_entry(network.spec.task).adam_beta2)
+
+    def shapes(self) -> Groups:
+        moment = {name: self._network.shapes[name] for name in self._network.trainable}
+        return {"mean": moment, "variance": moment}
+
+    def initial(self, params: Weights) -> Groups:
+        return dict.fromkeys(self.shapes(), optax.tree.zeros_like(params))
+
+    def apply(
+        self, state: Groups, params: Weights, gradients: Weights, step: jax.Array, rate: jax.Array
+    ) -> tuple[Weights, Groups]:
+        moments = optax.ScaleByAdamState(step, state.get("mean", {}), state.get("variance", {}))
+        updates, moments = self._adam.update(gradients, moments)
+        changed = {}
+        for name, weight in params.items():
+            decay = self._decay if name in self._network.matrices else 0
+            changed[name] = weight - rate * (updates[name] + decay * weight)
+        return changed, {"mean": moments.mu, "variance": moments.nu}
+
+
+class _Own:
+    """Any of Optax's, from a function that takes the schedule of learning rates."""
+
+    def __init__(self, network: Network, train: TrainSettings) -> None:
+        self._network, self._name = network, train.optimizer
+        params = {name: network.shapes[name] for name in network.trainable}
+        make = user_code.find(train.optimizer, KEY)
+        with user_code.blamed(KEY, f"calling {train.optimizer}"):
+            self._optax = make(
+                lambda step: learning_rate(train, step), **_offered(make, network, train)
+            )
+        if not isinstance(self._optax, optax.GradientTransformation):
+            raise InputError(
+                f"{KEY}: {train.optimizer} returns a {type(self._optax).__name__}. Return an "
+                "optax.GradientTransformation."
+            )
+        with user_code.blamed(KEY, f"a step of {train.optimizer}"):
+            self._state = jax.eval_shape(self._optax.init, params)
+            jax.eval_shape(self._optax.update, params, self._state, params)
+
+    def shapes(self) -> Groups:
+        flat = jax.eval_shape(_flat, self._state)
+        return {"optimizer": {name: self._placed(name, like) for name, like in flat.items()}}
+
+    def initial(self, params: Weights) -> Groups:
+        return {"optimizer": _flat(self._optax.init(params))}
+
+    def apply(
+        self, state: Groups, params: Weights, gradients: Weights, step: jax.Array, rate: jax.Array
+    ) -> tuple[Weights, Groups]:
+        def stored(path: Any, like: Any) -> Any:
+            if not like.size:
+                return jnp.zeros(like.shape, like.dtype)
+            array = state["optimizer"][_name(path)]
+            return jax.random.wrap_key_data(array) if _is_key(like) else array
+
+        before = jax.tree.map_with_path(stored, self._state)
+        updates, after = self._optax.update(gradients, before, params)
+        return optax.apply_updates(params, updates), {"optimizer": _flat(after)}
+
+    def _placed(self, name: str, like: Any) -> jax.ShapeDtypeStruct:
+        """What has a weight's name and shape lies as that does."""
+        network = self._network
+        owners = (n for n in network.trainable if name.endswith(f".{n}"))
+        alike = next((n for n in owners if network.shapes[n].shape == like.shape), "")
+        placed = sharding.weight_sharding(network.mesh, like.shape, network.axes.get(alike))
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
+
+
+def _offered(make: Callable[..., Any], network: Network, train: TrainSettings) -> dict[str, Any]:
+    names = inspect.signature(make).parameters
+    if "weight_decay" not in names:
+        return {}
+    mask = {name: name in network.matrices for name in network.trainable}
+    masks = {name: mask for name in ("weight_decay_mask", "mask") if name in names}
+    return {"weight_decay": train.weight_decay, **masks}
+
+
+def _flat(state: Any) -> Weights:
+    return {
+        _name(path): jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+        if leaf.size  # Orbax stores no empty array
+    }
+
+
+def _name(path: Any) -> str:
+    return f"state.{jax.tree_util.keystr(path, simple=True, separator='.')}"
+
+
+def _is_key(like: Any) -> bool:
+    return jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,169 @@
+"""An encoder of text or of proteins: BERT (Devlin et al., 2019), or with the layout of ESM-2."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from pydantic import Field
+
+from tpuflow.core.errors import InputError
+from tpuflow.core.schema import TEXT
+from tpuflow.core.settings import Count, Positive, Share
+from tpuflow.models import rope, transformer
+from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.logits import Logits
+from tpuflow.models.pair_head import PairHead
+from tpuflow.models.runtime import Runtime
+from tpuflow.models.transformer import Activation, Block, Layer, normal
+
+DEVIATION = 0.02
+ROPE_THETA = 10_000
+
+
+class BertConfig(ModelConfig):
+    width: Count = 128
+    depth: Annotated[int, Field(ge=1, le=1024)] = 2
+    heads: Count = 4
+    hidden: Count | None = None
+    vocabulary: Count | None = None
+    max_length: Count | None = None
+    # `original` learns positions and norms after each part. `rotary` turns them and norms before.
+    layout: Literal["rotary", "original"] = "rotary"
+    activation: Activation = "gelu"
+    norm_epsilon: Positive = 1e-5
+    dropout: Share = 0.0
+    text_kinds: Count = 2
+    pair_width: Count = 32
+    pair_depth: Annotated[int, Field(ge=0, le=256)] = 4
+    headless: bool = False  # as published for embeddings alone
+
+    def fit(self, signature: Signature) -> Self:
+        if transformer.head_size_of(self.width, self.heads) % 2 and self.layout == "rotary":
+            raise InputError(
+                "model.options.heads: leaves each an odd size, and RoPE needs it even."
+            )
+        learnt = max(512, signature.length) if self.layout == "original" else None
+        return self.model_copy(
+            update={
+                "hidden": self.hidden or 4 * self.width,
+                "vocabulary": transformer.vocabulary_for(
+                    signature, self.vocabulary, self.max_length
+                ),
+                "max_length": self.max_length or learnt,
+            }
+        )
+
+    @property
+    def block(self) -> Block:
+        assert self.hidden
+        return Block(
+            *(self.width, self.heads, self.heads, self.width // self.heads, self.hidden),
+            epsilon=self.norm_epsilon,
+            activation=self.activation,
+            gated=False,
+            centred=True,
+            norm_first=self.layout == "rotary",
+            qkv_bias=True,
+            out_bias=True,
+            mlp_bias=True,
+            dropout=self.dropout,
+        )
+
+
+class TokenHead(nnx.Module):
+    def __init__(self, config: BertConfig, *, dtype: Any, rngs: nnx.Rngs) -> None:
+        self.dense = nnx.Linear(config.width, config.width, dtype=dtype, rngs=rngs)
+        self.norm = nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
+        self.token_bias = nnx.Param(jnp.zeros(config.vocabulary))
+
+
+_ORIGINAL = {"layout": "original", "norm_epsilon": 1e-12, "dropout": 0.1}
+
+
+class Bert(nnx.Module):
+    Config = BertConfig
+    SIZES: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {},
+        "mini": {"width": 256, "depth": 4},
+        "small": {"width": 480, "depth": 12, "heads": 20},
+        "base": {"width": 768, "depth": 12, "heads": 12, **_ORIGINAL},
+        "large": {"width": 1024, "depth": 24, "heads": 16, **_ORIGINAL},
+        "xl": {"width": 1280, "depth": 33, "heads": 20},
+    }
+
+    def __init__(
+        self, config: BertConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.dtype, self.runtime, self.per = config, dtype, Runtime(), signature.per
+        width, layer = config.width, {"dtype": dtype, "rngs": rngs}
+        self.embed = nnx.Param(
+            normal(rngs, (config.vocabulary, width), DEVIATION), axes=("vocab", "embed")
+        )
+        self.kinds = nnx.Param(jnp.zeros((config.text_kinds, width)))
+        if config.layout == "original":
+            self.positions = nnx.Param(normal(rngs, (config.max_length, width), DEVIATION))
+        self.norm = nnx.LayerNorm(width, epsilon=config.norm_epsilon, **layer)
+        self.layers = config.block.stack(config.depth, rngs, lambda *_: DEVIATION)
+        self.dropout = transformer.Dropout(config.dropout, rngs=rngs)
+        self.head: Any
+        if self.per == "row":
+            self.pooler = nnx.Linear(width, width, **layer)
+            self.head = nnx.Linear(width, signature.outputs, **layer)
+        elif self.per == "pair":
+            self.head = PairHead(width, config.pair_width, config.pair_depth, **layer)
+        elif not config.headless:
+            self.head = TokenHead(config, **layer)
+
+    def __call__(self, inputs: Arrays) -> Any:
+        if self.per == "row":
+            return self.head(self.dropout(self.embedding(inputs)))
+        hidden, segments = self.encode(inputs)
+        if self.per == "pair":
+            return self.head(hidden, segments > 0, self.runtime)
+        if self.config.headless:
+            raise InputError(
+                "predict.output: this model has no head for masked tokens, so it gives only the "
+                "embeddings of a predict.source."
+            )
+        hidden = transformer.ACTIVATIONS[self.config.activation](self.head.dense(hidden))
+        return Logits(
+            self.head.norm(hidden), self.embed[...], self.runtime, self.head.token_bias[...]
+        )
+
+    def embedding(self, inputs: Arrays) -> jax.Array:
+        """What a classifier's head reads, or else the mean over a row's tokens."""
+        hidden, segments = self.encode(inputs)
+        if self.per != "row":
+            return transformer.mean_over(hidden, segments)
+        # A published BERT has learnt to sum a text up in its first token. A new one has not.
+        is_original = self.config.layout == "original"
+        summary = hidden[:, 0] if is_original else transformer.mean_over(hidden, segments)
+        return jnp.tanh(self.pooler(summary))
+
+    def encode(self, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
+        """Read packed `tokens` and `segments`, or a sentence. Return the states and segments."""
+        config, runtime, block = self.config, self.runtime, self.config.block
+        if TEXT in inputs:
+            tokens, texts = inputs[TEXT].swapaxes(0, 1)
+            segments, kinds = jnp.minimum(texts, 1), jnp.clip(texts - 1, 0, config.text_kinds - 1)
+        else:
+            tokens, segments, kinds = inputs["tokens"], inputs["segments"], jnp.int32(0)
+        positions, rotation = transformer.positions_in(segments), None
+        x = self.embed[...][tokens] + self.kinds[...][kinds]
+        if block.norm_first:
+            rotation = rope.rotation(positions, block.head_size, ROPE_THETA, None)
+        else:
+            x = self.norm(x + self.positions[...].at[positions].get(mode="clip"))
+
+        def attend(*heads: jax.Array) -> tuple[jax.Array, None]:
+            return runtime.attend(*heads, segments, None, causal=False), None
+
+        def layer(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
+            parts = Layer(block, runtime, *own)
+            return parts.mlp(parts.attention(x, attend, rotation)[0]), None
+
+        x = runtime.place(self.dropout(x.astype(self.dtype)), "batch")
+        each = transformer.values_of(self.layers), self.dropout.keys(config.depth)
+        x = jax.lax.scan(runtime.recomputed(layer), x, each)[0]
+        return self.norm(x) if block.norm_first else x, segments

@@ -1,0 +1,82 @@
+"""The task `contacts`: which residues of a protein chain lie close together. It is no folding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pyarrow as pa
+
+from tpuflow.core.schema import PLACES, TEXT, Preprocessing, input_column
+from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Signature, Task, results
+from tpuflow.models.inputs import Inputs
+
+# As CASP has them: between beta carbons, of residues that are not neighbours in the chain.
+ANGSTROMS, MIN_SEPARATION = 8, 6
+
+
+class Contacts(Task):
+    """The first and the last token of a row are no residues."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__(preprocessing)
+        self._inputs = Inputs(preprocessing)
+        self.signature = Signature(preprocessing.row.inputs, 1, per="pair")
+
+    def encode(self, rows: pa.Table) -> Arrays:
+        return self._inputs.encode(rows)
+
+    def model_inputs(self, batch: Arrays) -> Arrays:
+        return {TEXT: batch[input_column(TEXT)]}
+
+    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
+        return _cross_entropy(forward(self.model_inputs(batch)), *_truth(batch)[:2])
+
+    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
+        """Precision is that of a chain's L likeliest pairs, where L residues have a known place."""
+        logits, (touches, counts, residues) = forward(self.model_inputs(batch)), _truth(batch)
+        rows, length = logits.shape[:2]
+        highest, best = jax.lax.top_k(jnp.where(counts, logits, -jnp.inf).reshape(rows, -1), length)
+        taken = (jnp.arange(length) < residues[:, None]) & jnp.isfinite(highest)
+        right = jnp.take_along_axis(touches.reshape(rows, -1), best, 1) & taken
+        loss, pairs = _cross_entropy(logits, touches, counts)
+        precision = (right.sum(1) / jnp.maximum(taken.sum(1), 1)).sum()
+        return {"loss": loss, "pairs": pairs, "precision": precision, "chains": taken.any(1).sum()}
+
+    def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
+        over = {"precision": "chains", "loss": "pairs"}
+        return Measures(metrics={n: float(totals[n] / max(1, totals[o])) for n, o in over.items()})
+
+    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
+        chances = jax.nn.sigmoid(forward(self.model_inputs(batch)))
+        return {"chances": chances, "tokens": batch[input_column(TEXT)][:, 1].sum(1)}
+
+    def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
+        maps, scores = [], []
+        for chances, tokens in zip(outputs["chances"], outputs["tokens"], strict=True):
+            count = max(0, tokens - 2)
+            own, far = chances[1 : count + 1, 1 : count + 1], np.triu_indices(count, MIN_SEPARATION)
+            scores.append(np.sort(own[far])[-count:].mean() if len(far[0]) else None)
+            is_far = np.abs(np.subtract.outer(*[np.arange(count)] * 2)) >= MIN_SEPARATION
+            maps.append(list(np.where(is_far, own, np.float32("nan"))))
+        answers = {"prediction": pa.array(maps, pa.list_(pa.list_(pa.float32())))}
+        return results(rows, answers | {"score": pa.array(scores, pa.float32())})
+
+
+def _truth(batch: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Return which pairs touch, which count, and how many residues have a place."""
+    places = batch[input_column(PLACES)]
+    is_known, order = (
+        jnp.isfinite(places[..., 0]) & (batch[MASK][:, None] > 0),
+        jnp.arange(places.shape[1]),
+    )
+    touches = ((places[:, :, None] - places[:, None]) ** 2).sum(-1) < ANGSTROMS**2
+    counts = is_known[:, :, None] & is_known[:, None] & (order - order[:, None] >= MIN_SEPARATION)
+    return touches, counts, is_known.sum(1)
+
+
+def _cross_entropy(logits: jax.Array, touches: jax.Array, counts: jax.Array) -> tuple[Any, Any]:
+    losses = optax.sigmoid_binary_cross_entropy(logits, touches)
+    return (losses * counts).sum(), counts.sum(dtype=jnp.float32)

@@ -1,0 +1,110 @@
+"""DLRM (Naumov et al., 2019). The product of a user's vector and an item's also ranks items."""
+
+import itertools
+from typing import Annotated, Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from pydantic import Field
+
+from tpuflow.core.errors import InputError, suggest
+from tpuflow.core.schema import IDS, NUMBERS
+from tpuflow.core.settings import Count, Positive, Share
+from tpuflow.core.tables import Ranking
+from tpuflow.models.contracts import VECTORS, Arrays, ModelConfig, Signature
+from tpuflow.models.runtime import Runtime
+from tpuflow.models.table import new_table
+
+DEVIATION = 0.05
+MAX_ROWS = 2**31 - 2**24  # so that 32 bits can number them, with a batch's worth to spare
+
+
+class DlrmConfig(ModelConfig):
+    width: Annotated[int, Field(ge=2, le=4096)] = 32
+    hidden: Count = 64
+    depth: Annotated[int, Field(ge=0, le=64)] = 2
+    dropout: Share = 0.1
+    rows: dict[str, Annotated[Count, Field(le=MAX_ROWS)]] = {}  # the least, by column
+    table_rate: Positive = 0.1
+    table_decay: Annotated[float, Field(ge=0)] = 0.01
+
+    @property
+    def adagrad_rate(self) -> float:
+        return self.table_rate
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    def fit(self, signature: Signature) -> Self:
+        names = signature.inputs[IDS].names
+        if unknown := [name for name in self.rows if name not in names]:
+            raise InputError(
+                f"model.options.rows: there is no column of ids {unknown[0]!r:.80}. "
+                f"{suggest(unknown[0], names)}"
+            )
+        counts = zip(names, signature.id_counts, strict=True)
+        return self.model_copy(
+            update={"rows": {n: max(c + 1, self.rows.get(n, 0)) for n, c in counts}}
+        )
+
+
+class Dlrm(nnx.Module):
+    """The first table holds the users, and the second the items."""
+
+    Config = DlrmConfig
+    SIZES: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {},
+        "base": {"width": 64, "hidden": 256, "depth": 3},
+        "large": {"width": 128, "hidden": 1024, "depth": 4},
+    }
+
+    def __init__(
+        self, config: DlrmConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.dtype, self.runtime = config, dtype, Runtime()
+        names, width, layer = (
+            signature.inputs[IDS].names,
+            config.width,
+            {"dtype": dtype, "rngs": rngs},
+        )
+        self.tables = nnx.List([new_table(config.rows[n], width, DEVIATION, rngs) for n in names])
+        if not signature.outputs:
+            return
+        if signature.features:
+            shapes = (signature.features, config.hidden), (config.hidden, width)
+            self.bottom = nnx.List([nnx.Linear(*shape, **layer) for shape in shapes])
+        count = len(names) + bool(signature.features)
+        widths = [count * width + count * (count - 1) // 2] + [config.hidden] * config.depth
+        self.top = nnx.List([nnx.Linear(*shape, **layer) for shape in itertools.pairwise(widths)])
+        self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
+        self.head = nnx.Linear(widths[-1], signature.outputs, **layer)
+
+    def __call__(self, inputs: Arrays) -> jax.Array:
+        """Return the label, from a vector for each table and from the numbers."""
+        vectors = [vector.astype(self.dtype) for vector in inputs[VECTORS]]
+        if NUMBERS in inputs:
+            numbers = inputs[NUMBERS].reshape(len(vectors[0]), -1)
+            vectors.append(self.bottom[1](nnx.relu(self.bottom[0](numbers))))
+        stacked = jnp.stack(vectors, 1)
+        products = jnp.einsum("riw,rjw->rij", stacked, stacked)[
+            :, *np.triu_indices(len(vectors), 1)
+        ]
+        x = jnp.concatenate([*vectors, products], -1)
+        for layer in self.top:
+            x = nnx.relu(layer(self.dropout(x)))
+        return self.head(x)
+
+    def embedding(self, inputs: Arrays) -> jax.Array:
+        """A user's query. Its last number is 1, so that an item's last is its general appeal."""
+        return inputs[VECTORS][0].at[:, -1].set(1)
+
+    def best_items(self, inputs: Arrays, count: int, known: range, barred: jax.Array) -> Ranking:
+        return self.runtime.best_rows(
+            self.tables[1][...], self.embedding(inputs), count, known, barred
+        )
+
+    def penalty(self, inputs: Arrays) -> Any:
+        """Weight decay for each row's vectors, since the other rows of a table are not touched."""
+        return self.config.table_decay * sum((vector**2).sum(-1) for vector in inputs[VECTORS])

@@ -1,0 +1,75 @@
+"""A message-passing network over a molecule's bonds (Gilmer et al., 2017)."""
+
+from typing import Annotated, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from pydantic import Field
+
+from tpuflow.core.molecules import ATOM_FIELDS, BOND_KINDS
+from tpuflow.core.schema import MOLECULE
+from tpuflow.core.settings import Count, Share
+from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+
+USUAL_ATOMS = 20  # which brings a sum over atoms to about 1
+
+
+class GnnConfig(ModelConfig):
+    width: Count = 64
+    depth: Annotated[int, Field(ge=1, le=256)] = 3
+    dropout: Share = 0.1
+
+
+class Exchange(nnx.Module):
+    def __init__(self, config: GnnConfig, *, dtype: Any, rngs: nnx.Rngs) -> None:
+        width = config.width
+        self.norm = nnx.LayerNorm(width, dtype=dtype, rngs=rngs)
+        self.up = nnx.Linear((1 + len(BOND_KINDS)) * width, width, dtype=dtype, rngs=rngs)
+        self.down = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
+        self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
+
+    def __call__(self, atoms: jax.Array, bonds: jax.Array) -> jax.Array:
+        own = self.norm(atoms)
+        heard = jnp.einsum("rikj,rjw->rikw", bonds, own).reshape(*own.shape[:2], -1)
+        return atoms + self.dropout(self.down(nnx.gelu(self.up(jnp.concatenate([own, heard], -1)))))
+
+
+class Gnn(nnx.Module):
+    Config = GnnConfig
+    SIZES: ClassVar[dict[str, dict[str, Any]]] = {
+        "small": {},
+        "base": {"width": 256, "depth": 5},
+        "large": {"width": 1024, "depth": 12},
+    }
+
+    def __init__(
+        self, config: GnnConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
+        width, layer = config.width, {"dtype": dtype, "rngs": rngs}
+        start = nnx.initializers.normal(len(ATOM_FIELDS) ** -0.5)
+        self.embed = nnx.Linear(sum(ATOM_FIELDS.values()), width, kernel_init=start, **layer)
+        self.exchanges = nnx.List([Exchange(config, **layer) for _ in range(config.depth)])
+        self.norm = nnx.LayerNorm(width, **layer)
+        self.readout = nnx.Linear(2 * width, width, **layer)
+        self.head = nnx.Linear(width, signature.outputs, **layer)
+
+    def __call__(self, inputs: Arrays) -> jax.Array:
+        return self.head(self.embedding(inputs))
+
+    def embedding(self, inputs: Arrays) -> jax.Array:
+        fields, bonds = jnp.split(inputs[MOLECULE], [len(ATOM_FIELDS)], -1)
+        coded = [
+            jax.nn.one_hot(fields[..., n], size) for n, size in enumerate(ATOM_FIELDS.values())
+        ]
+        atoms, (ends, kinds) = self.embed(jnp.concatenate(coded, -1)), jnp.split(bonds, 2, -1)
+        # As matrices, for a TPU multiplies much faster than it gathers.
+        ends = jax.nn.one_hot(ends, atoms.shape[1], dtype=atoms.dtype)
+        kinds = jax.nn.one_hot(kinds - 1, len(BOND_KINDS), dtype=atoms.dtype)
+        bonds = jnp.einsum("ribk,ribj->rikj", kinds, ends)
+        for exchange in self.exchanges:
+            atoms = exchange(atoms, bonds)
+        is_atom = fields[..., :1] > 0
+        total = (is_atom * self.norm(atoms)).sum(1)
+        pooled = [total / USUAL_ATOMS, total / jnp.maximum(is_atom.sum(1), 1)]
+        return nnx.gelu(self.readout(jnp.concatenate(pooled, -1)))

@@ -1,0 +1,187 @@
+"""The task `recommend`: which items a user takes to, and the label that the two would have."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+
+from tpuflow.core import columns
+from tpuflow.core.mixing import scramble
+from tpuflow.core.schema import IDS, LABEL, Preprocessing, Schema
+from tpuflow.core.settings import PredictSettings
+from tpuflow.models.contracts import MASK, SALT, VECTORS, Arrays, Forward, Measures, Task, results
+from tpuflow.models.id_index import ITEM, UNKNOWN, USER, IdIndex
+from tpuflow.models.inputs import Inputs
+
+RANKED = 10  # the length of the list that the metrics judge
+GROUP = 256  # rows whose items serve each other as those that were not chosen
+FORGOTTEN_EVERY = 64  # so many rows, an id is hidden: that trains the row for unknown ids
+LABEL_WEIGHT = 4
+
+
+class Recommend(Task):
+    """A row is a choice of its item, unless it has a label of 0 or less."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__(preprocessing)
+        self._inputs, self._target = Inputs(preprocessing), preprocessing.target
+        self._known = range(1, 1 + preprocessing.id_counts[ITEM])
+        self._index: Any = None
+        self._listed = 0  # how many items it names for each user
+        self._needs_seen = False
+        self.lacks = () if self._target else ("rmse",)
+        self.signature = dataclasses.replace(
+            self._inputs.signature(int(bool(self._target))),
+            inputs=preprocessing.row.inputs,
+            id_counts=preprocessing.id_counts,
+        )
+
+    def open(self, read: Callable[[str], pa.Table]) -> None:
+        self._index = IdIndex(read, len(self.preprocessing.id_counts))
+
+    def to_score(self) -> "Recommend":
+        task = copy.copy(self)
+        task._needs_seen = True
+        return task
+
+    def to_predict(self, row: Schema, predict: PredictSettings) -> "Recommend":
+        if row == self.row:
+            return self
+        task = self.to_score()
+        task.row, task._listed = row, predict.top_k
+        return task
+
+    def encode(self, rows: pa.Table) -> Arrays:
+        hashes, count = columns.to_numpy(rows, IDS, self.row.inputs[IDS]), len(rows)
+        ids = self._index.rows(hashes) if count else np.zeros(hashes.shape, np.int32)
+        arrays, most = {IDS: ids}, max(1, self.preprocessing.most_seen)
+        if self._needs_seen:
+            seen = self._index.seen(ids[:, USER], most) if count else np.zeros((0, most))
+            arrays["seen"] = seen.astype(np.int32)
+        if self._listed:
+            return arrays
+        shares = self._index.shares(ids[:, ITEM]) if count else np.zeros(0)
+        labels = columns.numeric_labels(rows)
+        arrays |= {"share": shares.astype(np.float32), "chosen": ~(labels <= 0)}
+        if self._target:
+            standard = (labels - self._target.mean[0]) / self._target.deviation[0]
+            arrays[LABEL] = standard.astype(np.float32)
+        return arrays | self._inputs.encode(rows)
+
+    def lookups(self, batch: Arrays) -> Sequence[Any]:
+        """In training, each row also brings an item that is drawn at random."""
+        ids = [batch[IDS][:, n, None] for n in range(batch[IDS].shape[1])]
+        if SALT not in batch:
+            return ids
+        ids = [own * self._is_remembered(batch, n)[:, None] for n, own in enumerate(ids)]
+        drawn = 1 + scramble(batch[SALT], len(ids)) % np.uint32(len(self._known))
+        ids[ITEM] = jnp.concatenate([ids[ITEM], drawn.astype(jnp.int32)[:, None]], 1)
+        return ids
+
+    def model_inputs(self, batch: Arrays) -> Arrays:
+        numbers = {} if self._listed else self._inputs.scale(batch)
+        return numbers | {VECTORS: [vectors[:, 0] for vectors in batch[VECTORS]]}
+
+    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
+        inputs = self.model_inputs(batch)
+        is_choice = batch["chosen"] & self._is_remembered(batch, ITEM)
+        losses = is_choice * self._surprise(forward.embedding(inputs), batch) + forward.penalty(
+            inputs
+        )
+        if self._target:
+            losses += LABEL_WEIGHT * (self._labels(forward, inputs) - batch[LABEL]) ** 2
+        return (losses * batch[MASK]).sum(), batch[MASK].sum()
+
+    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
+        inputs, items = self.model_inputs(batch), batch[IDS][:, ITEM, None]
+        barred = jnp.where(batch["seen"] == items, UNKNOWN, batch["seen"])
+        best = forward.best_items(inputs, RANKED, self._known, barred)
+        choices = batch[MASK] * batch["chosen"]
+        hits = choices[:, None] * ((best.rows == items) & jnp.isfinite(best.scores))
+        totals = {
+            "choices": choices,
+            "hit_rate": hits,
+            "ndcg": hits / np.log2(2 + np.arange(RANKED)),
+        }
+        totals["finite"] = 0 * forward.embedding(inputs)  # a NaN would else pass for a miss
+        if self._target:
+            counts = batch[MASK] * jnp.isfinite(batch[LABEL])
+            errors = jnp.where(counts > 0, self._labels(forward, inputs) - batch[LABEL], 0)
+            totals |= {"labels": counts, "squared": errors**2}
+        return {name: values.sum() for name, values in totals.items()}
+
+    def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
+        metrics = {n: float(totals[n] / max(1, totals["choices"])) for n in ("hit_rate", "ndcg")}
+        if self._target:
+            mean = totals["squared"] / max(1, totals["labels"])
+            metrics["rmse"] = self._target.deviation[0] * math.sqrt(mean)
+        return Measures(metrics=metrics)
+
+    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
+        inputs = self.model_inputs(batch)
+        if self._listed:
+            best = forward.best_items(inputs, self._listed, self._known, batch["seen"])
+            return {"items": best.rows, "scores": best.scores, "log_total": best.log_total}
+        appeal = (forward.embedding(inputs) * inputs[VECTORS][ITEM]).sum(-1)
+        return {
+            "appeal": appeal,
+            "value": self._labels(forward, inputs) if self._target else appeal,
+        }
+
+    def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
+        if self._listed:
+            return self._lists(rows, outputs)
+        values, labels = outputs["value"].astype(np.float64), np.full(len(rows), np.nan)
+        if self._target:
+            values = self._target.mean[0] + self._target.deviation[0] * values
+            labels = columns.numeric_labels(rows)
+        answers = {"prediction": pa.array(values), "score": pa.array(outputs["appeal"])}
+        return results(rows, answers, pa.array(labels, from_pandas=True))
+
+    def _lists(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
+        is_item = np.isfinite(outputs["scores"])
+        with np.errstate(invalid="ignore"):  # for a user who has seen every item
+            chances = np.exp(outputs["scores"] - outputs["log_total"][:, None])
+        ends = np.append(0, is_item.sum(1).cumsum()).astype(np.int32)
+        answers = {
+            "prediction": pa.ListArray.from_arrays(
+                ends, self._index.names(outputs["items"][is_item])
+            ),
+            "score": pa.array(chances[:, 0], from_pandas=True),
+            "scores": pa.ListArray.from_arrays(ends, chances[is_item]),
+        }
+        return results(rows, answers, pa.nulls(len(rows), pa.float64()))
+
+    def _surprise(self, queries: jax.Array, batch: Arrays) -> jax.Array:
+        """Estimate the loss of a softmax over all items (Yang et al., 2020).
+
+        The others are half drawn evenly and half as often as they are chosen. Each is weighed by
+        how many items it stands for.
+        """
+        size = max(n for n in range(1, GROUP + 1) if len(queries) % n == 0)
+
+        def grouped(values: jax.Array) -> jax.Array:
+            return values.reshape(-1, size, *values.shape[1:])
+
+        items, ids = grouped(batch[VECTORS][ITEM]), grouped(self.lookups(batch)[ITEM])
+        scores = jnp.einsum("gqw,gikw->gqik", grouped(queries), items)
+        shares = jnp.stack([batch["share"], jnp.full(len(queries), 1 / len(self._known))], 1)
+        is_other = (ids[:, None] != ids[:, :, None, :1]) & (ids[:, None] != UNKNOWN)
+        others = jnp.where(
+            is_other, scores - jnp.log(2 * size * grouped(shares))[:, None], -jnp.inf
+        )
+        own = (queries * batch[VECTORS][ITEM][:, 0]).sum(-1)
+        every = jnp.concatenate([own[:, None], others.reshape(len(own), -1)], 1)
+        return jax.nn.logsumexp(every, 1) - own
+
+    def _is_remembered(self, batch: Arrays, column: int) -> jax.Array:
+        return scramble(batch[SALT], column) % FORGOTTEN_EVERY > 0
+
+    def _labels(self, forward: Forward, inputs: Arrays) -> jax.Array:
+        return forward(inputs)[:, 0].astype(jnp.float32)

@@ -1,0 +1,45 @@
+"""`resnet` in Hugging Face's terms."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tpuflow.models import hub_terms
+from tpuflow.models.resnet import ResnetConfig
+
+FAMILIES = ("resnet",)
+UNUSED = r"classifier\..*|.*num_batches_tracked"
+COPIES: dict[str, str] = {}
+_OPTIONS = {
+    "stem": ("embedding_size", 64),
+    "widths": ("hidden_sizes", [256, 512, 1024, 2048]),
+    "depths": ("depths", [3, 4, 6, 3]),
+    "channels": ("num_channels", 3),
+}
+_ONLY = {
+    "hidden_act": ("relu",),
+    "layer_type": ("basic", "bottleneck"),
+    "downsample_in_first_stage": (False,),
+    "downsample_in_bottleneck": (False,),
+}
+_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    hub_terms.check_only("resnet", config, _ONLY)
+    size = config.get(hub_terms.PREPROCESSOR, {}).get("size", 224)
+    options = hub_terms.renamed(config, _OPTIONS) | hub_terms.pixel_options(config, *_IMAGENET)
+    options |= {"bottleneck": config.get("layer_type") != "basic", "stem_shrinks": True}
+    options["image_size"] = max(filter(None, size.values())) if isinstance(size, dict) else size
+    return hub_terms.checked(ResnetConfig, options)
+
+
+def own_name(tensor: str) -> str:
+    return tensor.removeprefix("resnet.")
+
+
+def tensor_names(config: ResnetConfig, weight: str) -> str:
+    module, _, leaf = weight.rpartition(".")
+    module = re.sub(r"^stages\.(\d+)", r"encoder.stages.\1.layers", module)
+    module = module.replace("stem", "embedder.embedder").replace("head", "classifier.1")
+    return f"{module}.{hub_terms.LEAVES[leaf]}"

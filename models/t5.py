@@ -1,0 +1,225 @@
+"""T5 (Raffel et al., 2020): an encoder, and a decoder that consults it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from pydantic import Field
+
+from tpuflow.core.attention import visible
+from tpuflow.core.settings import Count, Positive, Share
+from tpuflow.models import transformer
+from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.logits import Logits
+from tpuflow.models.runtime import Runtime
+from tpuflow.models.transformer import Activation, Block, Layer, Matrix, normal
+
+Depth = Annotated[int, Field(ge=1, le=1024)]
+# T5 adds a bias to the scores, which no flash kernel here takes, and does not scale them.
+_attention = functools.partial(jax.nn.dot_product_attention, scale=1)
+
+
+class T5Config(ModelConfig):
+    width: Count = 128
+    depth: Depth = 2
+    decoder_depth: Depth | None = None
+    heads: Count = 4
+    head_size: Count | None = None
+    hidden: Count | None = None
+    vocabulary: Count | None = None
+    max_length: Count = 4096  # its attention holds every score, so memory sets this
+    activation: Activation = "relu"
+    gated: bool = False
+    tied: bool = True
+    norm_epsilon: Positive = 1e-6
+    buckets: Annotated[int, Field(ge=4, le=4096)] = 32
+    max_distance: Annotated[int, Field(ge=4, le=2**20)] = 128
+    start_token: Annotated[int, Field(ge=0)] = 0
+    dropout: Share = 0.0
+
+    def fit(self, signature: Signature) -> Self:
+        size = self.head_size or transformer.head_size_of(
+            self.width, self.heads, ", or set head_size"
+        )
+        return self.model_copy(
+            update={
+                "decoder_depth": self.decoder_depth or self.depth,
+                "head_size": size,
+                "hidden": self.hidden or 4 * self.width,
+                "vocabulary": transformer.vocabulary_for(
+                    signature, self.vocabulary, self.max_length
+                ),
+            }
+        )
+
+    def block(self, consults: bool) -> Block:
+        shared = {"width", "heads", "head_size", "hidden", "activation", "gated", "dropout"}
+        options = self.model_dump(include=shared)
+        return Block(**options, kv_heads=self.heads, epsilon=self.norm_epsilon, consults=consults)
+
+    def cached_values(self, length: int, more: int) -> int:
+        assert self.decoder_depth and self.head_size
+        return self.heads * (2 * self.decoder_depth * self.head_size * (length + more) + length**2)
+
+
+class Stack(nnx.Module):
+    def __init__(self, config: T5Config, consults: bool, rngs: nnx.Rngs) -> None:
+        self.config, self.block = config, config.block(consults)
+        self.depth = (consults and config.decoder_depth) or config.depth
+
+        def deviation(name: str, matrix: Matrix) -> float:
+            return (matrix.shape[1] * (self.block.head_size if "query" in name else 1)) ** -0.5
+
+        self.layers = self.block.stack(self.depth, rngs, deviation)
+        self.distances = nnx.Param(normal(rngs, (config.buckets, config.heads), 1))
+        self.norm = nnx.Param(jnp.ones(config.width))
+        self.dropout = transformer.Dropout(config.dropout, rngs=rngs)
+
+    def bias(self, queries: jax.Array, keys: int) -> jax.Array:
+        """Return (1, heads, queries, keys), by how far apart the two are."""
+        ahead, count = jnp.arange(keys) - queries[:, None], self.config.buckets
+        if self.block.consults:
+            side, distance = jnp.int32(0), jnp.maximum(-ahead, 0)
+        else:
+            count //= 2
+            side, distance = count * (ahead > 0), jnp.abs(ahead)
+        buckets = _buckets(count, self.config.max_distance)
+        chosen = side + jnp.asarray(buckets)[jnp.minimum(distance, len(buckets) - 1)]
+        chosen = jax.nn.one_hot(chosen, self.config.buckets)
+        return jnp.einsum("qkb,bh->hqk", chosen, self.distances[...], precision="highest")[None]
+
+    def run(
+        self, x: jax.Array, runtime: Runtime, layer: Callable[..., Any], held: Any = None
+    ) -> tuple[jax.Array, Any]:
+        """`layer` takes a `Layer`, its number, `x` and what is `held`, and gives the last two."""
+
+        def step(carried: Any, own: Any) -> Any:
+            return layer(Layer(self.block, runtime, *own[1:]), own[0], *carried), None
+
+        weights = transformer.values_of(self.layers)
+        each = jnp.arange(self.depth), weights, self.dropout.keys(self.depth)
+        first = runtime.place(self.dropout(x), "batch"), held
+        (x, held), _ = jax.lax.scan(runtime.recomputed(step), first, each)
+        return self.dropout(transformer.norm(x, self.norm[...], self.block.epsilon)), held
+
+
+class Cache(NamedTuple):
+    written: tuple[jax.Array, ...]  # keys and values, each (layers, rows, places, heads, size)
+    read: tuple[jax.Array, ...]  # those of the encoder's output
+    is_real: jax.Array  # for each of its tokens
+    filled: jax.Array
+
+
+class T5(nnx.Module):
+    Config = T5Config
+    SIZES: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {},
+        "small": {"width": 512, "depth": 6, "heads": 8},
+        "base": {"width": 768, "depth": 12, "heads": 12},
+        "large": {"width": 1024, "depth": 24, "heads": 16},
+    }
+
+    def __init__(
+        self, config: T5Config, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.dtype, self.runtime = config, dtype, Runtime()
+        shape, axes = (config.vocabulary, config.width), ("vocab", "embed")
+        self.embed = nnx.Param(normal(rngs, shape, 1), axes=axes)
+        if not config.tied:
+            self.unembed = nnx.Param(normal(rngs, shape, config.width**-0.5), axes=axes)
+        self.encoder, self.decoder = Stack(config, False, rngs), Stack(config, True, rngs)
+
+    def __call__(self, inputs: Arrays) -> Logits:
+        """A segment of `targets` answers the segment of `tokens` that has its number."""
+        memory, segments = self._encode(inputs), inputs["target_segments"]
+        is_first = transformer.positions_in(segments) == 0
+        tokens = jnp.where(is_first, self.config.start_token, jnp.roll(inputs["targets"], 1, 1))
+        attend = _within(self.decoder, segments)
+        answers = (segments[:, :, None] == inputs["segments"][:, None])[:, None]
+
+        def layer(parts: Layer, _: jax.Array, x: jax.Array, held: None) -> Any:
+            x, read = parts.attention(x, attend)[0], _read(parts, memory)
+            return parts.mlp(
+                parts.consulting(x, lambda q: _attention(q, *read, mask=answers))
+            ), None
+
+        return self._logits(self.decoder.run(self._embedded(tokens), self.runtime, layer)[0])
+
+    def embedding(self, inputs: Arrays) -> jax.Array:
+        """The mean of the encoder's output over a row's tokens."""
+        return transformer.mean_over(self._encode(inputs), inputs["segments"])
+
+    def begin(self, inputs: Arrays, more: int) -> tuple[jax.Array, Cache]:
+        """Return the logits of the first token, and a cache with room for `more`."""
+        memory, block = self._encode(inputs), self.decoder.block
+        weights = transformer.values_of(self.decoder.layers)
+        read = jax.lax.map(lambda own: _read(Layer(block, self.runtime, own), memory), weights)
+        empty = jnp.zeros((*read[0].shape[:2], more, *read[0].shape[3:]), self.dtype)
+        cache = Cache((empty, empty), read, inputs["segments"] > 0, jnp.int32(0))
+        return self.go_on(jnp.full(len(memory), self.config.start_token), cache)
+
+    def go_on(self, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        room = cache.written[0].shape[2]
+        bias = self.decoder.bias(cache.filled[None], room)
+        is_written = (jnp.arange(room) <= cache.filled)[None, None, None]
+
+        def layer(parts: Layer, depth: jax.Array, x: jax.Array, held: Any) -> Any:
+            def attend(query: jax.Array, *new: jax.Array) -> Any:
+                written = transformer.remembered(self.runtime, held, new, depth, cache.filled)
+                return _attention(query, *(w[depth] for w in written), bias, is_written), written
+
+            def consult(query: jax.Array) -> jax.Array:
+                return _attention(
+                    query, *(r[depth] for r in cache.read), mask=cache.is_real[:, None, None]
+                )
+
+            x, held = parts.attention(x, attend)
+            return parts.mlp(parts.consulting(x, consult)), held
+
+        x = self._embedded(tokens[:, None])
+        hidden, written = self.decoder.run(x, self.runtime, layer, cache.written)
+        return self._logits(hidden).whole()[:, 0], cache._replace(
+            written=written, filled=cache.filled + 1
+        )
+
+    def _encode(self, inputs: Arrays) -> jax.Array:
+        attend = _within(self.encoder, inputs["segments"])
+
+        def layer(parts: Layer, _: jax.Array, x: jax.Array, held: None) -> Any:
+            return parts.mlp(parts.attention(x, attend)[0]), None
+
+        return self.encoder.run(self._embedded(inputs["tokens"]), self.runtime, layer)[0]
+
+    def _embedded(self, tokens: jax.Array) -> jax.Array:
+        return self.embed[...][tokens].astype(self.dtype)
+
+    def _logits(self, hidden: jax.Array) -> Logits:
+        if self.config.tied:
+            return Logits(hidden * self.config.width**-0.5, self.embed[...], self.runtime)
+        return Logits(hidden, self.unembed[...], self.runtime)
+
+
+def _within(stack: Stack, segments: jax.Array) -> Callable[..., Any]:
+    bias = stack.bias(jnp.arange(segments.shape[1]), segments.shape[1])
+    mask = visible(segments, None, causal=stack.block.consults)
+    return lambda *heads: (_attention(*heads, bias, mask), None)
+
+
+def _read(parts: Layer, memory: jax.Array) -> tuple[jax.Array, ...]:
+    return parts.heads(memory, "cross_key"), parts.heads(memory, "cross_value")
+
+
+def _buckets(count: int, farthest: int) -> np.ndarray:
+    """For each distance. Half of the buckets hold one each, and the rest grow geometrically."""
+    exact, distances = count // 2, np.arange(farthest + 1, dtype=np.float32)
+    # In float32, as the published weights were trained: some distances lie on a border.
+    growth = np.log(np.maximum(distances, 1) / exact) / np.float32(
+        math.log(max(2, farthest / exact))
+    )
+    far = np.minimum(exact + (growth * (count - exact)).astype(np.int32), count - 1)
+    return np.where(distances < exact, distances, far).astype(np.int32)

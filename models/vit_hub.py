@@ -1,0 +1,64 @@
+"""`vit` in Hugging Face's terms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tpuflow.models import hub_terms
+from tpuflow.models.vit import VitConfig
+
+FAMILIES = ("vit",)
+UNUSED = r"(classifier|pooler|decoder)\..*|embeddings\.mask_token"
+COPIES: dict[str, str] = {}
+_OPTIONS = {
+    "width": ("hidden_size", 768),
+    "depth": ("num_hidden_layers", 12),
+    "heads": ("num_attention_heads", 12),
+    "hidden": ("intermediate_size", 3072),
+    "patch": ("patch_size", 16),
+    "image_size": ("image_size", 224),
+    "channels": ("num_channels", 3),
+    "dropout": ("hidden_dropout_prob", 0),
+    "norm_epsilon": ("layer_norm_eps", 1e-12),
+}
+_WHOLE = {"class_token": "embeddings.cls_token", "positions": "embeddings.position_embeddings"}
+_ENDS = {
+    "embed": "embeddings.patch_embeddings.projection",
+    "norm": "layernorm",
+    "head": "classifier",
+}
+_MODULES = {
+    "attention_norm": "layernorm_before",
+    "attention.query": "attention.attention.query",
+    "attention.key": "attention.attention.key",
+    "attention.value": "attention.attention.value",
+    "attention.out": "attention.output.dense",
+    "mlp_norm": "layernorm_after",
+    "up": "intermediate.dense",
+    "down": "output.dense",
+}
+
+
+def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    hub_terms.check_only("vit", config, {"hidden_act": ("gelu",), "qkv_bias": (True,)})
+    options = hub_terms.renamed(config, _OPTIONS) | hub_terms.pixel_options(config, 0.5, 0.5)
+    return hub_terms.checked(VitConfig, options)
+
+
+def own_name(tensor: str) -> str:
+    return tensor.removeprefix("vit.")
+
+
+def tensor_names(config: VitConfig, weight: str) -> str:
+    if weight in _WHOLE:
+        return _WHOLE[weight]
+    module, _, leaf = weight.rpartition(".")
+    if module in _ENDS:
+        return f"{_ENDS[module]}.{hub_terms.LEAVES[leaf]}"
+    _, layer, module = module.split(".", 2)
+    return f"encoder.layer.{layer}.{_MODULES[module]}.{hub_terms.LEAVES[leaf]}"
+
+
+def tensor_shape(config: VitConfig, weight: str, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    if weight == "embed.kernel":
+        return config.width, config.channels, config.patch, config.patch
+    return (1, 1, *shape)[-3:] if weight in _WHOLE else hub_terms.usual_shape(weight, shape)

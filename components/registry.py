@@ -135,8 +135,15 @@ class Registry:
 
     def locate(self, wanted: str, key: str = "predict.model") -> str:
         """Return the URI of the model that a setting names."""
-        if locations.looks_like_path(wanted):
-            return wanted
+        if locations.looks_like_path(wanted):  # a model's folder, or that of another name's models
+            folder = storage.join(wanted, "promotions")
+            records = (
+                [n for n in storage.children(folder) if n[0].isdigit()]
+                if not storage.is_file(wanted)
+                else []
+            )
+            version = Promotion.read(storage.join(folder, records[-1])).version if records else ""
+            return storage.join(wanted, version) if version else wanted
         if wanted.startswith(locations.HUB):
             raise InputError(f"{key}: cannot be on the Hub. Name a model that tpuflow has trained.")
         if wanted == "champion" and (champion := self.champion()):

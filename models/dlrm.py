@@ -24,11 +24,11 @@ MAX_ROWS = 2**31 - 2**24  # so that 32 bits can number them, with a batch's wort
 class DlrmConfig(ModelConfig):
     width: Annotated[int, Field(ge=2, le=4096)] = 32
     hidden: Count = 64
-    depth: Annotated[int, Field(ge=0, le=64)] = 2
-    dropout: Share = 0.1
+    depth: Annotated[int, Field(ge=0, le=64)] = 1
+    dropout: Share = 0.3
     rows: dict[str, Annotated[Count, Field(le=MAX_ROWS)]] = {}  # the least, by column
-    table_rate: Positive = 0.1
-    table_decay: Annotated[float, Field(ge=0)] = 0.01
+    table_rate: Positive = 0.2
+    table_decay: Annotated[float, Field(ge=0)] = 0.02
 
     @property
     def adagrad_rate(self) -> float:

@@ -22,7 +22,6 @@ from tpuflow.models.inputs import Inputs
 RANKED = 10  # the length of the list that the metrics judge
 GROUP = 256  # rows whose items serve each other as those that were not chosen
 FORGOTTEN_EVERY = 64  # so many rows, an id is hidden: that trains the row for unknown ids
-LABEL_WEIGHT = 4
 
 
 class Recommend(Task):
@@ -95,7 +94,7 @@ class Recommend(Task):
             inputs
         )
         if self._target:
-            losses += LABEL_WEIGHT * (self._labels(forward, inputs) - batch[LABEL]) ** 2
+            losses += (self._labels(forward, inputs) - batch[LABEL]) ** 2
         return (losses * batch[MASK]).sum(), batch[MASK].sum()
 
     def tally(self, forward: Forward, batch: Arrays) -> Arrays:

@@ -18,10 +18,10 @@ from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.prepare.dataset import Order, prepare_dataset
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.registry import Promotion, open_model
+from tpuflow.components.registry import open_model
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.resolve.work import locate_model
-from tpuflow.core import locations, storage
+from tpuflow.core import locations
 from tpuflow.core.dataset import UNSPLIT, Blocks, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
@@ -102,12 +102,6 @@ def load_model(
         }
     elif not place.startswith(locations.HUB):
         place = locations.absolute(place, Path.cwd())
-        if records := [
-            n for n in storage.children(storage.join(place, "promotions")) if n[0] != "."
-        ]:
-            place = storage.join(
-                place, Promotion.read(storage.join(place, "promotions", records[-1])).version
-            )
     return LoadedModel(place, given | dict(settings or {}))
 
 

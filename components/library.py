@@ -29,6 +29,7 @@ class Components:
     promote: Any
     predict: Any
     report: Any
+    command: Any
 
 
 STEPS = tuple(field.name for field in dataclasses.fields(Components))

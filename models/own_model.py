@@ -107,6 +107,11 @@ class OwnModel(nnx.Module):
 
     def build(self, kind: type, arguments: dict[str, Any], rows: jax.Array, rngs: nnx.Rngs) -> None:
         self.module = kind(**arguments)
+        # Flax takes a bare array for a constant while it is being traced, and so would lose it.
+        for _, part in list(nnx.iter_modules(self.module)):
+            for name, value in list(vars(part).items()):
+                if isinstance(value, jax.Array):
+                    setattr(part, name, nnx.data(value))
 
     def apply(self, rows: jax.Array, method: str) -> Any:
         function = getattr(self.module, method)
@@ -151,7 +156,7 @@ class OwnLinenModel(OwnModel):
             **_mode(getattr(module, method), keys is not None),
         )
         for path, value in traverse_util.flatten_dict(linen.meta.unbox(changed)).items():
-            self.module[".".join(path)][...] = value
+            self.module[".".join(path)].set_value(value)
         return result
 
 

@@ -28,7 +28,7 @@ def graph(
 
         Args:
             data_source: A file, folder or glob of tables, images or text, or tfds:NAME.
-            model: mlp, cnn, vit or decoder, unless the trials name their own.
+            model: Such as mlp, vit or bert, unless the trials name their own.
             accelerator: For each trial, such as v5e-16 or cpu-1.
             steps: How many batches each trial trains on.
             storage: Where data, checkpoints and models are kept.

@@ -8,7 +8,7 @@ from kfp import kubernetes
 from tpuflow.components.library import STEPS, Components
 from tpuflow.core.settings import Settings
 
-LAUNCHERS = ("train", "evaluate", "promote", "predict")
+LAUNCHERS = ("train", "evaluate", "promote", "predict", "command")
 # CPUs and gibibytes. On Kubeflow they are requests, and a step may use more.
 LIGHT, HEAVY = (0.5, 2), (2, 8)
 VERTEX_LIGHT, VERTEX_HEAVY = (2, 8), (8, 32)
@@ -27,7 +27,7 @@ def configured(components: Components, settings: Settings, target: str) -> Compo
             # For a launcher that is evicted. The last value is a window from the first attempt.
             task.set_retry(3, backoff_duration="10s", backoff_max_duration="30d")
         heavy = name in ("prepare", "shard", "trial") or name in (
-            ("train", "predict") if settings.on_cpu else ("plan",)
+            ("train", "predict", "command") if settings.on_cpu else ("plan",)
         )
         if target == "vertex":  # which picks a machine by the limits
             cpus, memory = VERTEX_HEAVY if heavy else VERTEX_LIGHT

@@ -32,7 +32,7 @@ def graph(
 
         Args:
             data_source: A file, folder or glob of tables, images or text, or tfds:NAME.
-            model: mlp, cnn, vit or decoder. Empty where the settings have model.init_from.
+            model: Such as mlp, vit, bert or package.module:Class. Empty with model.init_from.
             accelerator: Such as v5e-16, v5p-8, h100-8 or cpu-1.
             steps: How many batches to train on.
             batch_size: Rows in a batch, over all devices.

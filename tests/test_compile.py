@@ -22,7 +22,7 @@ def compiled(tmp_path_factory):
 
 
 def test_no_arguments_write_everything_that_kfp_can_load(compiled):
-    names = ["train", "predict", "sweep", *(f"components/{step}" for step in STEPS)]
+    names = ["train", "predict", "sweep", "command", *(f"components/{step}" for step in STEPS)]
     expected = {f"{target}/{name}.yaml" for target in ("kubeflow", "vertex") for name in names}
     assert set(files_in(compiled[0])) == expected
     for name in expected:

@@ -89,9 +89,11 @@ def test_a_step_never_holds_the_logits():
         pytest.param((1, 2, 4), 200, None, marks=pytest.mark.full),
         pytest.param((2, 1, 2), 384, 50, marks=pytest.mark.full),
         pytest.param((1, 1, 8), 128, None, marks=pytest.mark.full),
+        pytest.param((1, 2, 1), 200, "both ways", marks=pytest.mark.full),
     ],
 )
 def test_splash_attention_equals_plain_attention_on_packed_rows(sizes, length, window, draw):
+    window, causal = (None, False) if window == "both ways" else (window, True)
     shape = dict(zip(("data", "fsdp", "tensor"), sizes, strict=True))
     mesh = make_mesh(shape, jax.devices()[: math.prod(sizes)])
     arrays = [draw.normal(size=(2, length, heads, 64)).astype("f4") for heads in (4, 2, 2, 4)]
@@ -99,7 +101,7 @@ def test_splash_attention_equals_plain_attention_on_packed_rows(sizes, length, w
     segments[0, -9:] = 0
 
     def results(kernel):
-        mixed, back = jax.vjp(lambda *qkv: kernel(*qkv, segments, window), *arrays[:3])
+        mixed, back = jax.vjp(lambda *qkv: kernel(*qkv, segments, window, causal), *arrays[:3])
         return mixed, *back(arrays[3])
 
     splash = attention.on_mesh(functools.partial(attention.splash, interpret=True), mesh)

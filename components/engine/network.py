@@ -1,7 +1,7 @@
 """A model as pure functions over a flat dict of sharded weights."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ class Network:
         self.spec, self.mesh, self.task = spec, mesh, spec.make_task()
         self._runtime = Runtime(mesh, remat)
         self._dtype = jnp.dtype(dtype)
-        self._graph, self._state = nnx.split(nnx.eval_shape(lambda: self._build(0)))
+        self._graph, self._state = _abstract(lambda: self._build(0))
         stored = _stored(self._state)
         self.trainable = tuple(n for n, found in stored.items() if isinstance(found, nnx.Param))
         self.tables = tuple(name for name, found in stored.items() if isinstance(found, Table))
@@ -98,12 +98,25 @@ def on_one_cpu(spec: ModelSpec, dtype: str = "float32", remat: str = "none") -> 
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    model = nnx.eval_shape(lambda: spec.make_model(jnp.float32, nnx.Rngs(0)))
-    return {name: found.get_value().shape for name, found in _stored(nnx.state(model)).items()}
+    _, state = _abstract(lambda: spec.make_model(jnp.float32, nnx.Rngs(0)))
+    return {name: found.get_value().shape for name, found in _stored(state).items()}
 
 
 def shardings_of(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
+
+
+def _abstract(build: Callable[[], Any]) -> tuple[Any, Any]:
+    """Return a model's graph, and its state as shapes."""
+    graphs = []
+
+    def state() -> Any:
+        graph, found = nnx.split(build())
+        graphs.append(graph)
+        return found
+
+    shapes = jax.eval_shape(state)
+    return graphs[0], shapes
 
 
 def _is_matrix(variable: Any) -> bool:

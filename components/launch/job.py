@@ -13,6 +13,9 @@ from tpuflow.core.manifests import Manifest, fingerprint
 WORKER_MODULE = "tpuflow.components.launch.worker"
 CHILD_FLAG = "--child"  # the worker outlives its launcher, and reports through storage
 PULSE_FILE = "pulse.json"
+COMMAND = "command"  # the kind of job that runs the user's own program
+OUTPUT_FOLDER = "output"  # in the run's, for that program
+ATTEMPT_FOLDER = "attempt"  # in the job's, for what its hosts tell each other
 JOIN_SECONDS = 1800  # nodes of one slice can come up minutes apart
 COORDINATOR_PORT = 8482
 JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
@@ -70,6 +73,7 @@ class Job(Manifest):
         """Write the job down for new workers, and return the URI to give them."""
         storage.remove(self.uri("failures"))
         storage.remove(self.uri(PULSE_FILE))
+        storage.remove(self.uri(ATTEMPT_FOLDER))
         self.write(self.uri("job.json"))
         return self.uri("job.json")
 

@@ -1,6 +1,7 @@
-"""Runs a job: as processes here, or as a child job where the step runs on a platform."""
+"""Runs a job: as processes here, through SSH, or as a child job of a step on a platform."""
 
 import contextlib
+import os
 import time
 
 from tpuflow.components.checkpoint.recipe import recipe_of
@@ -8,6 +9,7 @@ from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import platforms, processes
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.run_lock import hold_run_lock, still_going
+from tpuflow.components.launch.ssh.child_job import SshJob
 from tpuflow.components.launch.supervisor import supervise
 from tpuflow.core import storage
 from tpuflow.core.errors import Interrupted, TpuflowError
@@ -71,6 +73,12 @@ def _settled_uri(job: Job) -> str:
 
 def _child(job: Job) -> platforms.Child | None:
     target = platforms.current_target()
+    if (
+        not target
+        and job.run.settings.launch.hosts
+        and processes.REHEARSE_VARIABLE not in os.environ
+    ):
+        return SshJob(job)
     if not target or job.run.settings.hardware.platform == "cpu":
         return None
     return platforms.platform(target).child(job)

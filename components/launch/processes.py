@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import importlib.util
 import os
 import signal
 import socket
@@ -39,7 +40,11 @@ def platform_here(slice_: Accelerator, rehearse: bool) -> str:
     if slice_.hosts > 1 or chips < slice_.chips:
         raise InputError(
             f"accelerator: this machine has no {slice_.name}. Add --rehearse to play it with CPU "
-            "processes, or choose one such as cpu-8."
+            "processes, name the hosts of one in launch.hosts, or choose one such as cpu-8."
+        )
+    if slice_.platform == "tpu" and not importlib.util.find_spec("libtpu"):
+        raise InputError(
+            "accelerator: using this machine's TPU takes tpuflow's extra `tpu`. Install it."
         )
     return slice_.platform
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.launch import heartbeat, log_relay, pulse
-from tpuflow.components.launch.job import JOIN_SECONDS, PULSE_FILE, Job
+from tpuflow.components.launch.job import JOIN_SECONDS, OUTPUT_FOLDER, PULSE_FILE, Job
 from tpuflow.components.launch.platforms import Child, Sighting
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError, Interrupted, TpuflowError
@@ -64,7 +64,7 @@ def _tidy(job: Job, child: Child) -> None:
 
 def _see_through(job: Job, child: Child) -> None:
     limit, restarts, achieved = job.run.settings.launch.max_restarts, 0, _achieved(job)
-    again = f"Submit again with the run id {job.run.run_id} to go on."
+    again = f"Start again with the run id {job.run.run_id} to go on."
     while (ended := _wait(job, child)).phase != "succeeded":
         if ended.phase == "failed":
             raise TpuflowError(f"The job {job.child_name} failed. {again}\n{ended.detail}")
@@ -79,11 +79,14 @@ def _see_through(job: Job, child: Child) -> None:
         _start(job, child)
 
 
-def _achieved(job: Job) -> tuple[list[int], list[str]]:
+def _achieved(job: Job) -> object:
     """Half a checkpoint is no progress, or a save that always hangs would be tried for ever."""
     run = job.run
     saved = [found.step for found in checkpoints(run)]
-    return saved, storage.children(run.layout.predictions(run.run_id))
+    written = (
+        storage.walk(run.uri(OUTPUT_FOLDER)) if storage.children(run.uri(OUTPUT_FOLDER)) else ()
+    )
+    return saved, storage.children(run.layout.predictions(run.run_id)), set(written)
 
 
 def _wait(job: Job, child: Child) -> Sighting:

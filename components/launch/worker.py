@@ -13,11 +13,13 @@ from typing import NoReturn
 from tpuflow.components.launch import heartbeat, log_relay, pulse
 from tpuflow.components.launch.job import (
     CHILD_FLAG,
+    COMMAND,
     JAX_PLATFORMS,
     JOIN_SECONDS,
     JOIN_SECONDS_VARIABLE,
     Job,
 )
+from tpuflow.components.launch.keeper import SAVE_SECONDS
 from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.launch.peers import Peers, find_peers
 from tpuflow.core import lifeline, progress
@@ -30,13 +32,16 @@ JOBS = {
     "evaluate": "tpuflow.components.evaluate.job:work",
     "predict": "tpuflow.components.predict.job:work",
 }
-SAVE_SECONDS = 300
+COMMAND_JOB = "tpuflow.components.command.job:work"  # which leaves the chips to its program
 _before_exit: list[Callable[[], None]] = []
 
 
 def main(job_uri: str, is_child: bool) -> NoReturn:
     lifeline.follow()
-    job = Job.read(job_uri)
+    try:
+        job = Job.read(job_uri)
+    except FileNotFoundError:
+        sys.exit(f"This host does not see {job_uri}. Set storage to a bucket or a shared folder.")
     # As a container's first process, a worker would otherwise be deaf to it.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(Interrupted.exit_status))
     try:
@@ -45,7 +50,10 @@ def main(job_uri: str, is_child: bool) -> NoReturn:
         peers = find_peers(slice_)
         if is_child:
             _report_to_launcher(job, str(peers.host) if peers else socket.gethostname())
-        _work(job, peers, is_child)
+        if job.kind == COMMAND:
+            pkgutil.resolve_name(COMMAND_JOB)(job, peers, is_child)
+        else:
+            _work(job, peers, is_child)
     except Exception as error:
         _fail(job, error)
     _say_the_rest()
@@ -61,7 +69,7 @@ def _report_to_launcher(job: Job, host: str) -> None:
     def leave() -> None:
         from tpuflow.components.engine import interruption
 
-        if interruption.is_watched():
+        if job.kind == COMMAND or interruption.is_watched():
             print(gone, file=sys.stderr)
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(SAVE_SECONDS)

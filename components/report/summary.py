@@ -10,14 +10,15 @@ class Summary(Manifest):
     run_id: str
     pipeline: str
     steps: dict[str, Status]
-    rows: dict[str, int]
-    metrics: dict[str, float]
-    promoted: bool
-    reason: str
-    resumed_from_step: int
-    weights_sha256: str | None
-    model: str
-    predictions: str
-    report: str
+    rows: dict[str, int] = {}
+    metrics: dict[str, float] = {}
+    promoted: bool = False
+    reason: str = ""
+    resumed_from_step: int = 0
+    weights_sha256: str | None = None
+    model: str = ""
+    predictions: str = ""
+    report: str = ""
+    output: str = ""  # of the user's own command
     trials: tuple[Trial, ...] = ()
     best_trial: int | None = None

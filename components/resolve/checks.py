@@ -13,7 +13,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.settings import Settings
 from tpuflow.models import catalogue
 
-PIPELINES = ("train", "predict", "sweep")
+PIPELINES = ("train", "predict", "sweep", "command")
 MAX_NAME = 100
 _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME - 1}}}")
 
@@ -37,7 +37,15 @@ def check_settings(settings: Settings, pipeline: str) -> None:
         raise InputError("storage: is needed. Name a folder or a bucket.")
     if pipeline == "sweep":
         return _check_trials(settings)
-    if pipeline == "predict":
+    if pipeline == "command":
+        check_command(settings)
+    elif (
+        pipeline == "train"
+        and settings.command
+        and not (settings.model.name or settings.model.init_from)
+    ):
+        raise InputError("model.name: is needed. To run `command`, add --pipeline command.")
+    elif pipeline == "predict":
         _ = settings.hardware  # which no plan chooses here
         if not settings.predict.source and not settings.data.source:
             raise InputError("predict.source: is needed. Name the data to predict.")
@@ -45,7 +53,15 @@ def check_settings(settings: Settings, pipeline: str) -> None:
         raise InputError("data.source: is needed. Name a file, a folder, a glob or tfds:NAME.")
     elif not settings.model.name and not settings.model.init_from:
         raise InputError(f"model.name: is needed. Choose from: {', '.join(catalogue.MODELS)}.")
-    check_given(settings, trains=pipeline != "predict")
+    check_given(settings, trains=pipeline == "train")
+
+
+def check_command(settings: Settings) -> None:
+    if not settings.command.strip():
+        raise InputError("command: is needed. Write what to run on each host, as in a shell.")
+    if settings.is_open or settings.max_cost_usd:
+        key = "accelerator" if settings.is_open else "max_cost_usd"
+        raise InputError(f"{key}: a command has no plan. Name a slice, and set launch.max_hours.")
 
 
 def _check_trials(settings: Settings) -> None:
@@ -94,6 +110,13 @@ def check_given(settings: Settings, trains: bool) -> None:
         )
     if not settings.is_open:
         _ = settings.mesh_shape
+    if (hosts := settings.launch.hosts) and (
+        settings.is_open or len(hosts) != settings.hardware.hosts
+    ):
+        raise InputError(
+            f"launch.hosts: names {len(hosts)}, which are not the hosts of {settings.accelerator}. "
+            "Set accelerator to the slice that they make up, and name all of its hosts."
+        )
     for kind in ("evaluate", "predict"):
         try:
             if getattr(settings, kind).accelerator:
@@ -175,7 +198,7 @@ def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
 
 def check_places(settings: Settings, pipeline: str, target: str) -> None:
     platform = platforms.platform(target)
-    unread = {"data.tokenizer", "model.init_from"} if pipeline == "predict" else set()
+    unread = {"data.tokenizer", "model.init_from"} if pipeline in ("predict", "command") else set()
     if "data.source" not in sources_read(settings, pipeline):
         unread |= {"data.source", "data.manual_dir"}
     for key, place in locations.places(settings).items():
@@ -198,7 +221,7 @@ def check_image(job: Settings) -> None:
 
 
 def job_kinds(pipeline: str) -> tuple[str, ...]:
-    kinds = {"predict": ("predict",), "sweep": ("train", "evaluate")}
+    kinds = {"predict": ("predict",), "sweep": ("train", "evaluate"), "command": ("command",)}
     return kinds.get(pipeline, ("train", "evaluate", "predict"))
 
 
@@ -240,7 +263,7 @@ def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:
     sources = {"data.source": settings.data.source, "predict.source": settings.predict.source}
     if pipeline == "predict" and settings.predict.source:
         del sources["data.source"]
-    if pipeline == "sweep":
+    if pipeline in ("sweep", "command"):
         del sources["predict.source"]
     return {key: source for key, source in sources.items() if source}
 

@@ -18,6 +18,7 @@ def resolve(
     batch_size: int = -1,
     learning_rate: float = -1.0,
     seed: int = -1,
+    command: str = "",
 ) -> None:
     """Merges and checks the settings, and fingerprints the data.
 
@@ -25,7 +26,7 @@ def resolve(
 
     Args:
         settings: The text of a settings file.
-        pipeline: What the settings are checked for: train, predict or sweep.
+        pipeline: What the settings are checked for: train, predict, sweep or command.
         run_id: The run to resume. Empty starts a new one.
         default_run_id: The id of a new run. Empty makes one up.
         overrides: Further settings, as KEY=VALUE with spaces between.

@@ -29,6 +29,7 @@ FIELDS = {
         "steps": "train.steps",
         **_SHARED,
     },
+    "command": {"command": "command", "data_source": "data.source", **_SHARED},
     "predict": {
         "data_source": "predict.source",
         "model": "predict.model",

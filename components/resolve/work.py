@@ -39,6 +39,11 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         progress.note(f"The run id is {run_id}. Start a run with that id to resume this one.")
     checks.check_sources(settings, pipeline)
     checks.check_writable(settings)
+    if pipeline == "command":
+        execution = secrets.token_hex(8)
+        return _recorded(
+            Run(run_id=run_id, execution=execution, pipeline=pipeline, settings=settings)
+        )
     model = _settled_model(settings, pipeline)
     if pipeline == "predict":
         settings, origin, tokenizer = inheritance.for_predicting(settings, model)

@@ -210,7 +210,11 @@ class Client:
         doctor.check_image_named(settings)
         checks.check_for_target(settings, pipeline, self._target)
         model = settings.model
-        if pipeline != "predict" and model.name in MODELS and (model.size or model.options):
+        if (
+            pipeline in ("train", "sweep")
+            and model.name in MODELS
+            and (model.size or model.options)
+        ):
             model_config(model)
         with tempfile.TemporaryDirectory() as folder:
             compiler.compile_pipeline(settings, pipeline, self._target, Path(folder, "p.yaml"))

@@ -50,7 +50,7 @@ def run(
             "Add --rehearse to play the choice with CPU processes, or name one such as cpu-8."
         )
     jobs = map(settings.for_job, checks.job_kinds(pipeline))
-    platforms = {"cpu" if job.is_open else platform_here(job.hardware, rehearse) for job in jobs}
+    platforms = {_platform(job, rehearse) for job in jobs}
     # One task already takes all of this machine's cores, and one trial its accelerator.
     here = {"launch.prepare_tasks": settings.launch.prepare_tasks or 1}
     here |= {} if platforms == {"cpu"} else {"sweep.parallel": 1}
@@ -78,6 +78,12 @@ def run(
                     on_event(event)
     assert summary
     return summary
+
+
+def _platform(job: Settings, rehearse: bool) -> str:
+    if job.launch.hosts and not rehearse:
+        return "ssh"
+    return "cpu" if job.is_open else platform_here(job.hardware, rehearse)
 
 
 def _execute(

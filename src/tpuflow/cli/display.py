@@ -75,6 +75,7 @@ def describe(summary: Summary) -> str:
         "model": summary.model,
         "predictions": summary.predictions,
         "report": summary.report,
+        "output": summary.output,
     }
     listed = "".join(f"\n{name:<12} {text}" for name, text in lines.items() if text)
     return printable(_trials(summary) + listed)

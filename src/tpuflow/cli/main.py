@@ -13,6 +13,7 @@ from tpuflow.cli.compile import compile_command
 from tpuflow.cli.display import printable
 from tpuflow.cli.doctor import doctor_command
 from tpuflow.cli.image import image_command
+from tpuflow.cli.init import init_command
 from tpuflow.cli.plan import plan_command
 from tpuflow.cli.run import run_command
 from tpuflow.cli.submit import submit_command, upload_command
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("init")(init_command)
 app.command("run")(run_command)
 app.command("plan")(plan_command)
 app.command("compile")(compile_command)

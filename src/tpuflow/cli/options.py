@@ -24,7 +24,7 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.steps=500."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Pipeline = Annotated[str, typer.Option(metavar="train|predict|sweep", help="The pipeline.")]
+Pipeline = Annotated[str, typer.Option(metavar="train|predict|sweep|command", help="The pipeline.")]
 RunId = Annotated[str, typer.Option(metavar="ID", help="Name the run. An id used before resumes.")]
 Target = Annotated[str, typer.Option(metavar="kubeflow|vertex", help="The platform.")]
 ImpliedTarget = Annotated[

@@ -10,6 +10,7 @@ from tpuflow.backends import local
 from tpuflow.cli import options
 from tpuflow.cli.display import Display, describe
 from tpuflow.components.resolve.form import new_run_id
+from tpuflow.core.attached import attached_tpu
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.settings_file import load_settings
 
@@ -25,7 +26,8 @@ def run_command(
     as_json: options.Json = False,
 ) -> None:
     """Compile a pipeline and execute its YAML on this machine."""
-    settings, run_id = load_settings(config, assignments or ()), run_id or new_run_id()
+    settings = load_settings(config, assignments or (), "" if rehearse else attached_tpu())
+    run_id = run_id or new_run_id()
     stop = threading.Event()
 
     def ask_to_stop(number: int, _: object) -> None:

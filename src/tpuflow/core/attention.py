@@ -79,7 +79,7 @@ def splash(
         jnp.pad(array.swapaxes(1, 2), ((0, 0), (0, 0), (0, missing), (0, 0)))
         for array in (query * size**-0.5, key, value)
     )
-    segments = jnp.pad(segments, ((0, 0), (0, missing)))
+    segments = jnp.pad(segments, ((0, 0), (0, missing)), constant_values=0 if causal else -1)
     mixed = jax.vmap(kernel)(query, key, value, kernels.SegmentIds(segments, segments))
     return mixed[:, :, :length].swapaxes(1, 2)
 

@@ -1,6 +1,8 @@
 """The settings that say where a run goes, and how its workers get their chips."""
 
+import contextlib
 import re
+import shlex
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -21,6 +23,18 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
 
 
+def _words(value: Any) -> Any:
+    """Accept a list as `gcloud` prints one."""
+    return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+
+
+def _splittable(command: str) -> str:
+    with contextlib.suppress(ValueError):
+        if shlex.split(command):
+            return command
+    raise ValueError("should be a command such as ssh -i KEY")
+
+
 _NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
 _KUBERNETES = "a Kubernetes name (lower-case letters and digits with hyphens between)"
 _LABEL = "up to 63 lower-case letters or digits or hyphens or underscores"
@@ -34,6 +48,7 @@ GoogleName = Annotated[str, _matching(r"[a-z0-9.:-]*", "an id such as my-project
 # An address with a password passes here, to be refused by a check that does not repeat it.
 _URL = r"(https?://)?([\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[^\s?#]*)?|.*@.*|"
 Address = Annotated[str, _matching(_URL, "an address such as https://example.com/pipeline")]
+SshHost = Annotated[str, _matching(r"\w[\w.@:-]*", "a name or address such as me@10.0.0.2")]
 Hours = Annotated[float, Field(gt=0, le=24 * 366)]
 
 
@@ -48,6 +63,9 @@ class LaunchSettings(Record):
     max_restarts: Annotated[int, Field(ge=0)] = 10
     heartbeat_minutes: Annotated[float, Field(gt=0)] = 10
     stall_minutes: Annotated[float, Field(gt=0, le=60 * 24 * 366)] = 20
+    hosts: Annotated[tuple[SshHost, ...], BeforeValidator(_words)] = ()
+    ssh: Annotated[str, AfterValidator(_splittable)] = "ssh"
+    python: Annotated[str, Field(min_length=1)] = "python3"
     prepare_tasks: Annotated[int, Field(ge=1, le=256)] | None = None
 
 

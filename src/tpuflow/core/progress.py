@@ -29,13 +29,14 @@ def latest() -> tuple[float, str]:
     return _latest
 
 
-def _mark(text: str) -> None:
+def mark(text: str) -> None:
+    """Note that the work gets on, without saying so."""
     global _latest
     _latest = time.monotonic(), text
 
 
 def emit(kind: str, text: str, **fields: Any) -> None:
-    _mark(text)
+    mark(text)
     if _muted:
         return
     if kind in ("note", "progress") and (speaker := os.environ.get(_SPEAKER_VARIABLE)):
@@ -69,7 +70,7 @@ class Progress:
         self._done += amount
         of = f"/{self._total:,}" if self._total else ""
         text = f"{self._label} {self._done:,}{of}  {detail}".strip()
-        _mark(text)
+        mark(text)
         if time.monotonic() - self._reported >= self._interval:
             self._reported = time.monotonic()
             emit("progress", text, done=self._done, total=self._total or None)

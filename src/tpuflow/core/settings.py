@@ -1,6 +1,7 @@
 """Every setting, with its type and default."""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -36,6 +37,11 @@ def _names(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return [name.strip() for name in value.split(",") if name.strip()]
+
+
+def _shell_line(value: Any) -> Any:
+    """Accept a list of words, which the shell then leaves as they are."""
+    return shlex.join(map(str, value)) if isinstance(value, list) else value
 
 
 def _known_encoding(name: str) -> str:
@@ -225,6 +231,7 @@ class Settings(Record):
     deadline_hours: Positive | None = None
     prices: Prices = {}
     task: str = ""
+    command: Annotated[str, BeforeValidator(_shell_line)] = ""
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
@@ -270,7 +277,9 @@ class Settings(Record):
         if not own:
             return self
         train = self.train.model_copy(update={"mesh": MeshSettings()})
-        return self.model_copy(update={"accelerator": own, "train": train})
+        hosts = self.launch.hosts if own == self.accelerator else ()
+        launch = self.launch.model_copy(update={"hosts": hosts})
+        return self.model_copy(update={"accelerator": own, "train": train, "launch": launch})
 
     def for_pipeline(self, pipeline: str) -> Self:
         """Return the settings as a pipeline reads them: in predict, `accelerator` alone decides."""
@@ -280,6 +289,7 @@ class Settings(Record):
             update={
                 "accelerator": self.predict.accelerator or self.accelerator,
                 "train": self.train.model_copy(update={"mesh": MeshSettings()}),
+                "launch": self.for_job("predict").launch,
                 "predict": self.predict.model_copy(update={"accelerator": ""}),
             }
         )

@@ -5,14 +5,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuflow.core import locations, overrides, user_code, yaml_text
+from tpuflow.core import hardware, locations, overrides, user_code, yaml_text
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
 from tpuflow.core.validation import validate
 
 
-def load_settings(path: str | os.PathLike[str], assignments: Iterable[str] = ()) -> Settings:
-    """Read a settings file, apply `KEY=VALUE` assignments, and make its paths absolute."""
+def load_settings(
+    path: str | os.PathLike[str], assignments: Iterable[str] = (), accelerator: str = ""
+) -> Settings:
+    """Read a settings file, apply `KEY=VALUE` assignments, and make its paths absolute.
+
+    `accelerator` is taken where the settings name none, or leave the choice open to it.
+    """
     try:
         with open(path, "rb") as file:
             content = file.read(yaml_text.MAX_BYTES + 1)
@@ -22,6 +27,12 @@ def load_settings(path: str | os.PathLike[str], assignments: Iterable[str] = ())
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold settings, one a line, starting with 'name: my-model'.")
     settings = settings_from(document, overrides.parse(assignments))
+    is_unset = "accelerator" not in settings.model_fields_set and not settings.launch.hosts
+    if accelerator and (
+        is_unset
+        or hardware.accelerator(accelerator).chip in hardware.left_open(settings.accelerator)
+    ):
+        settings = settings.model_copy(update={"accelerator": accelerator})
     user_code.look_in(folder := Path(path).absolute().parent)
     return _anchor(settings, folder)
 

@@ -43,9 +43,9 @@ def find(reference: str, key: str) -> Any:
 def fingerprint(reference: str, key: str) -> str:
     """Hash a module's source, with that of the neighbours which it imports."""
     module, digest = _module_of(reference, key), hashlib.sha256()
-    if not module.__file__:
+    if not (source := getattr(module, "__file__", None)):
         return ""
-    file, top = Path(module.__file__), module.__name__.partition(".")[0]
+    file, top = Path(source), module.__name__.partition(".")[0]
     root = file.parents[module.__name__.count(".") + (file.stem == "__init__")]
     is_installed = root.name.endswith("-packages")  # where its neighbours are other libraries
     files = [file]

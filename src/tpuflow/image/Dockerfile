@@ -27,6 +27,7 @@ RUN printf '/opt/tpuflow\n/opt/code\n' > "$(echo /opt/venv/lib/*/site-packages)/
     && { getent passwd 1000 || useradd --uid 1000 --home-dir /home/tpuflow tpuflow; }
 
 # Where GKE mounts the GPU's driver.
-ENV HOME=/home/tpuflow LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ENV HOME=/home/tpuflow TPUFLOW_CODE_PATH=/opt/code
 WORKDIR /home/tpuflow
 USER 1000:1000

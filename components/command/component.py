@@ -1,0 +1,14 @@
+"""The KFP face of the command step."""
+
+from kfp.dsl import Artifact, Input
+
+
+def command(run: Input[Artifact]) -> str:
+    """Runs the setting `command` on every host of the accelerator, and gives its output's URI."""
+    from tpuflow.components.step import step
+
+    with step("command"):
+        from tpuflow.components.command import work
+        from tpuflow.components.handoffs import Run
+
+        return work.command(Run.read(run.path)).output

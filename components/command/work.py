@@ -1,0 +1,26 @@
+"""The command step."""
+
+from tpuflow.components.handoffs import Run, Status
+from tpuflow.components.launch.job import COMMAND, OUTPUT_FOLDER, Job
+from tpuflow.components.launch.launcher import launch
+from tpuflow.components.report.summary import Summary
+from tpuflow.components.resolve.checks import check_command
+from tpuflow.core import progress, storage
+
+
+def command(run: Run) -> Summary:
+    """The same run id runs the program again, which may go on from what it has stored."""
+    check_command(run.settings)
+    job = Job(kind=COMMAND, run=run, dataset="")
+    if not storage.is_file(
+        done := job.uri("done", run.execution)
+    ):  # else the step is being retried
+        launch(job)
+        storage.write(done, b"")
+    steps: dict[str, Status] = {"resolve": "ran", "command": "ran"}
+    summary = Summary(
+        run_id=run.run_id, pipeline=run.pipeline, steps=steps, output=run.uri(OUTPUT_FOLDER)
+    )
+    summary.write(run.uri("summary.json"))
+    progress.emit("summary", summary.model_dump_json())
+    return summary

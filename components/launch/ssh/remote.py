@@ -1,0 +1,68 @@
+"""What `ssh` runs on each host. It greets, takes its order, and keeps the worker."""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+from typing import Any
+
+import tpuflow
+from tpuflow.components.launch import keeper
+from tpuflow.core.lifeline import Lifeline
+
+MODULE = "tpuflow.components.launch.ssh.remote"
+GREETING = "tpuflow greets: "  # which tells its line from what a login script prints
+TAIL_BYTES = 3000
+
+
+def main() -> int:
+    print(GREETING + json.dumps(_greeting()), flush=True)
+    line = bytearray()
+    while (byte := os.read(0, 1)) not in (b"\n", b""):  # unbuffered, for the keeper reads the rest
+        line += byte
+    if not line.startswith(b"{"):
+        return 0
+    order = json.loads(line)
+    _take_over(order["name"])
+    # Not to the connection, whose loss would then end the worker before it has saved.
+    with tempfile.TemporaryFile() as log, Lifeline() as lifeline:
+        environment = os.environ | order["environment"] | lifeline.environment
+        command = [sys.executable, "-P", *order["arguments"]]
+        status = keeper.keep(
+            command, keeper.STOP, order["silence"], env=environment, stdout=log, stderr=log
+        )
+        log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+        with contextlib.suppress(OSError):
+            os.write(2, log.read())
+    return status
+
+
+def _greeting() -> dict[str, Any]:
+    """The address that ssh came in at is the host's own, even behind a tunnel or a public one."""
+    address = os.environ["SSH_CONNECTION"].split()[2]
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.bind((address, 0))
+        return {"version": tpuflow.__version__, "address": address, "port": probe.getsockname()[1]}
+
+
+def _take_over(name: str) -> None:
+    """End the worker of a lost connection, which would still hold the chips."""
+    path = os.path.join(tempfile.gettempdir(), f"tpuflow-{os.getuid()}-{name}.lock")
+    lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            with contextlib.suppress(ValueError, ProcessLookupError):
+                os.kill(int(os.pread(lock, 20, 0)), keeper.KILL_SIGNAL)
+            time.sleep(0.2)
+    os.pwrite(lock, f"{os.getpid():<20}".encode(), 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

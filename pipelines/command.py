@@ -1,0 +1,46 @@
+"""The command pipeline: the user's own program, on every host of a slice."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kfp import dsl
+
+from tpuflow.components.library import Components
+from tpuflow.core.settings import Settings
+
+
+def graph(
+    use: Components, settings: Settings, document: str, form: Mapping[str, Any]
+) -> Callable[..., None]:
+    def command(
+        command: str = form["command"],
+        data_source: str = form["data_source"],
+        accelerator: str = form["accelerator"],
+        storage: str = form["storage"],
+        run_id: str = "",
+        overrides: str = "",
+    ) -> None:
+        """Runs a shell command on every host of an accelerator, again if that is preempted.
+
+        Args:
+            command: Such as: python train.py --out $TPUFLOW_OUTPUT
+            data_source: What the command finds in TPUFLOW_DATA.
+            accelerator: Such as v5e-16, h100-8 or cpu-2x1.
+            storage: TPUFLOW_OUTPUT is a folder in it.
+            run_id: Empty starts a new run. The id of an earlier run gives the same folder.
+            overrides: Further settings, as in: launch.capacity=spot
+        """
+        run = use.resolve(
+            settings=document,
+            pipeline="command",
+            command=command,
+            data_source=data_source,
+            accelerator=accelerator,
+            storage=storage,
+            run_id=run_id,
+            default_run_id=dsl.PIPELINE_JOB_ID_PLACEHOLDER,
+            overrides=overrides,
+        ).output
+        use.command(run=run)
+
+    return command

@@ -92,16 +92,14 @@ def pronounce() -> Figures:
     """The baseline says each letter as it most often is in words with a sound for each letter."""
     train, test = (example := Example("pronounce")).splits_of("words.csv")
     model = tpuflow.load_model(
-        example.result["model"], {"predict.max_new_tokens": 48, "predict.batch_size": 256}
+        example.result["model"], {"predict.max_new_tokens": 16, "predict.batch_size": 256}
     )
     written = model.predict(list(test.word))["prediction"].to_pylist()
     heard = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
-    for word, sounds in zip(train.word, train.sounds.str.split(), strict=True):
+    for word, sounds in zip(train.word, train.sounds, strict=True):
         for letter, sound in zip(word, sounds, strict=True) if len(word) == len(sounds) else ():
             heard[letter][sound] += 1
-    spelled = [
-        " ".join(heard[letter].most_common(1)[0][0] for letter in word) for word in test.word
-    ]
+    spelled = ["".join(heard[letter].most_common(1)[0][0] for letter in word) for word in test.word]
     return {
         "words right": {
             "t5": (test.sounds == written).mean(),

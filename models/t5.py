@@ -76,7 +76,7 @@ class Stack(nnx.Module):
             return (matrix.shape[1] * (self.block.head_size if "query" in name else 1)) ** -0.5
 
         self.layers = self.block.stack(self.depth, rngs, deviation)
-        self.distances = nnx.Param(normal(rngs, (config.buckets, config.heads), 1))
+        self.distances = nnx.Param(jnp.asarray(_first_biases(config, consults)))
         self.norm = nnx.Param(jnp.ones(config.width))
         self.dropout = transformer.Dropout(config.dropout, rngs=rngs)
 
@@ -212,6 +212,20 @@ def _within(stack: Stack, segments: jax.Array) -> Callable[..., Any]:
 
 def _read(parts: Layer, memory: jax.Array) -> tuple[jax.Array, ...]:
     return parts.heads(memory, "cross_key"), parts.heads(memory, "cross_value")
+
+
+def _first_biases(config: T5Config, is_causal: bool) -> np.ndarray:
+    """Heads start with reaches from near to far, and in the encoder each looks one way.
+
+    From random biases, a new model takes many times as long to learn the order of its tokens.
+    """
+    side, distance = np.divmod(
+        np.arange(config.buckets)[:, None], config.buckets // (2 - is_causal)
+    )
+    heads = np.arange(config.heads)
+    slopes = 2.0 ** (1 - 8 * (heads if is_causal else heads // 2 * 2) / config.heads)
+    is_averted = (distance == 0) | (side != heads % 2) if not is_causal else False
+    return (-slopes * distance - 4 * is_averted).astype(np.float32)
 
 
 def _buckets(count: int, farthest: int) -> np.ndarray:

@@ -32,6 +32,7 @@ print("sum", multihost_utils.process_allgather(1 + jax.process_index()).sum())
 import torch, accelerate
 helper = accelerate.Accelerator()
 print("sum", helper.reduce(torch.tensor(1 + helper.process_index), "sum").item())
+helper.end_training()
 """,
     "torchrun": """
 import torch, torch.distributed as dist

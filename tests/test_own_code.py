@@ -1,5 +1,6 @@
 """The user's own model, task, optimizer and source."""
 
+import functools
 import importlib
 import json
 import subprocess
@@ -72,7 +73,7 @@ def test_a_plain_module_is_sharded_and_resumes_with_all_its_state(
     [mean] = (array for key, array in weights.items() if key.endswith("mean"))
     assert np.abs(mean).max() > 0.01
     rows = {"image": np.random.default_rng(0).normal(size=(8, 8, 8, 3)).astype("f4")}
-    call = jax.jit(lambda rows, key=None: network.bind(jax.device_get(weights), key)(rows))
+    call = functools.partial(jax.jit(lambda w, rows, key=None: network.bind(w, key)(rows)), weights)
     np.testing.assert_allclose(call(rows)[:1], call({"image": rows["image"][:1]}), atol=1e-5)
     assert np.abs(call(rows, jax.random.key(1)) - call(rows, jax.random.key(2))).max() > 0.01
 

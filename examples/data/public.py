@@ -25,6 +25,11 @@ STRUCTURE_PACKAGES += " python3-prody-tests pymol-data mustang-testdata apbs-dat
 SECTIONS = (
     "admin database editors electronics games graphics mail math net science sound text video"
 )
+# ARPAbet in its one-letter form.
+LETTERS = dict(
+    re.findall(r"(..)(.) ?", "AAa AE@ AHA AOc AWW AYY EHE ERR EYe IHI IYi OWo OYO UHU UWu")
+)
+LETTERS |= dict(re.findall(r"(..)(.) ?", "CHC DHD HHh JHJ NGG SHS THT ZHZ"))
 WORD, SHARED_WORDS, FAMILY_FILES = 6, 8, 6
 
 
@@ -90,7 +95,10 @@ def packages() -> None:
 def words() -> None:
     with _unpacked("pocketsphinx-en-us") as folder:
         lines = next(folder.rglob("cmudict-en-us.dict")).read_text().splitlines()
-    entries = (line.split(" ", 1) for line in lines)
+    entries = [
+        (word, "".join(LETTERS.get(s, s.lower()) for s in sounds))
+        for word, *sounds in map(str.split, lines)
+    ]
     _write(
         "words.csv", ("word", "sounds"), [e for e in entries if re.fullmatch("[a-z]{3,12}", e[0])]
     )

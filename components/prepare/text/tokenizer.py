@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -21,6 +22,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.locations import BYTES
 from tpuflow.core.schema import Column, Kind
 
+_LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re| ))|(?<= ') ")  # as `transformers` has it
 USUAL_MASKS = ("[MASK]", "<mask>")
 
 
@@ -64,6 +66,8 @@ class Tokenizer:
         probe = self._inner.encode("A")
         own = np.flatnonzero(np.array(probe.special_tokens_mask) == 0)
         before, after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :] or [self._end]
+        if isinstance(self._inner.model, tokenizers.models.Unigram):  # as SentencePiece does
+            texts = [text.strip() for text in texts]
         encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
         return [(before, np.array(found.ids, np.int32), after) for found in encoded]
 
@@ -126,7 +130,11 @@ class Tokenizer:
     def text_of(self, tokens: Sequence[int], before: Sequence[int]) -> str:
         """Whether a first token starts with a space can depend on those `before` it."""
         start, whole = (self._inner.decode([*before, *rest]) for rest in ((), tokens))
-        return whole.removeprefix(start) if whole.startswith(start) else self._inner.decode(tokens)
+        text = whole.removeprefix(start) if whole.startswith(start) else self._inner.decode(tokens)
+        is_exact = isinstance(self._inner.model, tokenizers.models.BPE)
+        if self._config.get("clean_up_tokenization_spaces") and not is_exact:
+            return _LOOSE_SPACE.sub("", text)
+        return text
 
     def end_tokens(self, stops: Sequence[str]) -> list[int]:
         """The model's own, and those of `stops` that are one token."""

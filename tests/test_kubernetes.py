@@ -214,6 +214,15 @@ def test_workers_that_never_start_expire_with_their_launcher(namespace, settings
     assert "DeadlineExceeded" in str(namespace.list("jobs")[0]["status"])
 
 
+def test_a_command_runs_in_each_pod_and_again_when_it_asks_to(namespace, settings, tmp_path):
+    line = "cd $TPUFLOW_OUTPUT; [ -e asked ] || { touch asked; exit 42; }; echo as $TPUFLOW_HOST"
+    with Kubelet(namespace, tmp_path) as kubelet:
+        step = namespace.step_environment("step")
+        log, summary = run_pipeline(settings(f"command={line}"), "kubeflow", step, tmp_path)
+    assert "[worker 0] as 0" in log and "[worker 1] as 1" in log and len(kubelet.jobs) == 2
+    assert summary["output"].endswith("runs/one/output") and not namespace.workers()
+
+
 def test_the_doctor_finds_what_a_cluster_lacks(namespace, settings, plain, monkeypatch):
     def found(*changes, kubeconfig=namespace.server.admin):
         monkeypatch.setenv("KUBECONFIG", kubeconfig)

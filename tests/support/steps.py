@@ -26,7 +26,9 @@ train(*(types.SimpleNamespace(path=f"{sys.argv[1]}/{name}") for name in ("run", 
 
 
 def attempt_pipeline(settings, target, environment, folder, run_id="one"):
-    compile_pipeline(settings, "train", target, folder / "train.yaml")
+    compile_pipeline(
+        settings, "command" if settings.command else "train", target, folder / "train.yaml"
+    )
     runner = [sys.executable, "-P", "-m", "tpuflow.backends.kfp_local", folder / "train.yaml"]
     command, variables = [*runner, json.dumps({"run_id": run_id})], os.environ | environment
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=400)

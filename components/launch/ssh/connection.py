@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 import subprocess
 import tempfile
@@ -30,7 +31,7 @@ class Connection:
             ("~/", launch.python[2:]) if launch.python.startswith("~/") else ("", launch.python)
         )
         options = [word for option in _OPTIONS for word in ("-o", option)]
-        command = [*shlex.split(launch.ssh), "-T", *options, "--", host]
+        command = [*map(os.path.expanduser, shlex.split(launch.ssh)), "-T", *options, "--", host]
         command.append(f"exec {home}{shlex.quote(path)} -P -m {remote.MODULE}")
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}

@@ -116,8 +116,9 @@ class OwnModel(nnx.Module):
     def apply(self, rows: jax.Array, method: str) -> Any:
         function = getattr(self.module, method)
         extra = _mode(function, not self.noise.deterministic)
-        if "rngs" in _parameters(function) and (keys := self.noise.keys(1)) is not None:
-            extra["rngs"] = nnx.Rngs(keys[0])
+        if "rngs" in _parameters(function):
+            keys = self.noise.keys(1)
+            extra["rngs"] = nnx.Rngs(0 if keys is None else keys[0])
         return function(rows, **extra)
 
     def __call__(self, inputs: Arrays) -> jax.Array:

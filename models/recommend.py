@@ -99,9 +99,9 @@ class Recommend(Task):
 
     def tally(self, forward: Forward, batch: Arrays) -> Arrays:
         inputs, items = self.model_inputs(batch), batch[IDS][:, ITEM, None]
-        barred = jnp.where(batch["seen"] == items, UNKNOWN, batch["seen"])
-        best = forward.best_items(inputs, RANKED, self._known, barred)
-        choices = batch[MASK] * batch["chosen"]
+        best = forward.best_items(inputs, RANKED, self._known, batch["seen"])
+        is_repeat = ((batch["seen"] == items) & (items != UNKNOWN)).any(1)  # which is never offered
+        choices = batch[MASK] * batch["chosen"] * ~is_repeat
         hits = choices[:, None] * ((best.rows == items) & jnp.isfinite(best.scores))
         totals = {
             "choices": choices,
@@ -126,7 +126,7 @@ class Recommend(Task):
         inputs = self.model_inputs(batch)
         if self._listed:
             best = forward.best_items(inputs, self._listed, self._known, batch["seen"])
-            return {"items": best.rows, "scores": best.scores, "log_total": best.log_total}
+            return best._asdict() | {"known": batch[IDS][:, USER] != UNKNOWN}
         appeal = (forward.embedding(inputs) * inputs[VECTORS][ITEM]).sum(-1)
         return {
             "appeal": appeal,
@@ -150,10 +150,11 @@ class Recommend(Task):
         ends = np.append(0, is_item.sum(1).cumsum()).astype(np.int32)
         answers = {
             "prediction": pa.ListArray.from_arrays(
-                ends, self._index.names(outputs["items"][is_item])
+                ends, self._index.names(outputs["rows"][is_item])
             ),
             "score": pa.array(chances[:, 0], from_pandas=True),
             "scores": pa.ListArray.from_arrays(ends, chances[is_item]),
+            "known_user": pa.array(outputs["known"]),
         }
         return results(rows, answers, pa.nulls(len(rows), pa.float64()))
 

@@ -137,16 +137,24 @@ def test_the_pytorch_example_learns_the_same_in_two_processes_as_in_one(tmp_path
 
 
 @pytest.mark.full
-def test_ctrl_c_lets_the_command_save(tmp_path):
-    (tmp_path / "neighbour.py").write_text("SECONDS = 1")
+def test_ctrl_c_lets_the_one_host_that_saves_finish(tmp_path):
+    (tmp_path / "neighbour.py").write_text("SECONDS = 2")
     (tmp_path / "slow.py").write_text(
         "import os, signal, time, neighbour\n"
         "def save(*_): time.sleep(neighbour.SECONDS); open('saved', 'w'); os._exit(0)\n"
-        "signal.signal(signal.SIGTERM, save); open('ready', 'w'); time.sleep(600)"
+        "if os.environ['RANK'] == '0': signal.signal(signal.SIGTERM, save)\n"
+        "open('ready' + os.environ['RANK'], 'w'); time.sleep(600)"
     )
-    (tmp_path / "a.yaml").write_text("name: a\ncommand: python slow.py; echo never > after")
+    line = "timeout 1h python slow.py; echo never > after"
+    (tmp_path / "a.yaml").write_text(f"name: a\naccelerator: cpu-2x1\ncommand: {line}")
     with subprocess.Popen([*COMMAND, "run", tmp_path / "a.yaml", "--pipeline=command"]) as running:
-        eventually((tmp_path / "ready").exists)
+        eventually(lambda: len(list(tmp_path.glob("ready*"))) == 2)
         os.kill(running.pid, signal.SIGINT)
         assert running.wait(60) == 1
     assert (tmp_path / "saved").exists() and not (tmp_path / "after").exists()
+
+
+def test_a_detached_process_is_seen_to_end(tmp_path):
+    line = "pid=$(sleep 0.2 >/dev/null & echo $!); "
+    line += 'timeout 30 sh -c "while kill -0 $pid; do sleep 0.1; done"'
+    assert command(run_for(tmp_path, line, "accelerator=cpu-1")).steps["command"] == "ran"

@@ -6,6 +6,7 @@ import re
 import jax
 import numpy as np
 import optax
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -85,6 +86,7 @@ def test_it_offers_each_user_unseen_items_of_their_kind(source, tmp_path):
     ]
     seen = {(row["userId"], row["movieId"]) for row in taught}
     *known, stranger = pq.read_table(result.predictions).to_pylist()
+    assert all(row["known_user"] for row in known) and stranger["known_user"] is False
     assert len(stranger["prediction"]) == 2 and stranger["UserID"] == "999.0"
     assert not any(
         (user, item) in seen for user, row in enumerate(known) for item in row["prediction"]
@@ -134,6 +136,39 @@ def test_ids_are_counted_in_pieces_as_at_once(monkeypatch):
     for piece in values:
         tally.add(piece)
     np.testing.assert_equal(tally.result(), np.unique(values, return_counts=True))
+
+
+def test_the_hit_rate_is_that_of_the_lists_on_pairs_that_train_lacks(tmp_path):
+    pairs = np.random.default_rng(0).integers(30, size=(700, 2)).tolist()
+    for split, own in {"train": pairs[:500], "test": pairs[500:]}.items():
+        write_csv(
+            tmp_path / f"data/{split}.csv", [{"user": user, "item": item} for user, item in own]
+        )
+    changes = ("data.validation_share=0", "checkpoint.every_steps=12")
+    result = whole_run(settings_for(tmp_path / "data", tmp_path, *DLRM, *changes))
+    lists = (
+        tpuflow.load_model(result.model)
+        .predict(list(map(str, range(30))))["prediction"]
+        .to_pylist()
+    )
+    hits = [
+        str(item) in lists[user] for user, item in pairs[500:] if [user, item] not in pairs[:500]
+    ]
+    assert len(hits) < 150 and result.metrics["hit_rate"] == pytest.approx(np.mean(hits))
+
+
+def test_long_ids_as_floats_and_labels_as_truths_are_what_they_mean(tmp_path):
+    rows = [{"user": n % 7, "item": 9780000000001 + n, "clicked": n % 3 > 0} for n in range(99)]
+    prepared = []
+    for kind, own in {
+        "plain": [r | {"clicked": int(r["clicked"])} for r in rows],
+        "pandas": [r | {"item": 1.0 * r["item"]} for r in rows],
+    }.items():
+        (tmp_path / kind).mkdir()
+        pq.write_table(pa.Table.from_pylist(own), tmp_path / kind / "a.parquet")
+        run, dataset = prepared_run(tmp_path / kind, tmp_path, *DLRM, "data.id=item", run_id=kind)
+        prepared.append(rows_of(run, dataset, "train"))
+    assert prepared[0] == prepared[1] and set(prepared[1]["label"].to_pylist()) == {"0", "1"}
 
 
 def test_choices_with_no_label_train_the_ranking_alone(source, tmp_path):

@@ -130,13 +130,14 @@ def test_a_pair_head_on_a_protein_model_learns_a_fold_and_maps_new_sequences(tmp
     touches = np.linalg.norm(places[:, None] - places, axis=-1) < 8
     assert result.metrics["precision"] == pytest.approx(np.triu(touches, 6).sum() / 18, abs=0.12)
     (tmp_path / "new.fa").write_text(f">a\n{hairpin(99)[0]}\n>b\n{'A' * 23}\n")
-    fits, long = (
-        tpuflow.load_model(result.model, {"data.id": "id"}).predict(tmp_path / "new.fa").to_pylist()
-    )
+    model = tpuflow.load_model(result.model, {"data.id": "id"})
+    fits, long = model.predict(tmp_path / "new.fa").to_pylist()
     found = np.array(fits["prediction"])
     is_far = np.abs(np.arange(18)[:, None] - np.arange(18)) >= 6
     assert (np.isfinite(found) == is_far).all() and ((found > 0.5) == touches)[is_far].mean() > 0.9
     assert long["id"] == "b" and "23 residues" in long["error"]
+    typed, empty = model.predict(["acgk\nlw*", ""]).to_pylist()
+    assert (len(typed["prediction"]), empty["error"]) == (6, "it has no sequence")
 
 
 def test_no_scaffold_is_in_two_splits_and_bad_smiles_are_named(tmp_path):
@@ -150,8 +151,8 @@ def test_no_scaffold_is_in_two_splits_and_bad_smiles_are_named(tmp_path):
     assert len(splits) == 3 and sum(map(len, splits)) == len(set().union(*splits))
     reasons = [why for _, why in dataset.card.rejected]
     assert reasons[:3] == [
-        "'C1CC' is no valid SMILES",
-        "'CC O' is no valid SMILES",
+        "'C1CC' is not valid SMILES",
+        "'CC O' is not valid SMILES",
         "it has no smiles",
     ]
     assert "30 heavy atoms" in reasons[3]

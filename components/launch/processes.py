@@ -91,6 +91,10 @@ def _launch_once(job: Job) -> None:
         while (codes := [worker.poll() for worker in workers]) != [0] * len(workers):
             if StartAgain.exit_status in codes:
                 raise StartAgain
+            if job.kind == protocol.COMMAND and Stopped.exit_status in codes:
+                pass_on()  # one host may save for all, and its keeper limits how long
+                for worker in workers:
+                    worker.wait()
             if code := next(filter(None, codes), None):
                 raise _explain(job, codes.index(code), code, log)
             if stall := watchdog.finding():

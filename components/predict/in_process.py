@@ -1,5 +1,6 @@
 """Predicts in the caller's own process, by the same path as the pipeline."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -21,7 +22,7 @@ from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import open_model
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.resolve.work import locate_model
-from tpuflow.core import locations
+from tpuflow.core import locations, storage
 from tpuflow.core.dataset import UNSPLIT, Blocks, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
@@ -106,11 +107,19 @@ def load_model(
 
 
 def _source(rows: Any, folder: Path, field: str) -> str:
-    """`field` is the column that a bare string stands for."""
+    """`field` is the column that a bare value stands for."""
     if isinstance(rows, str | os.PathLike):
-        return locations.absolute_source(os.fspath(rows), Path.cwd())
+        path = locations.source_path(
+            source := locations.absolute_source(os.fspath(rows), Path.cwd())
+        )
+        with contextlib.suppress(OSError):
+            if not path or storage.exists(locations.split_glob(path)[0]):
+                return source
+        raise InputError(
+            f"rows: there is no file {rows!r:.80}. If that is a text, put it in a list."
+        )
     if isinstance(rows, list | tuple):
-        records = ({field: row} if isinstance(row, str) else row for row in rows)
+        records = ({field: row} if not isinstance(row, Mapping) else row for row in rows)
         lines = (json.dumps(record, default=_plain) + "\n" for record in records)
         (file := folder / "rows.jsonl").write_text("".join(lines))
         return str(file)

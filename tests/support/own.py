@@ -16,7 +16,7 @@ class Net(nnx.Module):
         self.scale = jnp.full(widths[0], 0.5)
         self.last = nnx.Linear(widths[0], num_classes, rngs=rngs)
 
-    def __call__(self, x, rngs=None):
+    def __call__(self, x, rngs):
         return self.last(self.dropout(self.embedding(x), rngs=rngs))
 
     def embedding(self, x):
@@ -79,6 +79,9 @@ class Squares:
 
     def rows(self, part):
         self.reads.append(part)
+        row = {}  # one for all, as a reader with a buffer has
         for number in range(60 * self.versions[part]):
             shade = np.full((8, 8, 3), 200 * (number % 2) + number // 4, np.uint8)
-            yield {"image": Image.fromarray(shade), "label": ["dark", "light"][number % 2]}
+            with Image.fromarray(shade) as row["image"]:
+                row["label"] = ["dark", "light"][number % 2]
+                yield row

@@ -7,10 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuflow.components.launch import keeper, log_relay, peers
-from tpuflow.components.launch.job import Job, is_fault
+from tpuflow.components.launch.job import COMMAND, Job, is_fault
 from tpuflow.components.launch.platforms import Sighting
 from tpuflow.components.launch.ssh.connection import LOST, Connection, Unreachable
 from tpuflow.core import locations, progress, storage
+from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
 
@@ -54,8 +55,8 @@ class SshJob:
         """A host that could be reached before may be restarting, and is waited for."""
         self._awaited = ""
         try:
-            for host in self._launch.hosts:
-                self._connections.append(Connection(self._launch, host))
+            for name in self._launch.hosts:
+                self._connections.append(Connection(self._launch, name))
             with ThreadPoolExecutor(len(self._connections)) as pool:
                 first, *_ = pool.map(Connection.greeting, self._connections)
         except BaseException as error:
@@ -78,8 +79,9 @@ class SshJob:
         if not self._connections:
             return
         began, order = time.monotonic(), b""
+        harmless = {None, 0, Interrupted.exit_status if self._job.kind == COMMAND else 0}
         while None in (statuses := [connection.status() for connection in self._connections]):
-            is_broken = any(status and (status == LOST or not order) for status in statuses)
+            is_broken = LOST in statuses or (not order and not set(statuses) <= harmless)
             if (
                 wanted := keeper.KILL if is_broken or order == keeper.KILL else keeper.STOP
             ) != order:

@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import tpuflow
@@ -27,9 +28,8 @@ def main() -> int:
     if not line.startswith(b"{"):
         return 0
     order = json.loads(line)
-    _take_over(order["name"])
     # Not to the connection, whose loss would then end the worker before it has saved.
-    with tempfile.TemporaryFile() as log, Lifeline() as lifeline:
+    with tempfile.TemporaryFile() as log, Lifeline() as lifeline, _taken_over(order["name"]):
         environment = os.environ | order["environment"] | lifeline.environment
         command = [sys.executable, "-P", *order["arguments"]]
         status = keeper.keep(
@@ -49,7 +49,8 @@ def _greeting() -> dict[str, Any]:
         return {"version": tpuflow.__version__, "address": address, "port": probe.getsockname()[1]}
 
 
-def _take_over(name: str) -> None:
+@contextlib.contextmanager
+def _taken_over(name: str) -> Iterator[None]:
     """End the worker of a lost connection, which would still hold the chips."""
     path = os.path.join(tempfile.gettempdir(), f"tpuflow-{os.getuid()}-{name}.lock")
     lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -62,6 +63,10 @@ def _take_over(name: str) -> None:
                 os.kill(int(os.pread(lock, 20, 0)), keeper.KILL_SIGNAL)
             time.sleep(0.2)
     os.pwrite(lock, f"{os.getpid():<20}".encode(), 0)
+    try:
+        yield
+    finally:
+        os.truncate(lock, 0)  # for another process may get this id
 
 
 if __name__ == "__main__":

@@ -34,6 +34,14 @@ def cuts(opened: Opened, size: int) -> Iterator[Cut]:
     return unpacking.cuts_at_lines(opened, size, whole_rows)
 
 
+def residues_in(letters: str) -> str:
+    if not (sequence := _PASSED_OVER.sub("", letters).removesuffix("*")):
+        raise BadRow("it has no sequence")
+    if stray := re.search("[^A-Za-z]", sequence):
+        raise BadRow(f"it holds {stray[0]!r}, which is no residue")
+    return sequence.upper()
+
+
 def _records(lines: Iterable[str]) -> Iterator[tuple[dict[str, str] | BadRow, int]]:
     header, parts, size = None, list[str](), 0
     for line in map(str.strip, lines):
@@ -52,11 +60,9 @@ def _records(lines: Iterable[str]) -> Iterator[tuple[dict[str, str] | BadRow, in
 
 def _record(header: str, letters: str, size: int) -> tuple[dict[str, str] | BadRow, int]:
     name, description = [*header.split(maxsplit=1), "", ""][:2]
-    sequence = _PASSED_OVER.sub("", letters).removesuffix("*")
-    if size > MAX_ROW_SIZE:
-        return BadRow(f"{name!r:.40} has over {MAX_ROW_SIZE:,} letters"), 0
-    if not sequence:
-        return BadRow(f"{name!r:.40} has no sequence"), 0
-    if stray := re.search("[^A-Za-z]", sequence):
-        return BadRow(f"{name!r:.40} holds {stray[0]!r}, which is no residue"), 0
-    return {"id": name, "description": description, "sequence": sequence.upper()}, size
+    try:
+        if size > MAX_ROW_SIZE:
+            raise BadRow(f"it has over {MAX_ROW_SIZE:,} letters")
+        return {"id": name, "description": description, "sequence": residues_in(letters)}, size
+    except BadRow as error:
+        return BadRow(f"{name!r:.40}{str(error).removeprefix('it')}"), 0

@@ -1,10 +1,11 @@
 """A class of the user's own that gives rows. They are kept as Parquet, and read as files are."""
 
+import copy
 import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,13 +43,15 @@ def snapshot(request: Request) -> str:
     key, name = request.key, request.location
     with user_code.blamed(key, f"{name}.parts"):
         versions = _opened(request).parts()
-    if not isinstance(versions, Mapping) or not all(_PART.fullmatch(str(n)) for n in versions):
+    if not isinstance(versions, Mapping) or not all(
+        isinstance(n, str) and _PART.fullmatch(n) for n in versions
+    ):
         raise InputError(
             f"{key}: {name}.parts should give a dict from each part's name to its version, as in "
-            '{"train": "2026-01-31"}. A name holds letters, digits, dots and hyphens.'
+            '{"train": "2026-01-31"}. A name is a string of letters, digits, dots and hyphens.'
         )
     code = user_code.fingerprint(name, key)
-    parts = Parts(stamps={str(n): fingerprint(code, str(v))[:12] for n, v in versions.items()})
+    parts = Parts(stamps={n: fingerprint(code, str(v))[:12] for n, v in versions.items()})
     parts.write(request.layout.finding(f"parts-{fingerprint(name, parts)}"))
     return fingerprint(name, parts)
 
@@ -105,7 +108,7 @@ def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress
 def _tables(request: Request, part: str, meter: Progress) -> Iterator[pa.Table]:
     held, size = list[pa.Table](), 0
     with user_code.blamed(request.key, f"{request.location}.rows({part!r})"):
-        rows = iter(_opened(request).rows(part))
+        rows = map(_copied, _opened(request).rows(part))
         while batch := list(itertools.islice(rows, BATCH_ROWS)):
             held.append(_table(batch))
             meter.advance(len(batch))
@@ -116,11 +119,16 @@ def _tables(request: Request, part: str, meter: Progress) -> Iterator[pa.Table]:
             yield pa.concat_tables(held, promote_options="permissive")
 
 
-def _table(rows: Iterable[Any]) -> pa.Table:
-    if stray := [row for row in rows if not isinstance(row, Mapping)]:
-        raise TypeError(f"a row should be a dict of columns, and not a {type(stray[0]).__name__}")
+def _table(rows: list[dict[str, Any]]) -> pa.Table:
     names = dict.fromkeys(name for row in rows for name in row)
-    return pa.table({name: [_plain(row.get(name)) for row in rows] for name in names})
+    return pa.table({name: [row.get(name) for row in rows] for name in names})
+
+
+def _copied(row: Any) -> dict[str, Any]:
+    """At once, since the source may go on to reuse its arrays or close its files."""
+    if not isinstance(row, Mapping):
+        raise TypeError(f"a row should be a dict of columns, and not a {type(row).__name__}")
+    return {name: _plain(value) for name, value in row.items()}
 
 
 def _plain(value: Any) -> Any:
@@ -128,4 +136,4 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "getbands"):
         value.save(content := io.BytesIO(), "PNG")
         return content.getvalue()
-    return value.ravel().tolist() if getattr(value, "ndim", 0) else value
+    return value.ravel().tolist() if getattr(value, "ndim", 0) else copy.deepcopy(value)

@@ -10,6 +10,7 @@ import numpy as np
 from tpuflow.components.prepare import formats, stretches
 from tpuflow.components.prepare.file_splits import by_split
 from tpuflow.components.prepare.formats.contract import BadRow, Opened
+from tpuflow.components.prepare.formats.fasta import residues_in
 from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
 from tpuflow.components.prepare.splits import SplitRule, split_rule
@@ -58,6 +59,7 @@ def _read(request: Request, part: list[Stretch], row: Schema, rule: SplitRule) -
                 try:
                     if at in batch.errors or not isinstance(record.get("sequence"), str):
                         raise BadRow(batch.errors.get(at, "it has no sequence"))
+                    record["sequence"] = residues_in(record["sequence"])
                     if request.predicting and len(record["sequence"]) > row.length - 2:
                         raise BadRow(
                             f"it has {len(record['sequence']):,} residues, and the model was "

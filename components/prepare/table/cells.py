@@ -52,7 +52,9 @@ class Cells:
         if pa.types.is_floating(values.type):
             values = pc.if_else(pc.is_nan(values), None, values)
         try:
-            text = values.cast(pa.string())
+            text = (
+                _spelled(values) if pa.types.is_float64(values.type) else values.cast(pa.string())
+            )
         except pa.ArrowException:
             found = values.to_pylist()
             text = pa.array(
@@ -143,6 +145,13 @@ class Cells:
 def cells_of(batch: Batch) -> dict[str, Cells]:
     marks = batch.decimal_marks
     return {name: Cells(values, marks.get(name, ".")) for name, values in batch.columns().items()}
+
+
+def _spelled(values: pa.Array) -> pa.Array:
+    """Whole numbers keep all their digits: pandas makes floats of ids if one is missing."""
+    is_whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**53))
+    whole = pc.if_else(is_whole, values, None).cast(pa.int64()).cast(pa.string())
+    return pc.coalesce(whole, values.cast(pa.string()))
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

@@ -35,7 +35,7 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
     others = [n for n in columns if n not in (user, item, label, plain_name(data.id), *ignored)]
     more, left_out = (
         dict[str, Column](),
-        dict.fromkeys(others, "only a label is learnt from more columns"),
+        dict.fromkeys(others, "there is no data.label to learn from it"),
     )
     if label:
         more, left_out = _further(request, survey, label, others)

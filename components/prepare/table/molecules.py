@@ -63,7 +63,7 @@ def _parsed(chem: Any, text: str | None, column: Column) -> Any:
         len(text) <= MAX_SMILES and text.isascii() and len(text.partition(" |")[0].split()) == 1
     )
     if not (molecule := is_plain and chem.MolFromSmiles(text)) or not molecule.GetNumAtoms():
-        raise BadRow(f"{text!r:.60} is no valid SMILES")
+        raise BadRow(f"{text!r:.60} is not valid SMILES")
     if (atoms := molecule.GetNumAtoms()) > column.shape[0]:
         raise BadRow(
             f"it has {atoms} heavy atoms, so train with a data.length above {column.shape[0]}"

@@ -17,6 +17,7 @@ from tpuflow.core import columns as arrow
 from tpuflow.core.schema import ERROR, ID, LABEL, Column, Schema, input_column
 
 COPIES_TOGETHER = 4
+_TRUTHS = pa.array(["false", "true", "no", "yes"])
 PLAIN_KINDS = ("numbers", "categories", "image")  # any other has an encoder
 
 Reject = Callable[[np.ndarray, Cells, str], None]
@@ -134,6 +135,11 @@ def _numbers(cells: Cells, name: str, reject: Reject, fix: str) -> np.ndarray:
 def _labels(cells: Cells, reading: Reading, reject: Reject) -> pa.Array:
     if not reading.learns_numbers:
         return cells.classes
+    places = pc.index_in(cells.categories, _TRUTHS) if cells.words.any() else pa.nulls(0)
+    if (
+        len(places) and places.null_count == cells.categories.null_count
+    ):  # as clicks are often saved
+        cells = Cells(pc.bit_wise_and(places, 1))
     numbers = cells.numbers if reading.predicting else _numbers(cells, reading.label, reject, "")
     return pa.array(numbers, mask=~np.isfinite(numbers)).cast(pa.string())
 

@@ -144,13 +144,13 @@ def _follow(
             return
         if stop.is_set() and not savers:
             raise KeyboardInterrupt
-        if stop.is_set() and savers - asked:
+        if stop.is_set():
             if not asked:
                 yield {"kind": "note", "text": "Saving first. Interrupt again to stop at once."}
-            for saver in savers - asked:
-                asked.add(saver)
+            for saver in list(savers):
                 try:
-                    os.kill(saver, signal.SIGTERM)
+                    os.kill(saver, 0 if saver in asked else signal.SIGTERM)  # 0 only looks
                 except ProcessLookupError:
                     savers.discard(saver)
+                asked.add(saver)
         time.sleep(0.05)

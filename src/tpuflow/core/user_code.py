@@ -84,7 +84,8 @@ def import_module(name: str, key: str) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise InputError(
-            f"{key}: there is no module {name!r}. Install it, or put it beside the settings file."
+            f"{key}: there is no module {name!r}. Install it, or put it beside the settings file"
+            + ("." if os.environ.get(CODE_PATH_VARIABLE) else " and load that.")
         ) from None
 
 

@@ -14,6 +14,7 @@ from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.plan.planner import make_plan
 from tpuflow.models.catalogue import MODELS, TASKS
 
+TESTED_ELSEWHERE = ("mlp", "cnn", "decoder")
 SHORT = ("train.steps=6", "checkpoint.every_steps=6", "train.learning_rate=0.003")
 
 
@@ -24,7 +25,9 @@ def test_no_model_or_task_is_left_out():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n in TESTED_ELSEWHERE)) for n in FAMILIES]
+)
 def test_it_shards_resumes_exports_and_predicts(name, tmp_path):
     (source, changes), storage = family(name, tmp_path), tmp_path / "storage"
     changes += SHORT

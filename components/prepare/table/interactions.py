@@ -58,9 +58,10 @@ def encoder(request: Request, column: Column) -> Encoder:
             [hashing.of_values(v) for v in spelled + [c.categories for c in sources[2:]]], 1
         )
         lacking = zip(*np.nonzero(hashes[:, :2] == 0), strict=True)
+        errors = {int(at): f"it has no {column.names[n]}" for at, n in lacking}
+        # By the pair, so that a test row is never one that training has seen already.
         return Encoded(
-            from_numpy(hashes, column),
-            {int(at): f"it has no {column.names[n]}" for at, n in lacking},
+            from_numpy(hashes, column), errors, hashing.splitmix(hashing.of_rows(hashes[:, :2]))
         )
 
     return encode

@@ -59,7 +59,8 @@ def prepared_rows(
         if column.kind in PLAIN_KINDS:
             table[input_column(name)] = _input(column, sources, reject, errors)
             continue
-        table[input_column(name)], faults, identities = encoders[name](list(sources.values()))
+        table[input_column(name)], faults, own_identities = encoders[name](list(sources.values()))
+        identities = identities if own_identities is None else own_identities
         errors.update({**faults, **errors})
     labels = cells.get(reading.label, nothing) if reading.label else Cells(pa.repeat(1, count))
     table[LABEL] = _labels(labels, reading, reject)

@@ -14,7 +14,7 @@ from tpuflow.core.schema import IDS, Column, Preprocessing, Scale, Schema
 from tpuflow.core.settings import Settings
 from tpuflow.models.spec import specify
 
-ROWS, WIDTH, BATCH, ROUNDS = (500_000, 5_000_000), 64, 2048, 40
+ROWS, WIDTH, BATCH, ROUNDS = (500_000, 5_000_000), 64, 2048, 400
 jax.config.update("jax_num_cpu_devices", 4)
 
 

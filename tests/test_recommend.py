@@ -181,6 +181,8 @@ def test_choices_with_no_label_train_the_ranking_alone(source, tmp_path):
         prepared_run(
             source, tmp_path, *DLRM, "data.ignore=rating", "promote.metric=rmse", run_id="b"
         )
+    with pytest.raises(InputError, match=r"champion .* has no rmse"):
+        prepared_run(source, tmp_path, *DLRM, "promote.metric=rmse", run_id="c")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tpuflow.components.engine.network import on_one_cpu
 from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.prepare.formats import fasta, structure
 from tpuflow.components.prepare.formats.contract import BadFile, Opened
+from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.core.errors import InputError
 
 CLEAN = b">sp|P1 first one\nMKLV\nAAGW\n>p2\nCCDE\n"
@@ -187,3 +188,14 @@ def test_sequences_alone_cannot_teach_contacts(tmp_path):
         prepared_run(
             write_fasta(tmp_path / "a.fa", 9), tmp_path, "model.name=bert", "task=contacts"
         )
+
+
+def test_a_sweep_does_not_compare_a_scaffold_split_with_another(tmp_path):
+    source, _ = family("gnn", tmp_path)
+    sweep = resolve(
+        settings_for(source, tmp_path, "model.name=gnn", "sweep.space.train.seed=[1, 2]"),
+        "sweep",
+        "all",
+    )
+    with pytest.raises(InputError, match="with other splits"):
+        resolve_trial(sweep, settings_for(source, tmp_path, "model.name=mlp"), "all-1")

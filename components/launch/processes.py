@@ -44,7 +44,8 @@ def platform_here(slice_: Accelerator, rehearse: bool) -> str:
         )
     if slice_.platform == "tpu" and not importlib.util.find_spec("libtpu"):
         raise InputError(
-            "accelerator: using this machine's TPU takes tpuflow's extra `tpu`. Install it."
+            "accelerator: using this machine's TPU takes tpuflow's extra `tpu`. Install it, "
+            "or set cpu-1."
         )
     return slice_.platform
 

@@ -153,6 +153,8 @@ def _check_champion(run: Run, dataset: str) -> None:
                 run.tokenizer,
             ):
                 raise InputError("It has another tokenizer, or another task.")
+            if run.settings.promote.metric in model.spec.make_task().lacks:
+                raise InputError(f"It has no {run.settings.promote.metric}.")
             rows = Dataset.read(dataset_for(run, dataset, model))
             if not storage.is_file(score_uri(run, model, rows)):
                 weight_shapes(model.spec)  # a class of the user's own may have changed since

@@ -115,7 +115,7 @@ def check_given(settings: Settings, trains: bool) -> None:
     ):
         raise InputError(
             f"launch.hosts: names {len(hosts)}, which are not the hosts of {settings.accelerator}. "
-            "Set accelerator to the slice that they make up, and name all of its hosts."
+            "Set accelerator to the slice that they make up, or empty launch.hosts."
         )
     for kind in ("evaluate", "predict"):
         try:

@@ -84,6 +84,10 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
         raise InputError(
             "Its tokenizer is not that of the other trials, so their losses differ in kind."
         )
+    if Request.to_train(settings).form != Request.to_train(sweep.settings).form:
+        raise InputError(
+            "It reads the data in another way than the other trials, with other splits."
+        )
     own = {"run_id": run_id, "pipeline": "trial", "settings": settings, "origin": origin}
     own["own_code"] = own_fingerprints(settings)
     return _recorded(sweep.model_copy(update=own))

@@ -214,6 +214,7 @@ def test_workers_that_never_start_expire_with_their_launcher(namespace, settings
     assert "DeadlineExceeded" in str(namespace.list("jobs")[0]["status"])
 
 
+@without_job_sets
 def test_a_command_runs_in_each_pod_and_again_when_it_asks_to(namespace, settings, tmp_path):
     line = "cd $TPUFLOW_OUTPUT; [ -e asked ] || { touch asked; exit 42; }; echo as $TPUFLOW_HOST"
     with Kubelet(namespace, tmp_path) as kubelet:

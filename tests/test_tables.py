@@ -336,3 +336,10 @@ def test_deep_json_is_one_bad_row(tmp_path, depth):
     assert prepared(source)[1].card.rejected == (
         ("a.jsonl:201", "it is nested more than 64 levels deep"),
     )
+
+
+def test_a_list_of_numbers_may_be_called_text(tmp_path):
+    rows = [{"text": [n, n % 3], "label": "ab"[n % 2]} for n in range(100)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    _, dataset = prepared_run(tmp_path / "a.parquet", tmp_path / "storage")
+    assert dataset.preprocessing.row.inputs["text"].shape == (2,) and not dataset.card.columns

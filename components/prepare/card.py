@@ -45,7 +45,7 @@ def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[s
     def lacking(share: float) -> str:
         return f", {share:.1%} missing" if share else ""
 
-    if column := preprocessing.row.inputs.get(TEXT):
+    if (column := preprocessing.row.inputs.get(TEXT)) and column.kind == "sentence":
         cut = (columns.to_numpy(sample, TEXT, column)[:, 1, -1] > 0).mean()
         yield (
             ", ".join(column.names),

@@ -94,12 +94,12 @@ class Registry:
         return self.layout.models(self.name, *path)
 
     def champion(self) -> Promotion | None:
-        records = self._records()
+        records = _records_in(self.uri())
         return Promotion.read(records[-1]) if records else None
 
     def promotions(self) -> list[Promotion]:
         with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(Promotion.read, self._records()))
+            return list(pool.map(Promotion.read, _records_in(self.uri())))
 
     def versions(self) -> dict[str, ModelManifest]:
         """Oldest first."""
@@ -136,14 +136,8 @@ class Registry:
     def locate(self, wanted: str, key: str = "predict.model") -> str:
         """Return the URI of the model that a setting names."""
         if locations.looks_like_path(wanted):  # a model's folder, or that of another name's models
-            folder = storage.join(wanted, "promotions")
-            records = (
-                [n for n in storage.children(folder) if n[0].isdigit()]
-                if not storage.is_file(wanted)
-                else []
-            )
-            version = Promotion.read(storage.join(folder, records[-1])).version if records else ""
-            return storage.join(wanted, version) if version else wanted
+            records = [] if storage.is_file(wanted) else _records_in(wanted)
+            return storage.join(wanted, Promotion.read(records[-1]).version) if records else wanted
         if wanted.startswith(locations.HUB):
             raise InputError(f"{key}: cannot be on the Hub. Name a model that tpuflow has trained.")
         if wanted == "champion" and (champion := self.champion()):
@@ -161,6 +155,7 @@ class Registry:
             )
         return self.uri(wanted)
 
-    def _records(self) -> list[str]:
-        names = storage.children(self.uri("promotions"))
-        return [self.uri("promotions", name) for name in names if name[0].isdigit()]
+
+def _records_in(models: str) -> list[str]:
+    folder = storage.join(models, "promotions")
+    return [storage.join(folder, name) for name in storage.children(folder) if name[0].isdigit()]

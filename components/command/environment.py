@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tpuflow.components.command.meeting import Host, Meeting
 from tpuflow.components.handoffs import Run
+from tpuflow.components.launch.addresses import with_port
 from tpuflow.components.launch.job import OUTPUT_FOLDER
 from tpuflow.core.hardware import Accelerator
 
@@ -71,8 +72,4 @@ def _tensorflow(slice_: Accelerator, platform: str, meeting: Meeting) -> dict[st
 
 
 def _at(host: Host, port: int) -> str:
-    return (
-        f"[{host.address}]:{host.ports[port]}"
-        if ":" in host.address
-        else f"{host.address}:{host.ports[port]}"
-    )
+    return with_port(host.address, host.ports[port])

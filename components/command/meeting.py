@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from tpuflow.components.launch.addresses import free_ports
 from tpuflow.components.launch.job import ATTEMPT_FOLDER, JOIN_SECONDS, JOIN_SECONDS_VARIABLE, Job
 from tpuflow.components.launch.peers import Peers
 from tpuflow.core import progress, storage
@@ -53,11 +54,5 @@ def _this_host(peers: Peers | None, count: int) -> Host:
         address = connection.split()[2]
     else:
         address = socket.gethostbyname(socket.gethostname())
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.socket(family) as one, socket.socket(family) as two, socket.socket(family) as three:
-        for probe in (one, two, three):
-            probe.bind((address, 0))
-        return Host(
-            address=address,
-            ports=(one.getsockname()[1], two.getsockname()[1], three.getsockname()[1]),
-        )
+    pytorch, jax, tensorflow = free_ports(address, 3)
+    return Host(address=address, ports=(pytorch, jax, tensorflow))

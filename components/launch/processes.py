@@ -5,7 +5,6 @@ import glob
 import importlib.util
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from typing import IO
 
 from tpuflow.components.launch import job as protocol
 from tpuflow.components.launch import peers, pulse
+from tpuflow.components.launch.addresses import free_ports, with_port
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.run_lock import still_going
 from tpuflow.core import progress
@@ -23,6 +23,7 @@ from tpuflow.core.lifeline import Lifeline
 
 REHEARSE_VARIABLE = "TPUFLOW_REHEARSE"
 MAX_PROCESSES = 64
+LOOPBACK = "127.0.0.1"
 JOIN_SECONDS = 300
 _DEVICE_FILES = {"tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"), "gpu": ("/dev/nvidia[0-9]*",)}
 
@@ -68,7 +69,7 @@ def _launch_once(job: Job) -> None:
             **os.environ,
             **stack.enter_context(Lifeline()).environment,
             "JAX_PLATFORMS": protocol.JAX_PLATFORMS[platform],
-            peers.COORDINATOR_VARIABLE: f"127.0.0.1:{_free_port()}",
+            peers.COORDINATOR_VARIABLE: with_port(LOOPBACK, *free_ports(LOOPBACK, 1)),
         }
         # In a pod, the workers' output is the step's log. Locally it is kept for a crash.
         log = None
@@ -101,12 +102,6 @@ def _launch_once(job: Job) -> None:
             if stall := watchdog.finding():
                 raise Interrupted(f"{stall} {_again(job)}\n{_tail(log)}".strip())
             time.sleep(0.05)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _explain(job: Job, host: int, code: int, log: IO[bytes] | None) -> TpuflowError:

@@ -21,7 +21,8 @@ def mean_gradients(
     """
     params = {name: weights[name] for name in network.trainable}
     tables = {name: weights[name] for name in network.tables}
-    rest = {name: array for name, array in weights.items() if name not in params | tables}
+    trained = params | tables
+    rest = {name: array for name, array in weights.items() if name not in trained}
 
     def summed_loss(
         params: Weights, vectors: Any, rest: Weights, part: Arrays, key: jax.Array
@@ -57,4 +58,4 @@ def mean_gradients(
         ((total, count, gradients), rest), stacked = jax.lax.scan(add_part, (nothing, rest), each)
         of_vectors = [each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for each in stacked]
     share = 1 / jnp.maximum(count, 1)
-    return total * share, optax.tree.scale(share, gradients), of_vectors, rest | params | tables
+    return total * share, optax.tree.scale(share, gradients), of_vectors, rest | trained

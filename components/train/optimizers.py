@@ -72,7 +72,7 @@ class _Own:
     """Any of Optax's, from a function that takes the schedule of learning rates."""
 
     def __init__(self, network: Network, train: TrainSettings) -> None:
-        self._network, self._name = network, train.optimizer
+        self._network = network
         params = {name: network.shapes[name] for name in network.trainable}
         make = user_code.find(train.optimizer, KEY)
         with user_code.blamed(KEY, f"calling {train.optimizer}"):

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuflow.components.launch import keeper, log_relay, peers
+from tpuflow.components.launch.addresses import with_port
 from tpuflow.components.launch.job import COMMAND, Job, is_fault
 from tpuflow.components.launch.platforms import Sighting
 from tpuflow.components.launch.ssh.connection import LOST, Connection, Unreachable
@@ -65,11 +66,9 @@ class SshJob:
                 raise
             self._awaited = str(error).splitlines()[0].removeprefix("launch.hosts: ")
             return
-        address = f"[{first['address']}]" if ":" in first["address"] else first["address"]
+        coordinator = with_port(first["address"], first["port"])
         for host, connection in enumerate(self._connections):
-            connection.send(
-                json.dumps(self._order(host, f"{address}:{first['port']}")).encode() + b"\n"
-            )
+            connection.send(json.dumps(self._order(host, coordinator)).encode() + b"\n")
         threading.Thread(target=self._keep_alive, args=(self._connections,), daemon=True).start()
         self._has_run = True
         progress.tell_runner("saver", pid=os.getpid())

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import json
 import os
-import socket
 import sys
 import tempfile
 import time
@@ -13,6 +12,7 @@ from typing import Any
 
 import tpuflow
 from tpuflow.components.launch import keeper
+from tpuflow.components.launch.addresses import free_ports
 from tpuflow.core.lifeline import Lifeline
 
 MODULE = "tpuflow.components.launch.ssh.remote"
@@ -44,9 +44,7 @@ def main() -> int:
 def _greeting() -> dict[str, Any]:
     """The address that ssh came in at is the host's own, even behind a tunnel or a public one."""
     address = os.environ["SSH_CONNECTION"].split()[2]
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-        probe.bind((address, 0))
-        return {"version": tpuflow.__version__, "address": address, "port": probe.getsockname()[1]}
+    return {"version": tpuflow.__version__, "address": address, "port": free_ports(address, 1)[0]}
 
 
 @contextlib.contextmanager

@@ -41,6 +41,7 @@ class ModelEntry:
     tasks: tuple[str, ...] = ("classify", "regress")  # the first is the default
     hub: str = ""  # the module that speaks of it in Hugging Face's terms
     form: Form = TABLE  # for a task that leaves it to the model
+    quantizes: bool = False  # as its layers are those of `transformer.py`
 
 
 MODELS = {
@@ -49,15 +50,19 @@ MODELS = {
     "resnet": ModelEntry("tpuflow.models.resnet:Resnet", hub="tpuflow.models.resnet_hub"),
     "vit": ModelEntry("tpuflow.models.vit:Vit", hub="tpuflow.models.vit_hub"),
     "decoder": ModelEntry(
-        "tpuflow.models.decoder:Decoder", ("language",), "tpuflow.models.decoder_hub"
+        "tpuflow.models.decoder:Decoder",
+        ("language",),
+        "tpuflow.models.decoder_hub",
+        quantizes=True,
     ),
     "bert": ModelEntry(
         "tpuflow.models.bert:Bert",
         ("classify", "regress", "masked", "contacts"),
         "tpuflow.models.bert_hub",
         SENTENCES,
+        quantizes=True,
     ),
-    "t5": ModelEntry("tpuflow.models.t5:T5", ("seq2seq",), "tpuflow.models.t5_hub"),
+    "t5": ModelEntry("tpuflow.models.t5:T5", ("seq2seq",), "tpuflow.models.t5_hub", quantizes=True),
     "dlrm": ModelEntry("tpuflow.models.dlrm:Dlrm", ("recommend",)),
     "gnn": ModelEntry("tpuflow.models.gnn:Gnn", form=MOLECULES),
 }

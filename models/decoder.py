@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from tpuflow.core import attention
 from tpuflow.models import decoder_config, rope, transformer
 from tpuflow.models.contracts import Arrays, Signature
 from tpuflow.models.decoder_config import DecoderConfig
@@ -20,7 +21,7 @@ DEVIATION = 0.02
 
 
 class Cache(NamedTuple):
-    keys: jax.Array  # (layers, rows, places, heads, size)
+    keys: jax.Array  # (layers, rows, heads, places, size)
     values: jax.Array
     padding: jax.Array  # places before each row's first token
     filled: jax.Array
@@ -55,67 +56,78 @@ class Decoder(nnx.Module):
         Return the logits of the next token, and the cache to go on with.
         """
         logits, kept = self._read(inputs, keeps=True)
-        keys, values = (jnp.pad(k, ((0, 0), (0, 0), (0, more), (0, 0), (0, 0))) for k in kept)
+        keys, values = (
+            jnp.pad(k.swapaxes(2, 3), ((0, 0),) * 3 + ((0, more), (0, 0))) for k in kept
+        )
         segments = inputs["segments"]
         cache = Cache(keys, values, (segments == 0).sum(1), jnp.int32(segments.shape[1]))
         return dataclasses.replace(logits, hidden=logits.hidden[:, -1:]).whole()[:, 0], cache
 
     def go_on(self, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         """Read one more token in each row."""
-        places = jnp.arange(cache.keys.shape[2])
+        places = jnp.arange(cache.keys.shape[3])
         earliest = jnp.maximum(
             cache.padding, cache.filled + 1 - (self.config.window or len(places))
         )
-        visible = ((places >= earliest[:, None]) & (places <= cache.filled))[:, None, None]
+        visible = (places >= earliest[:, None]) & (places < cache.filled)
 
-        def attend(held: Any, depth: jax.Array, query: jax.Array, *new: jax.Array) -> Any:
-            held = transformer.remembered(self.runtime, held, new, depth, cache.filled)
-            keys, values = (array[depth] for array in held)
-            return jax.nn.dot_product_attention(query, keys, values, mask=visible), (held, None)
+        def attend(depth: jax.Array, query: jax.Array, *new: jax.Array) -> Any:
+            earlier = cache.keys[depth], cache.values[depth]
+            return attention.of_next_token(query, *new, *earlier, visible), new
 
         positions = (cache.filled - cache.padding)[:, None]
-        logits, held, _ = self._run(tokens[:, None], positions, attend, cache[:2])
-        return logits.whole()[:, 0], Cache(held[0], held[1], cache.padding, cache.filled + 1)
+        logits, added = self._run(tokens[:, None], positions, attend)
+        keys, values = (
+            self.runtime.place(
+                jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(2, 3), cache.filled, 3),
+                None,
+                "batch",
+            )
+            for old, new in zip(cache[:2], added, strict=True)
+        )
+        return logits.whole()[:, 0], Cache(keys, values, cache.padding, cache.filled + 1)
 
     def _read(self, inputs: Arrays, keeps: bool) -> tuple[Logits, Any]:
         segments = inputs["segments"]
 
-        def attend(
-            held: None, depth: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array
-        ) -> Any:
+        def attend(depth: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
             mixed = self.runtime.attend(query, key, value, segments, self.config.window)
-            return mixed, (None, (key, value) if keeps else None)
+            return mixed, (key, value) if keeps else None
 
-        logits, _, kept = self._run(
-            inputs["tokens"], transformer.positions_in(segments), attend, None
-        )
-        return logits, kept
+        is_real = segments > 0 if keeps and self.runtime.is_lone_cpu else None
+        return self._run(inputs["tokens"], transformer.positions_in(segments), attend, is_real)
 
     def _run(
-        self, tokens: jax.Array, positions: jax.Array, attend: Callable[..., Any], held: Any
-    ) -> tuple[Logits, Any, Any]:
-        """`attend` gives its result, what is `held` for the next layer, and what to stack."""
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        attend: Callable[..., Any],
+        is_real: jax.Array | None = None,
+    ) -> tuple[Logits, Any]:
+        """`attend` gives its result, and something to stack."""
         config, runtime = self.config, self.runtime
         assert config.head_size
         cos, sin = rope.rotation(
             positions, config.head_size, config.rope_theta, config.rope_scaling
         )
 
-        def layer(carried: tuple[jax.Array, Any], own: tuple[Arrays, jax.Array]) -> Any:
-            (x, held), (weights, depth), rotation = carried, own, (cos, sin)
+        def layer(x: jax.Array, own: tuple[Arrays, jax.Array]) -> Any:
+            (weights, depth), rotation = own, (cos, sin)
             if config.no_rope_every:
                 rotates = (depth + 1) % config.no_rope_every != 0
                 rotation = jnp.where(rotates, cos, 1), jnp.where(rotates, sin, 0)
             parts = Layer(config.block, runtime, weights)
-            x, (held, kept) = parts.attention(x, functools.partial(attend, held, depth), rotation)
-            return (parts.mlp(x), held), kept
+            x, kept = parts.attention(x, functools.partial(attend, depth), rotation)
+            if is_real is not None:
+                return transformer.without_padding(parts.mlp, x, is_real), kept
+            return parts.mlp(x), kept
 
         x = runtime.place(self.embed[...][tokens].astype(self.dtype), "batch")
         each = transformer.values_of(self.layers), jnp.arange(config.depth)
-        (x, held), kept = jax.lax.scan(runtime.recomputed(layer), (x, held), each)
+        x, kept = jax.lax.scan(runtime.recomputed(layer), x, each)
         table = self.embed if config.tied else self.head
         hidden = transformer.norm(x, self.norm[...], config.norm_epsilon)
-        return Logits(hidden, table[...], runtime), held, kept
+        return Logits(hidden, table[...], runtime), kept
 
     @staticmethod
     def merged(config: DecoderConfig, name: str, weights: Mapping[str, Any]) -> Any:

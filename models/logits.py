@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from tpuflow.models.runtime import Runtime
 
 MAX_PIECE = 4096  # tokens of the vocabulary that are scored at once
+MAX_WHOLE = 2**25  # logits that a lone CPU keeps, which spares it computing them twice
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Logits:
         number, which leaves a table that is sharded by token where it lies.
         """
         vocabulary, width = self.table.shape
+        if self.runtime.is_lone_cpu and targets.size * vocabulary <= MAX_WHOLE:
+            return self._score_whole(targets)
         count = 1 << ((vocabulary - 1) // MAX_PIECE).bit_length()
         table = jnp.pad(self.table.astype(self.hidden.dtype), ((0, -vocabulary % count), (0, 0)))
         pieces = table.reshape(-1, count, width).swapaxes(0, 1)
@@ -54,7 +57,15 @@ class Logits:
         totals, picked, highest = jax.lax.map(scorer, (jnp.arange(count), pieces))
         return picked.sum(0) - jax.nn.logsumexp(totals, 0), picked.sum(0) >= highest.max(0)
 
+    def _score_whole(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = self.runtime.product(self.hidden.astype(jnp.float32), self.table, exactly=True)
+        logits = logits if self.bias is None else logits + self.bias
+        picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
+        return picked - jax.nn.logsumexp(logits, -1), picked >= logits.max(-1)
+
     def _product(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
+        if self.runtime.is_lone_cpu and hidden.dtype == jnp.float32:
+            return self.runtime.product(hidden, table, exactly=True)
         logits = jnp.einsum(
             "rld,vd->rlv", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32
         )

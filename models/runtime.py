@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.core import attention, sharding, tables
+from tpuflow.core import attention, int8, products, sharding, tables
 
 # The activations that each policy keeps for the backward pass, by their `checkpoint_name`.
 KEPT = {
@@ -24,6 +24,9 @@ class Runtime:
 
     mesh: Mesh | None = None
     remat: str = "none"
+    quantize: str = "none"
+    # Several CPU devices stand in for a slice, so only a lone one has ways of its own.
+    is_lone_cpu: bool = False
 
     def place(self, array: jax.Array, *axes: str | None) -> jax.Array:
         """Say what each dimension of an activation is, so that the compiler moves weights to it."""
@@ -37,6 +40,15 @@ class Runtime:
         if not self.mesh:
             return attention.plain
         return attention.on_mesh(attention.KERNELS[self.mesh.devices.flat[0].platform], self.mesh)
+
+    def product(self, x: jax.Array, weight: Any, *, exactly: bool = False) -> jax.Array:
+        """See `core/products.py`. With `exactly`, it is never quantized."""
+        if self.quantize == "none" or exactly:
+            multiply = products.on_cpu if self.is_lone_cpu else products.plain
+            return multiply(x, weight.astype(x.dtype))
+        if isinstance(weight, jax.Array):
+            return int8.in_training(x, weight.astype(x.dtype))
+        return int8.with_stored(x, weight)
 
     def best_rows(
         self, table: jax.Array, queries: jax.Array, count: int, allowed: range, barred: jax.Array

@@ -170,7 +170,7 @@ class T5(nnx.Module):
 
         def layer(parts: Layer, depth: jax.Array, x: jax.Array, held: Any) -> Any:
             def attend(query: jax.Array, *new: jax.Array) -> Any:
-                written = transformer.remembered(self.runtime, held, new, depth, cache.filled)
+                written = _remembered(self.runtime, held, new, depth, cache.filled)
                 return _attention(query, *(w[depth] for w in written), bias, is_written), written
 
             def consult(query: jax.Array) -> jax.Array:
@@ -208,6 +208,17 @@ def _within(stack: Stack, segments: jax.Array) -> Callable[..., Any]:
     bias = stack.bias(jnp.arange(segments.shape[1]), segments.shape[1])
     mask = visible(segments, None, causal=stack.block.consults)
     return lambda *heads: (_attention(*heads, bias, mask), None)
+
+
+def _remembered(
+    runtime: Runtime, cache: Any, new: Any, depth: jax.Array, place: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Add a token's key and value. The cache goes whole through the layers, to change in place."""
+    changed = [
+        jax.lax.dynamic_update_slice(old, one[None], (depth, 0, place, 0, 0))
+        for old, one in zip(cache, new, strict=True)
+    ]
+    return tuple(runtime.place(array, None, "batch") for array in changed)
 
 
 def _read(parts: Layer, memory: jax.Array) -> tuple[jax.Array, ...]:

@@ -1,5 +1,6 @@
 """The layers that `decoder`, `bert` and `t5` share. Their weights are stacked, and scanned."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from tpuflow.models.contracts import Signature
 from tpuflow.models.runtime import Runtime
 
 LANE = 128  # a TPU stores the last dimension in multiples of this
+MAX_TOKENS_AT_ONCE = 256
 LORA_IN, LORA_OUT = "_lora_a", "_lora_b"
 Activation = Literal["silu", "relu", "gelu", "gelu_new"]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -154,12 +156,11 @@ class Layer:
         return self._project(x, name).reshape(*x.shape[:2], -1, self.block.head_size)
 
     def _project(self, x: jax.Array, name: str) -> jax.Array:
-        def times(x: jax.Array, name: str) -> jax.Array:
-            return jnp.einsum("rli,oi->rlo", x, self.weights[name].astype(x.dtype))
-
-        matrix, y = self.block.matrices()[name], times(x, name)
+        times, weights = self.runtime.product, self.weights
+        matrix, y = self.block.matrices()[name], times(x, weights[name])
         if self.block.lora_rank:
-            y += times(self.block.lora_scale * times(x, name + LORA_IN), name + LORA_OUT)
+            narrow = self.block.lora_scale * times(x, weights[name + LORA_IN], exactly=True)
+            y += times(narrow, weights[name + LORA_OUT], exactly=True)
         if matrix.has_bias:
             y += self.weights[f"{name}_bias"].astype(y.dtype)
         return checkpoint_name(self.runtime.place(y, "batch", None, matrix.axes[0]), name)
@@ -206,7 +207,7 @@ def normal(rngs: nnx.Rngs, shape: tuple[Any, ...], deviation: float) -> jax.Arra
 
 
 def values_of(layers: nnx.Dict) -> dict[str, jax.Array]:
-    return {name: variable[...] for name, variable in layers.items()}
+    return {name: variable.get_value() for name, variable in layers.items()}
 
 
 def positions_in(segments: jax.Array) -> jax.Array:
@@ -216,15 +217,18 @@ def positions_in(segments: jax.Array) -> jax.Array:
     return places - jax.lax.cummax(starts, 1)
 
 
-def remembered(
-    runtime: Runtime, cache: Any, new: Any, depth: jax.Array, place: jax.Array
-) -> tuple[jax.Array, ...]:
-    """Add a token's key and value. The cache goes whole through the layers, to change in place."""
-    changed = [
-        jax.lax.dynamic_update_slice(old, one[None], (depth, 0, place, 0, 0))
-        for old, one in zip(cache, new, strict=True)
-    ]
-    return tuple(runtime.place(array, None, "batch") for array in changed)
+def without_padding(
+    part: Callable[[jax.Array], jax.Array], x: jax.Array, is_real: jax.Array
+) -> jax.Array:
+    """Apply what treats each token alone to the real ones, on one device and with no gradient."""
+    flat, order = x.reshape(-1, x.shape[-1]), jnp.argsort(~is_real.ravel())
+    size = math.gcd(len(flat), MAX_TOKENS_AT_ONCE)
+
+    def apply(number: jax.Array, flat: jax.Array) -> jax.Array:
+        places = jax.lax.dynamic_slice_in_dim(order, number * size, size)
+        return flat.at[places].set(part(flat[places][None])[0])
+
+    return jax.lax.fori_loop(0, -(-is_real.sum() // size), apply, flat).reshape(x.shape)
 
 
 def mean_over(hidden: jax.Array, segments: jax.Array) -> jax.Array:

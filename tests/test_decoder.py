@@ -57,14 +57,16 @@ def test_a_packed_document_is_read_as_if_it_were_alone(draw):
     assert np.abs(logits_of(network, weights, tokens)[:, 9:29] - alone).max() > 0.1
 
 
-@pytest.mark.parametrize("vocabulary", [300, 16_384, 10_001])
-def test_scoring_in_pieces_is_cross_entropy_in_value_and_gradient(vocabulary, draw):
+@pytest.mark.parametrize(
+    ("vocabulary", "whole"), [(300, False), (16_384, False), (10_001, False), (10_001, True)]
+)
+def test_scoring_in_pieces_is_cross_entropy_in_value_and_gradient(vocabulary, whole, draw):
     hidden, table = draw.normal(size=(2, 5, 16)), draw.normal(size=(vocabulary, 16))
     targets = draw.integers(0, vocabulary, (2, 5))
     targets[0, :2] = vocabulary - 1, (hidden[0, 1] @ table.T).argmax()
 
     def ours(hidden, table):
-        scores, first = Logits(hidden, table, Runtime()).score(targets)
+        scores, first = Logits(hidden, table, Runtime(is_lone_cpu=whole)).score(targets)
         return -scores.sum(), first
 
     def plain(hidden, table):

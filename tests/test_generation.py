@@ -3,10 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tpuflow
 from support.language import DECODER, logits_of, network_for, write_jsonl
 from support.runs import settings_for, whole_run
+from tpuflow.components.predict import batching
 from tpuflow.models.generation import Sampling, _pick, generate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +36,17 @@ def test_the_cache_gives_what_reading_everything_again_gives():
         new["log_chance"], jax.nn.log_softmax(logits).max(-1).sum(1), atol=1e-3
     )
     assert len(np.unique(new["tokens"])) > 9
+
+
+@given(st.lists(st.lists(st.integers(0, 3000), max_size=40), min_size=1, max_size=3))
+def test_batches_hold_every_prompt_of_every_host_and_only_the_last_has_idle_rows(hosts):
+    needs = np.max([batching.needing(np.array(lengths, int)) for lengths in hosts], 0)
+    batches = list(batching.batches(needs, lambda length, left: 1 + 4000 // length % 7))
+    room = [batch.length for batch in batches for _ in range(batch.size)]
+    assert all(batch.first < max(map(len, hosts)) for batch in batches)
+    for lengths in hosts:
+        assert (np.sort(lengths)[::-1] <= room[: len(lengths)]).all()
+    assert not room or room[0] <= max(32, 1.5 * max(n for lengths in hosts for n in lengths))
 
 
 def test_sampling_follows_the_temperature_and_the_nucleus():
@@ -85,8 +99,8 @@ def test_a_trained_model_answers_stops_and_samples_the_same_in_any_batch(tmp_pat
     assert "has room for 56" in table["error"][3] and "no 'prompt'" in table["error"][4]
 
     def texts(**settings):
-        given = {f"predict.{key}": value for key, value in settings.items()}
-        model = tpuflow.load_model(result.model, given | {"predict.max_new_tokens": 8})
+        own = {f"predict.{key}": value for key, value in settings.items()}
+        model = tpuflow.load_model(result.model, own | {"predict.max_new_tokens": 8})
         return model.predict(asked)["prediction"].to_pylist()
 
     assert texts(stop=["2!", "3"]) == ["A1!", "B", "C"]

@@ -28,4 +28,4 @@ def test_llama3_1b_compiles_with_splash_attention_and_fits_a_v5e_16(tmp_path):
     shared = {"TPU_LOG_DIR": str(tmp_path), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     found = benchmark("tpu_compile.py", "1b", **shared)
     assert found["splash"] and found["accumulation"] == 1
-    assert 12 * 1.2e9 / 16 / 2**30 < found["peak_gib"] < 4
+    assert 12 * 1.2e9 / 16 / 2**30 < found["peak_gib"] < 1.03 * 2.85  # it has taken 2.8

@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 
 import jax
@@ -21,6 +22,8 @@ from tpuflow.core.manifests import fingerprint
 
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _mirrored: dict[str, str] = {}  # the URI behind the local folder, while there is one
+_present: list[set[str]] = []  # for each open `storing`, the files that the first of them found
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -51,19 +54,27 @@ def cached(run: Run) -> Iterator[None]:
 
 @contextlib.contextmanager
 def storing() -> Iterator[None]:
-    """Store what is compiled within, for later jobs. Nothing else is stored."""
+    """Store what is compiled meanwhile, in any thread, for later jobs. Nothing else is stored."""
     if not _mirrored:
         yield
         return
     [(folder, uri)] = _mirrored.items()
-    before = set(os.listdir(folder))
-    jax.config.update(_THRESHOLD, 0)
+    with _lock:
+        _present.append(_present[-1] if _present else set(os.listdir(folder)))
+        jax.config.update(_THRESHOLD, 0)
     try:
         yield
     finally:
-        jax.config.update(_THRESHOLD, math.inf)
-    # On every host, because the one where JAX writes need not be the leader.
-    for name in set(os.listdir(folder)) - before:
+        with _lock:
+            before = _present.pop()
+            if not _present:  # so no thread is writing a file
+                jax.config.update(_THRESHOLD, math.inf)
+                _send(folder, uri, set(os.listdir(folder)) - before)
+
+
+def _send(folder: str, uri: str, names: set[str]) -> None:
+    """On every host, because the one where JAX writes need not be the leader."""
+    for name in names:
         with contextlib.suppress(OSError):  # the job can do without
             storage.copy(storage.join(folder, name), storage.join(uri, name))
         if jax.process_count() > 1:

@@ -1,24 +1,32 @@
 """Puts a stored model on the mesh."""
 
+import jax
 import pyarrow as pa
 import pyarrow.parquet as pq
 from jax.sharding import Mesh
 
 from tpuflow.components.engine import arrays
-from tpuflow.components.engine.network import Network, Weights
+from tpuflow.components.engine.network import Network, Weights, shardings_of
 from tpuflow.components.origin.tensors import from_safetensors
 from tpuflow.components.registry import Model
-from tpuflow.core import storage
+from tpuflow.core import int8, storage
 from tpuflow.core.errors import TpuflowError
 
 
-def load_model(model: Model, mesh: Mesh, dtype: str) -> tuple[Network, Weights]:
-    network = Network(model.spec, mesh, dtype)
+def load_model(
+    model: Model, mesh: Mesh, dtype: str, quantize: str = "none"
+) -> tuple[Network, Weights]:
+    network = Network(model.spec, mesh, dtype, quantize=quantize)
     open_lookups(network, model.lookups)
     if model.is_safetensors:
-        return network, from_safetensors(model.arrays, network)
-    groups = arrays.load(model.arrays, {"weights": network.shapes}, {"weights": model.checksums})
-    return network, groups["weights"]
+        weights = from_safetensors(model.arrays, network)
+    else:
+        wanted, checksums = {"weights": network.shapes}, {"weights": model.checksums}
+        weights = arrays.load(model.arrays, wanted, checksums)["weights"]
+    placed = shardings_of(network.shapes_to_predict())
+    for name in sorted(network.quantized):  # in turn, so that each frees its memory
+        weights[name] = jax.jit(int8.quantized, out_shardings=placed[name])(weights[name])
+    return network, weights
 
 
 def open_lookups(network: Network, folder: str) -> None:

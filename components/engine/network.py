@@ -1,5 +1,6 @@
 """A model as pure functions over a flat dict of sharded weights."""
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,19 +11,23 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from tpuflow.core import sharding, tables
+from tpuflow.core import int8, sharding, tables
 from tpuflow.models.contracts import MASK, VECTORS, Arrays, Task
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
 from tpuflow.models.table import Table
+from tpuflow.models.transformer import LORA_IN, LORA_OUT
 
 Weights = dict[str, Any]
 
 
 class Network:
-    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: str, remat: str = "none") -> None:
+    def __init__(
+        self, spec: ModelSpec, mesh: Mesh, dtype: str, remat: str = "none", quantize: str = "none"
+    ) -> None:
         self.spec, self.mesh, self.task = spec, mesh, spec.make_task()
-        self._runtime = Runtime(mesh, remat)
+        is_lone_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+        self.runtime = Runtime(mesh, remat, quantize, is_lone_cpu)
         self._dtype = jnp.dtype(dtype)
         self._graph, self._state = _abstract(lambda: self._build(0))
         stored = _stored(self._state)
@@ -31,10 +36,23 @@ class Network:
         self.shapes = {name: self._shape(variable) for name, variable in stored.items()}
         self.axes = {name: found.get_metadata().get("axes") for name, found in stored.items()}
         self.matrices = frozenset(name for name, found in stored.items() if _is_matrix(found))
+        layered = (n for n in self.matrices if sharding.STACKED in (self.axes[n] or ()))
+        self.quantized = frozenset(
+            n for n in layered if quantize != "none" and not n.endswith((LORA_IN, LORA_OUT))
+        )
 
     def initial_weights(self, seed: int) -> Weights:
         """Trace this under `jax.jit`, so that each device creates only its own share."""
         return self.weights_of(self._build(seed))
+
+    def shapes_to_predict(self) -> Weights:
+        """Each of the `quantized` weights is a pair: its int8 values, and their scales."""
+        pairs = {}
+        for name in self.quantized:
+            like, axes = self.shapes[name], self.axes[name]
+            pair = jax.eval_shape(int8.quantized, jax.ShapeDtypeStruct(like.shape, like.dtype))
+            pairs[name] = jax.tree.map(functools.partial(self._placed, axes=axes), pair)
+        return self.shapes | pairs
 
     def bind(self, weights: Mapping[str, Any], key: jax.Array | None = None) -> Any:
         """Return the model with these weights: for training if there is a random key."""
@@ -56,7 +74,7 @@ class Network:
             flat.append((path, jax.tree.unflatten(jax.tree.structure(variable), [value])))
         model = nnx.merge(self._graph, nnx.from_flat_state(flat))
         if hasattr(model, "runtime"):
-            model.runtime = self._runtime
+            model.runtime = self.runtime
         if key is None:
             model.eval()
         else:
@@ -86,15 +104,19 @@ class Network:
         return self.spec.make_model(self._dtype, nnx.Rngs(jax.random.key(jnp.uint32(seed))))
 
     def _shape(self, variable: Any) -> jax.ShapeDtypeStruct:
-        like, axes = variable.get_value(), variable.get_metadata().get("axes")
+        return self._placed(variable.get_value(), variable.get_metadata().get("axes"))
+
+    def _placed(self, like: Any, axes: Any) -> jax.ShapeDtypeStruct:
         placed = sharding.weight_sharding(self.mesh, like.shape, axes)
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
 
 
 def on_one_cpu(spec: ModelSpec, dtype: str = "float32", remat: str = "none") -> Network:
-    """For questions about its shapes."""
+    """For questions about its shapes, as they would be on any device."""
     sizes = {"data": 1, "fsdp": 1, "tensor": 1}
-    return Network(spec, sharding.make_mesh(sizes, jax.devices("cpu")[:1]), dtype, remat)
+    network = Network(spec, sharding.make_mesh(sizes, jax.devices("cpu")[:1]), dtype, remat)
+    network.runtime = Runtime(network.mesh, remat)
+    return network
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

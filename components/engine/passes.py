@@ -49,7 +49,7 @@ class Pass:
     def lowered(self) -> jax.stages.Lowered:
         """The program, from shapes alone. The mesh's devices need not exist."""
         batch = self._network.batch_shapes(self._size, self._rows, self._task)
-        return self._compute.lower(self._network.shapes, batch)
+        return self._compute.lower(self._network.shapes_to_predict(), batch)
 
     def over(
         self, weights: Weights, blocks: Blocks, start: int, stop: int, longest: int

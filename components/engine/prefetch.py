@@ -1,7 +1,7 @@
-"""Makes the next batches while the devices work on this one."""
+"""Does work ahead, in a thread: the next batches while the devices are at this one."""
 
 import collections
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -19,3 +19,11 @@ def prefetch(items: Iterable[Item]) -> Generator[Item, None, None]:
             yield item
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_background(work: Callable[[], Item]) -> Callable[[], Item]:
+    """Begin the work, and return a function that waits for its result."""
+    pool = ThreadPoolExecutor(1, "background")
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future.result

@@ -25,6 +25,8 @@ REHEARSE_VARIABLE = "TPUFLOW_REHEARSE"
 MAX_PROCESSES = 64
 LOOPBACK = "127.0.0.1"
 JOIN_SECONDS = 300
+# On a CPU, each step maps its memory anew. In huge pages that takes far fewer faults.
+CPU_VARIABLES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _DEVICE_FILES = {"tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"), "gpu": ("/dev/nvidia[0-9]*",)}
 
 
@@ -66,6 +68,7 @@ def _launch_once(job: Job) -> None:
         command = [sys.executable, "-P", "-m", protocol.WORKER_MODULE, job.store()]
         environment = {
             protocol.JOIN_SECONDS_VARIABLE: str(JOIN_SECONDS),
+            **(CPU_VARIABLES if platform == "cpu" else {}),
             **os.environ,
             **stack.enter_context(Lifeline()).environment,
             "JAX_PLATFORMS": protocol.JAX_PLATFORMS[platform],

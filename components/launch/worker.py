@@ -1,5 +1,6 @@
 """The one entry point of every worker: `python -m tpuflow.components.launch.worker JOB_URI`."""
 
+import gc
 import os
 import pkgutil
 import signal
@@ -79,6 +80,7 @@ def _report_to_launcher(job: Job, host: str) -> None:
 
 
 def _work(job: Job, peers: Peers | None, is_child: bool) -> None:
+    gc.disable()  # for imports, which make many objects and no garbage
     import jax
 
     from tpuflow.components.engine import compilations, hosts
@@ -103,8 +105,11 @@ def _work(job: Job, peers: Peers | None, is_child: bool) -> None:
             f"{len(devices)} of the kind {devices[0].device_kind}. Name the one that they run on."
         )
     mesh = make_mesh(settings.mesh_shape, devices[: slice_.devices], slice_.slices)
+    work = pkgutil.resolve_name(JOBS[job.kind])
+    gc.freeze()
+    gc.enable()
     with compilations.cached(job.run):
-        pkgutil.resolve_name(JOBS[job.kind])(job, mesh)
+        work(job, mesh)
     hosts.barrier("done")
 
 

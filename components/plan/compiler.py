@@ -126,13 +126,14 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
     place = settings.hardware.name, settings.mesh_shape, settings.compute_dtype
     own: dict[ProgramName, object] = {
         "train": train.model_dump(
-            include={"batch_size", "remat", "accumulation", "augment", "optimizer"}
+            include={"batch_size", "remat", "accumulation", "augment", "optimizer", "quantize"}
         ),
         "evaluate": settings.inference_batch_size,
         "predict": (
             settings.predict.model_dump(
                 include={"batch_size", "output", "max_new_tokens", "temperature", "top_p", "top_k"}
             ),
+            settings.predict.quantize,
             bool(settings.predict.source),
             train.batch_size,
             train.accumulation,

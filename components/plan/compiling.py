@@ -50,13 +50,13 @@ def answer(question: Question) -> Answer:
 
 def _compile(question: Question, mesh: Mesh) -> jax.stages.Compiled:
     settings, spec = question.settings, question.spec
+    train, predict, dtype = settings.train, settings.predict, settings.compute_dtype
     if question.program == "train":
-        network = Network(spec, mesh, settings.compute_dtype, settings.train.remat)
-        return compile_step(network, settings.train)
-    network = Network(spec, mesh, settings.compute_dtype)
+        return compile_step(Network(spec, mesh, dtype, train.remat, train.quantize), train)
     if question.program == "evaluate":
-        return Measurer(network, settings.inference_batch_size).lowered().compile()
-    predict = settings.predict
+        measurer = Measurer(Network(spec, mesh, dtype), settings.inference_batch_size)
+        return measurer.lowered().compile()
+    network = Network(spec, mesh, dtype, quantize=predict.quantize)
     row = row_to_predict(predict, spec) if predict.source else spec.preprocessing.row
     return answerer(settings, network, row).lowered().compile()
 

@@ -43,7 +43,9 @@ def answerer(settings: Settings, network: Network, row: Schema) -> Answerer:
 
 class Predictor:
     def __init__(self, settings: Settings, model: Model, row: Schema, mesh: Mesh) -> None:
-        network, weights = load_model(model, mesh, settings.compute_dtype)
+        network, weights = load_model(
+            model, mesh, settings.compute_dtype, settings.predict.quantize
+        )
         self._answerer = answerer(settings, network, row)
         self._answerer.take(weights)
 

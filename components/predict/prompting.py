@@ -1,5 +1,6 @@
 """Runs a model of text over prompts or passages, in batches of a like length."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from tpuflow.components.engine.memory import device_room
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.passes import MAX_DEVICE_TOKENS
 from tpuflow.components.engine.placement import Placement
+from tpuflow.components.predict import batching
 from tpuflow.components.prepare import hashing
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.core import sharding
@@ -25,7 +27,7 @@ from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation import Sampling, generate
 
-BUCKETS = 2 ** np.arange(6, 21)  # the lengths that prompts are padded to
+MAX_CPU_ROWS = 64  # more are no faster there, and bring more padding
 WEIGHTS_SHARE, CACHE_SHARE = 0.4, 0.2  # of a device's memory
 CONTEXT_TOKENS = 4
 
@@ -50,9 +52,11 @@ class Prompted:
 
     def lowered(self) -> jax.stages.Lowered:
         """For a full batch of prompts that are as long as the model's training rows."""
-        length = int(BUCKETS[np.searchsorted(BUCKETS, self._network.task.signature.length)])
+        length = batching.padded_length(self._network.task.signature.length)
         empty = _padded([], np.zeros((0, 2), np.uint32), 0, length)
-        size = self._batch_size(length, self._settings.inference_batch_size)
+        size = (
+            self._rows_each(length, self._settings.inference_batch_size) * self._network.mesh.size
+        )
         batch = {
             name: jax.ShapeDtypeStruct((size, *like.shape[1:]), like.dtype, sharding=self._rows)
             for name, like in empty.items()
@@ -60,8 +64,12 @@ class Prompted:
         return self._compute.lower(self._at_hand(), batch)
 
     def take(self, weights: Weights) -> None:
-        for name, shape in self._at_hand().items():
-            weights[name] = jax.device_put(weights[name].astype(shape.dtype), shape.sharding)
+        for name, shapes in self._at_hand().items():
+            weights[name] = jax.tree.map(
+                lambda array, like: jax.device_put(array.astype(like.dtype), like.sharding),
+                weights[name],
+                shapes,
+            )
         self._weights = weights
 
     def answer(
@@ -71,22 +79,26 @@ class Prompted:
         prompts = [p or [] for p in rows[input_column(TEXT)].to_pylist()] if rows else []
         keys = self._keys(rows) if rows else np.zeros((0, 2), np.uint32)
         lengths = np.array(list(map(len, prompts)), int)
-        buckets, outputs = np.searchsorted(BUCKETS, lengths), dict[str, np.ndarray]()
+        order, outputs = np.argsort(-lengths, kind="stable"), dict[str, np.ndarray]()
+        mesh = self._network.mesh
+        devices = len(mesh.local_devices)
+
+        def size_for(length: int, left: int) -> int:
+            return self._rows_each(length, -(-left // devices)) * devices
+
         # Hosts must run the same shapes in the same order, so each runs as many as any needs.
-        for bucket, most in enumerate(hosts.largest(np.bincount(buckets, minlength=len(BUCKETS)))):
-            length, own = int(BUCKETS[bucket]), np.flatnonzero(buckets == bucket)
-            each = -(-int(most) // len(self._network.mesh.local_devices))
-            placement = Placement(self._rows, self._batch_size(length, each))
-            for first in range(0, most, size := len(placement.slots)):
-                chosen = own[first : first + size]
-                batch = _padded([prompts[at] for at in chosen], keys[chosen], size, length)
-                with compilations.storing():
-                    found = placement.take(self._compute(self._weights, placement.put(batch)))
-                for name, array in found.items():
-                    if name not in outputs:
-                        outputs[name] = np.zeros((len(prompts), *array.shape[1:]), array.dtype)
-                    outputs[name][chosen] = array[: len(chosen)]
-                advance(len(chosen))
+        needs = hosts.largest(batching.needing(lengths))
+        for first, size, length in batching.batches(needs, size_for):
+            chosen = order[first : first + size]
+            placement = Placement(self._rows, size // devices * mesh.size)
+            batch = _padded([prompts[at] for at in chosen], keys[chosen], size, length)
+            with compilations.storing():
+                found = placement.take(self._compute(self._weights, placement.put(batch)))
+            for name, array in found.items():
+                if name not in outputs:
+                    outputs[name] = np.zeros((len(prompts), *array.shape[1:]), array.dtype)
+                outputs[name][chosen] = array[: len(chosen)]
+            advance(len(chosen))
         if rows:
             yield (
                 rows,
@@ -104,18 +116,24 @@ class Prompted:
     def _at_hand(self) -> Weights:
         """Each device gets a copy if that fits, or it would gather the model for every token."""
         network, dtype = self._network, jnp.dtype(self._settings.compute_dtype)
-        size = sum(shape.size for shape in network.shapes.values()) * dtype.itemsize
-        copied = sharding.replicated(network.mesh) if size < WEIGHTS_SHARE * self._room else None
-        return {
-            name: jax.ShapeDtypeStruct(
-                like.shape,
-                dtype if name in network.matrices else like.dtype,
-                sharding=copied or like.sharding,
-            )
-            for name, like in network.shapes.items()
-        }
 
-    def _batch_size(self, length: int, needed: int) -> int:
+        def type_of(name: str, like: jax.ShapeDtypeStruct) -> Any:
+            return dtype if name in network.matrices - network.quantized else like.dtype
+
+        shapes = network.shapes_to_predict()
+        size = sum(
+            like.size * type_of(name, like).itemsize
+            for name in shapes
+            for like in jax.tree.leaves(shapes[name])
+        )
+        copied = sharding.replicated(network.mesh) if size < WEIGHTS_SHARE * self._room else None
+
+        def held(name: str, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return like.update(dtype=type_of(name, like), sharding=copied or like.sharding)
+
+        return {name: jax.tree.map(functools.partial(held, name), shapes[name]) for name in shapes}
+
+    def _rows_each(self, length: int, needed: int) -> int:
         """As many as the settings and the cache allow, and not many more than a device needs."""
         config, mesh = self._network.spec.make_config(), self._network.mesh
         cached = max(1, config.cached_values(length, self._how.max_new_tokens))
@@ -126,7 +144,8 @@ class Prompted:
             MAX_DEVICE_TOKENS // length,
             int(CACHE_SHARE * self._room / cached),
         )
-        return max(1, each) * mesh.size
+        is_capped = self._network.runtime.is_lone_cpu and not self._settings.predict.batch_size
+        return max(1, min(each, MAX_CPU_ROWS) if is_capped else each)
 
     def _keys(self, rows: pa.Table) -> np.ndarray:
         """From the id, so that a row's text is the same in any batch and on any host."""

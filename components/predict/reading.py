@@ -35,5 +35,7 @@ def are_prompts(row: Schema) -> bool:
 def question(predict: PredictSettings) -> str:
     """The settings that change what a model says of a row."""
     return fingerprint(
-        predict.model_dump(include={"output", "top_k", *_SAMPLING}, exclude_defaults=True)
+        predict.model_dump(
+            include={"output", "top_k", "quantize", *_SAMPLING}, exclude_defaults=True
+        )
     )

@@ -88,6 +88,14 @@ def check_prediction(settings: Settings) -> None:
         raise InputError(f"predict.{key}: for a language model, needs predict.source. Name one.")
 
 
+def check_quantize(settings: Settings, trains: bool = True) -> None:
+    for key in ("train", "predict") if trains else ("predict",):
+        how, name = getattr(settings, key).quantize, settings.model.name
+        if how != "none" and not catalogue.model_entry(name).quantizes:
+            able = ", ".join(name for name, entry in catalogue.MODELS.items() if entry.quantizes)
+            raise InputError(f"{key}.quantize: {name} cannot use {how}; {able} can. Remove it.")
+
+
 def check_given(settings: Settings, trains: bool) -> None:
     """Check the settings that have a value. The run form may yet fill in the others."""
     check_name("name", settings.name)
@@ -135,6 +143,8 @@ def check_given(settings: Settings, trains: bool) -> None:
             f"train.optimizer: {optimizer!r:.80} is unknown. Write adamw, one of Optax's such as "
             "optax:lion, or package.module:function."
         )
+    if model.name:
+        check_quantize(settings)
     if model.init_from and model.size:
         raise InputError("model.size: the size is that of model.init_from. Remove one of them.")
     if model.lora.rank and not model.init_from:

@@ -51,6 +51,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         settings, origin, tokenizer = inheritance.for_training(settings, _begun(settings, run_id))
         checks.check_promotion(settings, settings.task)
     checks.check_prediction(settings)
+    checks.check_quantize(settings, trains=pipeline != "predict")
     sources = checks.sources_read(settings, pipeline)
     if pipeline == "predict" and "predict.source" not in sources:
         progress.note("There is no predict.source, so the test split of data.source is predicted")

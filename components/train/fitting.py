@@ -39,7 +39,7 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
     )
     while True:
         progress.emit("progress", "compiling the training step")
-        network = Network(spec, mesh, settings.compute_dtype, remat)
+        network = Network(spec, mesh, settings.compute_dtype, remat, train.quantize)
         try:
             step = update.compile_step(network, train.model_copy(update={"accumulation": parts}))
             excess, refusal = _excess(step, room), ""

@@ -1,25 +1,26 @@
 """Trains from the latest checkpoint, or from the start, to the last step."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tpuflow.components.checkpoint.catalogue import Checkpoint, manifest_uri
+from tpuflow.components.checkpoint.catalogue import Checkpoint, begun_steps, manifest_uri
 from tpuflow.components.engine import arrays, compilations, hosts, interruption
 from tpuflow.components.engine.loading import open_lookups
 from tpuflow.components.engine.network import Network
 from tpuflow.components.engine.placement import Placement
-from tpuflow.components.engine.prefetch import prefetch
+from tpuflow.components.engine.prefetch import in_background, prefetch
 from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.handoffs import Run, Trained
 from tpuflow.components.origin.loading import inherited_weights
 from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.train import pace, record, saving, update
 from tpuflow.components.train.batches import host_batches
-from tpuflow.components.train.fitting import fit_step
+from tpuflow.components.train.fitting import Fitted, fit_step
 from tpuflow.components.train.metrics_log import MetricsLog
 from tpuflow.components.train.monitor import Monitor
 from tpuflow.components.train.optimizers import learning_rate
@@ -39,6 +40,9 @@ def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
     settings = run.settings
     network = Network(spec_of(run, dataset.preprocessing), mesh, settings.compute_dtype)
     open_lookups(network, run.layout.lookups(dataset.preprocessing.lookups))
+    # The step compiles while the weights are made or read, unless it is likely not to be needed.
+    fit = functools.partial(_fitted, run, network)
+    fitted = fit if settings.train.steps in begun_steps(run) else in_background(fit)
     checkpoint, state = _starting_point(run, network)
     start, validate = checkpoint.step if checkpoint else 0, _validator(run, dataset, network)
     if checkpoint and checkpoint.validation is None and _is_due(run, start):  # saved in a hurry
@@ -46,13 +50,18 @@ def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
         hosts.on_leader("validating", lambda: measured.write(manifest_uri(run, start)))
     if start < settings.train.steps:
         hosts.on_leader("starting", lambda: record.forget(run))
-        _run_steps(run, dataset, network, start, state, validate)
+        _run_steps(run, dataset, network, start, state, validate, fitted())
     return Trained(
         status="ran",
         execution=run.execution,
         steps=settings.train.steps,
         resumed_from_step=start,
     )
+
+
+def _fitted(run: Run, network: Network) -> Fitted:
+    with compilations.storing():
+        return fit_step(run.settings, network.spec, network.mesh, run.plan)
 
 
 def _is_due(run: Run, step: int) -> bool:
@@ -101,14 +110,14 @@ def _run_steps(
     start: int,
     state: arrays.Groups,
     validate: Validator,
+    fitted: Fitted,
 ) -> None:
     train = run.settings.train
     blocks = Blocks(run.layout, dataset.splits["train"])
     placement = Placement(sharding.batch_sharding(network.mesh), train.batch_size)
     order = Order(blocks.sizes, train.batch_size, train.seed)
     rows = host_batches(blocks, network.task, order, placement.slots, range(start, train.steps))
-    with compilations.storing():
-        train_step, remat, parts = fit_step(run.settings, network.spec, network.mesh, run.plan)
+    train_step, remat, parts = fitted
     if parts > 1 and not train.accumulation:
         progress.note(f"To fit in memory, each batch is done in {parts} parts, with remat {remat}")
     saver, profiler = saving.Saver(run, network.spec), Profiler(run)

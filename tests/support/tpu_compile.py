@@ -21,8 +21,9 @@ IMAGES = Schema(inputs={"image": Column(kind="image", shape=(32, 32, 3))})
 def lowered_for_a_tpu(settings, spec):
     """What JAX would hand to the TPU compiler, on a mesh of CPUs. This needs no libtpu."""
     mesh = make_mesh(settings.mesh_shape, jax.devices()[: settings.hardware.devices])
+    network = Network(spec, mesh, "bfloat16", "full", settings.train.quantize)
     with mock.patch.dict(attention.KERNELS, cpu=attention.splash):
-        step = update.traced_step(Network(spec, mesh, "bfloat16", "full"), settings.train)
+        step = update.traced_step(network, settings.train)
     return step.lower(lowering_platforms=("tpu",))
 
 

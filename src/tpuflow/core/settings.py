@@ -56,6 +56,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
+Quantize = Literal["none", "int8"]
 
 
 class SplitSettings(Record):
@@ -122,6 +123,7 @@ class TrainSettings(Record):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     log_every: Count = 10
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Quantize = "none"
     mesh: MeshSettings = MeshSettings()
     remat: Literal["auto", "none", "projections", "qkv", "attention", "full"] = "auto"
     accumulation: Count | None = None
@@ -182,6 +184,7 @@ class PredictSettings(Record):
     batch_size: Count | None = None
     accelerator: str = ""
     output: Literal["auto", "embedding", "score"] = "auto"
+    quantize: Quantize = "none"
     format: Literal["parquet", "jsonl"] = "parquet"
     columns: Names = ()
     incremental: bool = False

@@ -1,6 +1,9 @@
 """Builds the decoder's training step with the real TPU compiler, for slices that are not there.
 
-python benchmarks/tpu_compile.py [CASE ...] [KEY=VALUE ...]
+    python benchmarks/tpu_compile.py [CASE ...] [KEY=VALUE ...] [--stand-in]
+
+With --stand-in, the CPU's compiler builds it for as many virtual devices, and leaves attention out.
+That figure is not a TPU's. It only shows whether a change to the step makes it hold more.
 """
 
 import json
@@ -12,15 +15,24 @@ from tpuflow.core.offline import offline_environment
 
 os.environ.update(offline_environment(), JAX_PLATFORMS="cpu", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
 
+import jax
+
+from tpuflow.components.engine.network import Network
 from tpuflow.components.plan.compiling import absent_mesh
 from tpuflow.components.train.fitting import fit_step
-from tpuflow.core import overrides
+from tpuflow.components.train.update import compile_step
+from tpuflow.core import attention, overrides
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
+from tpuflow.core.settings import Settings
 from tpuflow.core.settings_file import settings_from
+from tpuflow.core.sharding import make_mesh
 from tpuflow.models.spec import specify
 
-# The size, the accelerator, the length, and the rows on each chip.
+W1 = {"width": 2048, "depth": 22, "heads": 32, "kv_heads": 4, "head_size": 64, "hidden": 5632}
+W1 |= {"vocabulary": 32_000, "tied": False}
+# The size or the options, the accelerator, the length, and the rows on each chip.
 CASES = {
+    "w1": (W1, "v5e-16", 2048, 4),
     "1b": ("llama3-1b", "v5e-16", 2048, 4),
     "8b": ("llama3-8b", "v6e-16", 8192, 2),
     "70b": ("llama3-70b", "v5p-128", 8192, 2),
@@ -28,38 +40,58 @@ CASES = {
 }
 
 
-def compile_case(name: str, changes: list[str]) -> dict[str, object]:
+def compile_case(name: str, changes: list[str], stands_in: bool = False) -> dict[str, object]:
     size, accelerator, length, rows = CASES[name]
     document = {
         "name": name,
         "accelerator": accelerator,
         "data": {"length": length},
-        "model": {"name": "decoder", "size": size},
+        "model": {"name": "decoder", "size" if isinstance(size, str) else "options": size},
     }
     chips = settings_from(document, overrides.parse(changes)).hardware.chips
     document["train"] = {"batch_size": rows * chips}
     settings = settings_from(document, overrides.parse(changes))
     slice_ = settings.hardware
-    mesh = absent_mesh(settings)
     column = Column(kind="tokens", shape=(3, settings.data.length or length), vocabulary=258)
     spec = specify(settings, Preprocessing(row=Schema(inputs={TEXT: column}), classes=()))
+    mesh = _virtual_mesh(settings) if stands_in else absent_mesh(settings)
     began = time.monotonic()
-    step, remat, accumulation = fit_step(settings, spec, mesh)
+    if stands_in:
+        network, remat, accumulation = Network(spec, mesh, "bfloat16", "full"), "full", 1
+        step = compile_step(network, settings.train)
+    else:
+        step, remat, accumulation = fit_step(settings, spec, mesh)
+    needs = step.memory_analysis()
     return {
-        "model": settings.model.size,
+        "model": settings.model.size or name,
+        "options": {key: spec.options[key] for key in W1},
         "accelerator": slice_.name,
         "tokens": f"{settings.train.batch_size} x {column.shape[1]}",
         "mesh": dict(mesh.shape),
         "remat": remat,
         "accumulation": accumulation,
         "splash": all(f"splash_mha_{part}" in step.as_text() for part in ("fwd", "dq", "dkv")),
-        "peak_gib": round(step.memory_analysis().peak_memory_in_bytes / 2**30, 2),
+        "peak_gib": round(needs.peak_memory_in_bytes / 2**30, 3),
+        "held_gib": round((needs.argument_size_in_bytes + needs.temp_size_in_bytes) / 2**30, 3),
         "chip_gib": slice_.bytes_per_device / 2**30,
         "compile_seconds": round(time.monotonic() - began),
     }
 
 
+def _virtual_mesh(settings: Settings) -> jax.sharding.Mesh:
+    def mixed(
+        query: jax.Array, key: jax.Array, value: jax.Array, *_: object, **__: object
+    ) -> jax.Array:
+        return query * (key * value).repeat(query.shape[2] // key.shape[2], 2)
+
+    attention.KERNELS["cpu"] = mixed  # whose scores, which a TPU never holds, would hide the rest
+    jax.config.update("jax_num_cpu_devices", settings.hardware.devices)
+    return make_mesh(settings.mesh_shape, jax.devices())
+
+
 if __name__ == "__main__":
     assignments = [word for word in sys.argv[1:] if "=" in word]
-    for case in [word for word in sys.argv[1:] if "=" not in word] or CASES:
-        print(json.dumps(compile_case(case, assignments)), flush=True)
+    for case in [
+        word for word in sys.argv[1:] if "=" not in word and word != "--stand-in"
+    ] or CASES:
+        print(json.dumps(compile_case(case, assignments, "--stand-in" in sys.argv)), flush=True)

@@ -41,7 +41,9 @@ def initial_state(
         rest["squares"] = {n: jnp.full_like(weights[n], FIRST_SQUARES) for n in network.tables}
         return _stored(rest) | {"weights": {name: weights[name] for name in shapes["weights"]}}
 
-    state = jax.jit(create, out_shardings=shardings_of(shapes))(given)
+    # The CPU's highest level takes several times as long over random numbers, and gains nothing.
+    options = {"xla_backend_optimization_level": 2} if jax.default_backend() == "cpu" else None
+    state = jax.jit(create, out_shardings=shardings_of(shapes), compiler_options=options)(given)
     return state | {"weights": state["weights"] | given}
 
 

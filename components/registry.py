@@ -48,7 +48,7 @@ class ModelManifest(Manifest):
     run_id: str
     step: int
     lineage: Lineage = Lineage()
-    safetensors: str = ""  # the folder of a Hugging Face model's weights
+    safetensors: str = ""  # the folder of a Hugging Face model's weights: a URI, or a neighbour
 
 
 class Evaluation(Manifest):
@@ -72,10 +72,11 @@ def open_model(uri: str) -> Model:
     found = ModelManifest.find(storage.join(uri, MODEL_FILE)) if not storage.is_file(uri) else None
     if not found:
         raise InputError(f"{uri} is not a tpuflow model. Name the folder that holds {MODEL_FILE}.")
+    weights = found.safetensors or storage.join(uri, "arrays")
     return Model(
         spec=found.spec,
         checksums=found.checksums,
-        arrays=found.safetensors or storage.join(uri, "arrays"),
+        arrays=weights if "/" in weights else storage.join(uri.rpartition("/")[0], weights),
         is_safetensors=bool(found.safetensors),
         lookups=storage.join(uri, LOOKUPS_FOLDER),
     )

@@ -71,9 +71,9 @@ class Decoder(nnx.Module):
         )
         visible = (places >= earliest[:, None]) & (places < cache.filled)
 
-        def attend(depth: jax.Array, query: jax.Array, *new: jax.Array) -> Any:
+        def attend(depth: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
             earlier = cache.keys[depth], cache.values[depth]
-            return attention.of_next_token(query, *new, *earlier, visible), new
+            return attention.of_next_token(query, key, value, *earlier, visible), (key, value)
 
         positions = (cache.filled - cache.padding)[:, None]
         logits, added = self._run(tokens[:, None], positions, attend)

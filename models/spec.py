@@ -51,6 +51,8 @@ def model_config(model: ModelSettings, inherited: Options | None = None) -> Mode
             f"model.size: {model.name} has no size {model.size!r:.80}. "
             f"{suggest(model.size, list(kind.SIZES))}"
         )
+    if model.name in catalogue.MODELS and {"lora_rank", "lora_alpha"} & set(model.options):
+        raise InputError("model.options: LoRA is set in model.lora.rank and model.lora.alpha.")
     options = (kind.SIZES.get(model.size, {}) if inherited is None else inherited) | model.options
     if model.lora.rank:
         if "lora_rank" not in kind.Config.model_fields:

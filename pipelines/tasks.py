@@ -8,7 +8,7 @@ from kfp import kubernetes
 from tpuflow.components.library import STEPS, Components
 from tpuflow.core.settings import Settings
 
-LAUNCHERS = ("train", "evaluate", "promote", "predict", "command")
+LAUNCHERS = ("train", "trial", "evaluate", "promote", "predict", "command")
 # CPUs and gibibytes. On Kubeflow they are requests, and a step may use more.
 LIGHT, HEAVY = (0.5, 2), (2, 8)
 VERTEX_LIGHT, VERTEX_HEAVY = (2, 8), (8, 32)

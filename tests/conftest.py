@@ -12,6 +12,9 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 hypothesis.settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=40
 )
+hypothesis.settings.register_profile(
+    "thorough", hypothesis.settings.get_profile("quick"), max_examples=1000
+)
 hypothesis.settings.load_profile("quick")
 
 

@@ -1,9 +1,16 @@
+import json
+import shutil
+
 import pytest
 
 from support import builders
 from support.command import sets, tpuflow, write_config
 from support.runs import prepared_run
+from tpuflow.cli.main import main
+from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.launch.run_lock import hold_run_lock
+from tpuflow.components.prepare.work import main_order
+from tpuflow.core.errors import InputError, TpuflowError
 
 
 @pytest.mark.parametrize(
@@ -47,3 +54,28 @@ def test_a_run_that_is_going_cannot_be_started_again(photos, tmp_path):
     with hold_run_lock(run):
         done = tpuflow("run", write_config(tmp_path, photos), "--run-id", run.run_id)
     assert done.returncode == 2 and "still going" in done.stderr
+
+
+def test_a_run_id_of_another_name_is_refused(photos, tmp_path):
+    prepared_run(photos, tmp_path)
+    with pytest.raises(InputError, match="one is a run of colours"):
+        prepared_run(photos, tmp_path, "name=other")
+
+
+def test_what_a_users_command_prints_is_no_preemption():
+    assert is_loss(RuntimeError("UNAVAILABLE: the coordinator"))
+    assert not is_loss(TpuflowError("The command exited with 1.\nUNAVAILABLE: my database"))
+
+
+def test_a_mistake_in_the_arguments_is_one_json_object_too(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "a.yaml", "--pipline", "train", "--json"])
+    assert "--pipline" in json.loads(capsys.readouterr().out)["error"]
+
+
+def test_shards_that_are_begun_again_do_not_pass_for_a_dataset(photos, tmp_path):
+    run, dataset = prepared_run(photos, tmp_path)
+    shutil.rmtree(folder := tmp_path / "shards" / min(dataset.shard_folders()))
+    assert not main_order(run).is_done()
+    folder.mkdir()
+    assert not main_order(run).is_done()

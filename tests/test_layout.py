@@ -1,8 +1,9 @@
-import ast
+import re
 import subprocess
 import sys
 import tomllib
 
+from support import surface
 from support.command import ROOT
 from tpuflow.components.launch.worker import JOBS
 
@@ -18,9 +19,16 @@ def test_imports_run_one_way():
         files = list(folder_of(layer).rglob("*.py"))
         assert files
         for file in files:
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("tpuflow."):
-                    assert node.module.split(".")[1] not in LAYERS[rank + 1 :], file
+            # Also where a table names a module, to import it later.
+            named = re.findall(r'(?:from |import |")tpuflow(?:\.| import )(\w+)', file.read_text())
+            allowed = {"models", "components"} if file.name == "code.py" else set()  # to hash them
+            assert not set(named) & set(LAYERS[rank + 1 :]) - allowed, file
+
+
+def test_nothing_that_was_released_is_gone_and_nothing_new_is_unlisted():
+    released, now = set(surface.RELEASED.read_text().splitlines()), surface.surface()
+    assert not released - now
+    assert not now - released, "If it is meant to be public, run python -m support.surface"
 
 
 def test_a_worker_imports_no_kfp():

@@ -3,8 +3,10 @@
 import functools
 import importlib
 import json
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -198,3 +200,14 @@ def test_the_starter_project_trains_on_two_hosts_resumes_and_compiles(tmp_path):
 def test_the_starter_projects_own_test_passes(tmp_path):
     result_of("init", cwd=tmp_path)
     subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, check=True)
+
+
+def test_a_source_that_two_runs_read_at_once_or_whose_rows_are_removed_stays_whole(tmp_path):
+    def rows(run_id, *changes):
+        dataset = prepared_run("support.own:Squares", tmp_path, *changes, run_id=run_id)[1]
+        return sum(map(dataset.rows, dataset.splits))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(rows, "ab")
+    shutil.rmtree(tmp_path / "fetched")
+    assert first == second == rows("c", "data.image_size=4") == 120

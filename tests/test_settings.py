@@ -121,3 +121,8 @@ def test_text_crosses_kfp_unchanged(pieces):
     shielded = form.shield("".join(pieces))
     assert not any(word in shielded for word in ("python3", "{{", "/kfp-workspace", "$$"))
     assert form.unshield(shielded) == "".join(pieces)
+
+
+def test_values_that_look_like_syntax_stay_text():
+    merged = form.merge("name: x", "train", {}, "predict.stop=';' 'data.source=[2024] a.csv',")
+    assert (merged.predict.stop, merged.data.source) == ((";",), "[2024] a.csv")

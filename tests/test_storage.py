@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.parquet as pq
 import pytest
+from fsspec import FSTimeoutError
 from sklearn.metrics import accuracy_score
 
 from support.command import ROOT, sets, tpuflow, write_config
 from support.language import DECODER, all_pieces, sums, write_jsonl
 from support.runs import ids_by_split, prepared_run, settings_for, whole_run
 from tpuflow.components.checkpoint.hub_export import write_hub_model
+from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.prepare import stretches
 from tpuflow.components.registry import open_model
 from tpuflow.core import storage
@@ -74,6 +76,18 @@ def test_of_racing_creators_one_wins(root):
         won = list(pool.map(lambda n: storage.create(f"{root}/x", b"%d" % n), range(8)))
     assert won.count(True) == 1
     assert storage.read(f"{root}/x") == b"%d" % won.index(True)
+
+
+@in_buckets
+def test_a_read_that_times_out_is_no_damage_to_the_file(root):
+    def time_out(*_):
+        raise FSTimeoutError
+
+    storage.write(f"{root}/a", b"rows")
+    with storage.open_file(f"{root}/a") as file, pytest.raises(OSError) as raised:
+        file.cache.fetcher = time_out
+        file.readinto(bytearray(2))
+    assert raised.value.errno and is_loss(raised.value)
 
 
 @in_buckets

@@ -3,9 +3,9 @@
 from tpuflow.components.handoffs import Run, Status
 from tpuflow.components.launch.job import COMMAND, OUTPUT_FOLDER, Job
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.report.summary import Summary
+from tpuflow.components.report.summary import Summary, conclude
 from tpuflow.components.resolve.checks import check_command
-from tpuflow.core import progress, storage
+from tpuflow.core import storage
 
 
 def command(run: Run) -> Summary:
@@ -21,6 +21,4 @@ def command(run: Run) -> Summary:
     summary = Summary(
         run_id=run.run_id, pipeline=run.pipeline, steps=steps, output=run.uri(OUTPUT_FOLDER)
     )
-    summary.write(run.uri("summary.json"))
-    progress.emit("summary", summary.model_dump_json())
-    return summary
+    return conclude(run, summary)

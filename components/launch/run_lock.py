@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from tpuflow.components.handoffs import Run
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
+from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
 
 RENEW_SECONDS, LEASE_SECONDS = 5, 45
@@ -26,12 +27,29 @@ class Lease(Manifest):
     time: float
 
 
+class StillGoing(InputError):
+    pass
+
+
 def hold_run_lock(run: Run) -> contextlib.AbstractContextManager[None]:
     return _file_lock(run) if storage.is_local(run.uri()) else _leased(run)
 
 
-def still_going(run: Run) -> InputError:
-    return InputError(
+def is_held(layout: Layout, run_id: str) -> bool:
+    if not storage.is_local(layout.root):
+        last = max(filter(str.isdigit, storage.children(layout.run(run_id, "leases"))), default="")
+        lease = Lease.read(layout.run(run_id, "leases", last)) if last else None
+        return bool(lease and lease.stamp and time.time() - lease.time < 10 * LEASE_SECONDS)
+    try:
+        with open(layout.run(run_id, ".lock")) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def still_going(run: Run) -> StillGoing:
+    return StillGoing(
         f"The run {run.run_id} is still going elsewhere. Wait for it, or use a new run id."
     )
 

@@ -10,7 +10,7 @@ from tpuflow.components.launch import heartbeat, log_relay, pulse
 from tpuflow.components.launch.job import JOIN_SECONDS, OUTPUT_FOLDER, PULSE_FILE, Job
 from tpuflow.components.launch.platforms import Child, Sighting
 from tpuflow.core import progress, storage
-from tpuflow.core.errors import InputError, Interrupted, TpuflowError
+from tpuflow.core.errors import InputError, Stopped, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.5, 15
@@ -58,7 +58,7 @@ def _tidy(job: Job, child: Child) -> None:
     try:
         child.remove()
         storage.remove(job.uri(PULSE_FILE))
-    except ServiceError as error:
+    except (ServiceError, OSError) as error:
         progress.note(f"The job was not removed, and will end by itself. {error}")
 
 
@@ -137,7 +137,7 @@ def _sightings(job: Job, child: Child) -> Iterator[Sighting]:
 @contextlib.contextmanager
 def _cancelling_on_sigterm(child: Child) -> Iterator[None]:
     def cancel(*_: object) -> None:
-        raise Interrupted("The step was cancelled, and so was its job.")
+        raise Stopped("The step was cancelled, and so was its job.")
 
     if not child.CANCEL_ON_SIGTERM:
         yield

@@ -1,5 +1,6 @@
 """The one entry point of every worker: `python -m tpuflow.components.launch.worker JOB_URI`."""
 
+import contextlib
 import gc
 import os
 import pkgutil
@@ -43,6 +44,9 @@ def main(job_uri: str, is_child: bool) -> NoReturn:
         job = Job.read(job_uri)
     except FileNotFoundError:
         sys.exit(f"This host does not see {job_uri}. Set storage to a bucket or a shared folder.")
+    except OSError as error:
+        print(f"Cannot read the job: {error}", file=sys.stderr)
+        sys.exit(Interrupted.exit_status if is_loss(error) else 1)
     # As a container's first process, a worker would otherwise be deaf to it.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(Interrupted.exit_status))
     try:
@@ -146,8 +150,9 @@ def _fail(job: Job, error: Exception) -> NoReturn:
         error = Interrupted(f"Lost touch with another host or with storage: {error}")
     failure = Failure.of(error)
     try:
-        print(failure.message, file=sys.stderr, flush=True)
-        _say_the_rest()
+        with contextlib.suppress(OSError):  # the log's disk may be full
+            print(failure.message, file=sys.stderr, flush=True)
+            _say_the_rest()
         if not isinstance(error, Interrupted):
             failure.write(job.uri("failures", f"{time.time_ns()}-{os.getpid()}.json"))
     finally:

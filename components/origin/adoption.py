@@ -52,6 +52,7 @@ def _adopt(settings: Settings, named: str, key: str) -> str:
                 layout.tokenizer(row.tokenizer), storage.join(uri, TOKENIZER_FOLDER)
             )
         folder, checksums = staging.weights_folder(layout, origin), {"files": int(name[:13], 16)}
+        folder = folder.removeprefix(layout.imported(""))  # so that the storage may move
         manifest = ModelManifest(
             spec=spec, checksums=checksums, run_id="", step=0, safetensors=folder
         )

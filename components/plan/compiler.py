@@ -140,4 +140,5 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
         ),
     }
     code = own_fingerprints(settings)
-    return [spec.task, spec.name, spec.options, code, shapes, place, own[program]]
+    most_seen = spec.preprocessing.most_seen
+    return [spec.task, spec.name, spec.options, most_seen, code, shapes, place, own[program]]

@@ -1,6 +1,5 @@
 """Predicts in the caller's own process, by the same path as the pipeline."""
 
-import contextlib
 import json
 import os
 import tempfile
@@ -42,6 +41,7 @@ class LoadedModel:
         settings = settings_from(own, {"train.precision": "float32", **changes}.items())
         self.uri = locate_model(settings, location, _KEY)
         self._settings, _, self._tokenizer = inheritance.for_predicting(settings, self.uri)
+        checks.check_quantize(self._settings, trains=False)
         model = open_model(self.uri)
         self._row = row_to_predict(settings.predict, model.spec)
         names = next(iter(self._row.inputs.values())).names
@@ -112,9 +112,9 @@ def _source(rows: Any, folder: Path, field: str) -> str:
         path = locations.source_path(
             source := locations.absolute_source(os.fspath(rows), Path.cwd())
         )
-        with contextlib.suppress(OSError):
-            if not path or storage.exists(locations.split_glob(path)[0]):
-                return source
+        # What is wrong with a bucket is left to `check_sources`, which tells of access too.
+        if not path or not storage.is_local(path) or os.path.exists(locations.split_glob(path)[0]):
+            return source
         raise InputError(
             f"rows: there is no file {rows!r:.80}. If that is a text, put it in a list."
         )

@@ -17,7 +17,7 @@ from tpuflow.core.manifests import Manifest, fingerprint
 class Stored(Manifest):
     """Says which run has predicted these rows with this model."""
 
-    FORMAT = "stored"
+    FORMAT = "predictor"
 
     run_id: str
 

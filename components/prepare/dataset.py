@@ -34,7 +34,7 @@ class Order:
     @property
     def name(self) -> str:
         asked = self.request
-        choices = asked.data.model_dump(exclude={"source", "manual_dir"})
+        choices = asked.data.model_dump(exclude={"source", "manual_dir"}, exclude_defaults=True)
         how = (
             asked.tokenizer,
             asked.split,
@@ -43,7 +43,8 @@ class Order:
             asked.seen,
             asked.form.name,
         )
-        return fingerprint(Dataset.FORMAT_VERSION, self.snapshot, choices, how, self.wanted)
+        versions = Dataset.FORMAT_VERSION, PreparedPart.FORMAT_VERSION
+        return fingerprint(versions, self.snapshot, choices, how, self.wanted)
 
     @property
     def uri(self) -> str:
@@ -52,10 +53,10 @@ class Order:
     def is_done(self) -> bool:
         if not (dataset := Dataset.find(self.uri)):
             return False
-        present = set(storage.children(self.request.layout.shards()))
-        return all(
-            s.path.split("/")[0] in present for each in dataset.splits.values() for s in each
-        )
+        if dataset.shard_folders() <= set(storage.children(self.request.layout.shards())):
+            return True
+        storage.remove(self.uri)  # or it would seem whole once the missing shards are begun again
+        return False
 
     def open(self) -> tuple[Contents, list[Assignment]]:
         request = self.request

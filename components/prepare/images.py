@@ -43,6 +43,8 @@ def decode(content: bytes, column: Column) -> np.ndarray:
         image.draft(None, (2 * side, 2 * side))  # lets a large JPEG skip detail that would be lost
         image = _flatten(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
         image = image.resize((width, height), Image.Resampling.BILINEAR)
+    except MemoryError:  # which is no fault of the image
+        raise
     except Exception as error:  # each of Pillow's decoders raises kinds of its own
         raise BadImage(f"damaged image: {error}") from None
     return np.asarray(image).reshape(column.shape)

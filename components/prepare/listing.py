@@ -15,13 +15,16 @@ import pyarrow.parquet as pq
 from tpuflow.core import locations, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import check_version
 from tpuflow.core.progress import Progress
 from tpuflow.core.storage.base import File
 
 MAX_FILES = 50_000_000
 _FILES_AT_ONCE = 1024
+FORMAT_VERSION = 1
 _SCHEMA = pa.schema(
-    {"path": pa.binary(), "digest": pa.string(), "size": pa.int64(), "modified": pa.int64()}
+    {"path": pa.binary(), "digest": pa.string(), "size": pa.int64(), "modified": pa.int64()},
+    {"format": "tpuflow.listing", "format_version": str(FORMAT_VERSION)},
 )
 UNREADABLE = "unreadable"  # in place of a digest: its reader rejects the file by name
 
@@ -83,8 +86,10 @@ def store_listing(layout: Layout, files: Sequence[Listed], purpose: str = "") ->
 
 
 def read_listing(layout: Layout, name: str) -> list[Listed]:
-    with storage.open_file(layout.listing(name)) as file:
-        rows = zip(*pq.ParquetFile(file).read().to_pydict().values(), strict=True)
+    with storage.open_file(uri := layout.listing(name)) as file:
+        table = pq.ParquetFile(file).read()
+    check_version(uri, "listing", int(table.schema.metadata[b"format_version"]), FORMAT_VERSION)
+    rows = zip(*table.select(Listed._fields).to_pydict().values(), strict=True)
     return [Listed(path.decode(errors="surrogateescape"), *rest) for path, *rest in rows]
 
 

@@ -22,7 +22,7 @@ class SplitRule(Record):
     validation_share: float = 0
 
     def split_of(self, identity: bytes) -> str:
-        position = int.from_bytes(hashlib.sha256(b"split" + identity).digest()[:6]) / 2**48
+        position = (hash_of(identity) >> 16) / 2**48
         return next(split for split, holds in self.places(position) if holds)
 
     def places(self, position: Any) -> list[tuple[str, Any]]:
@@ -31,6 +31,11 @@ class SplitRule(Record):
         low, high = self.test_share, 1 - self.validation_share
         middle = (position >= low) & (position < high)
         return [("test", position < low), ("validation", position >= high), (self.given, middle)]
+
+
+def hash_of(identity: bytes) -> int:
+    """One `data.id` falls in one split, whether its row is read as text or as a table's."""
+    return int.from_bytes(hashlib.sha256(b"split" + identity).digest()[:8])
 
 
 def split_rule(given: str, offered: Collection[str], data: DataSettings) -> SplitRule:

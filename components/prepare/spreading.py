@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool
 
 import joblib
 
@@ -26,13 +27,12 @@ def missing(assignments: Sequence[Assignment]) -> list[Assignment]:
 
 def prepare_parts(assignments: Sequence[Assignment]) -> None:
     cores = max(1, min(joblib.cpu_count(), MAX_PROCESSES, len(assignments)))
-    if cores > 1 and sum(found.part.size for found in assignments) > PROCESS_BYTES:
-        meter = progress.Progress("preparing parts", len(assignments))
-        with joblib.parallel_config("loky", initializer=lifeline.follow, idle_worker_timeout=2):
-            pool = joblib.Parallel(cores, return_as="generator_unordered", batch_size=1)
-            for _ in pool(joblib.delayed(prepare_part)(found, _ignore) for found in assignments):
-                meter.advance()
-        return
+    while cores > 1 and sum(found.part.size for found in assignments) > PROCESS_BYTES:
+        try:
+            return _in_processes(assignments, cores)
+        except BrokenProcessPool:
+            cores, assignments = cores // 2, missing(assignments)
+            progress.note(f"A process was killed, perhaps for memory. Going on with {cores}")
     meter, lock = progress.Progress("preparing rows", 0), threading.Lock()
 
     def advance(rows: int) -> None:
@@ -42,6 +42,14 @@ def prepare_parts(assignments: Sequence[Assignment]) -> None:
     joblib.Parallel(cores, "threading")(
         joblib.delayed(prepare_part)(a, advance) for a in assignments
     )
+
+
+def _in_processes(assignments: Sequence[Assignment], cores: int) -> None:
+    meter = progress.Progress("preparing parts", len(assignments))
+    with joblib.parallel_config("loky", initializer=lifeline.follow, idle_worker_timeout=2):
+        pool = joblib.Parallel(cores, return_as="generator_unordered", batch_size=1)
+        for _ in pool(joblib.delayed(prepare_part)(found, _ignore) for found in assignments):
+            meter.advance()
 
 
 def _ignore(rows: int) -> None:

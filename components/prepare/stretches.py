@@ -80,7 +80,7 @@ def read(
         with _opened(request, stretch) as opened:
             yield from reader(opened)
     except (BadFile, *DAMAGE) as error:
-        if getattr(error, "errno", None):  # of the storage: a passing fault is no bad file
+        if getattr(error, "errno", None) or isinstance(error, MemoryError):  # no fault of the file
             raise
         why = error if isinstance(error, BadFile) else f"it is cut short or damaged ({error})"
         place = f"{stretch.name}:{stretch.cut.first}-" if stretch.cut else stretch.name

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.components.clean import claims
 from tpuflow.components.evaluate.scores import score_uri
 from tpuflow.components.handoffs import Prepared, Run, status
 from tpuflow.components.predict.ledger import seen_files
@@ -70,13 +71,13 @@ def main_order(run: Run) -> Order:
     if model and run.predict_snapshot:
         return incoming_order(run, model.spec, seen_files(run, model))
     wanted = model.spec.preprocessing.row if model else _inherited_row(run)
-    return Order(Request.to_train(run.settings, run.tokenizer), run.data_snapshot, wanted)
+    return _claimed(run, Request.to_train(run.settings, run.tokenizer), run.data_snapshot, wanted)
 
 
 def incoming_order(run: Run, spec: ModelSpec, seen: str) -> Order:
     _check_reads(run, spec)
     request = replace(Request.to_predict(run.settings, run.tokenizer), task=spec.task, seen=seen)
-    return Order(request, run.predict_snapshot, row_to_predict(run.settings.predict, spec))
+    return _claimed(run, request, run.predict_snapshot, row_to_predict(run.settings.predict, spec))
 
 
 def dataset_for(run: Run, dataset: str, model: Model) -> str:
@@ -85,7 +86,7 @@ def dataset_for(run: Run, dataset: str, model: Model) -> str:
     if Dataset.read(dataset).preprocessing.row == wanted:
         return dataset
     _check_reads(run, model.spec)
-    order = Order(Request.to_train(run.settings, run.tokenizer), run.data_snapshot, wanted)
+    order = _claimed(run, Request.to_train(run.settings, run.tokenizer), run.data_snapshot, wanted)
     prepare_dataset(order)
     return order.uri
 
@@ -94,6 +95,12 @@ def predicted_rows(dataset: Dataset, split: str) -> int:
     return dataset.source_rows(split) + (
         dataset.rejected if dataset.counts and split == UNSPLIT else 0
     )
+
+
+def _claimed(run: Run, request: Request, snapshot: str, wanted: Schema | None) -> Order:
+    order = Order(request, snapshot, wanted)
+    claims.claim(run, order.name)
+    return order
 
 
 def _check_reads(run: Run, spec: ModelSpec) -> None:

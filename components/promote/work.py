@@ -23,6 +23,8 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
             rival = score_on_test(run, prepared, registry.uri(champion.version))
             promoted, reason = judge(run.settings, metrics, rival.measures.metrics)
         if not promoted:
+            if champion != Promotion.find(registry.uri("champion.json")):  # its run was cut off
+                announce(run.settings)
             return Verdict(status="ran", promoted=False, reason=reason)
         number = champion.number + 1 if champion else 1
         record = Promotion(

@@ -1,6 +1,8 @@
 """What a run came to. `tpuflow run --json` prints it."""
 
-from tpuflow.components.handoffs import Status, Trial
+from tpuflow.components.clean import claims
+from tpuflow.components.handoffs import Run, Status, Trial
+from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
 
 
@@ -22,3 +24,10 @@ class Summary(Manifest):
     output: str = ""  # of the user's own command
     trials: tuple[Trial, ...] = ()
     best_trial: int | None = None
+
+
+def conclude(run: Run, summary: Summary) -> Summary:
+    summary.write(run.uri("summary.json"))
+    claims.finish(run)
+    progress.emit("summary", summary.model_dump_json())
+    return summary

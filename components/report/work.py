@@ -13,9 +13,9 @@ from tpuflow.components.handoffs import (
     status,
 )
 from tpuflow.components.report.page import render
-from tpuflow.components.report.summary import Summary
+from tpuflow.components.report.summary import Summary, conclude
 from tpuflow.components.train.metrics_log import read_metrics
-from tpuflow.core import progress, storage
+from tpuflow.core import storage
 
 
 def report(
@@ -61,6 +61,4 @@ def report(
     confusion = evaluated.measures.confusion if evaluated else None
     page = render(run, summary, prepared, read_metrics(run), confusion, exported)
     storage.write(summary.report, page.encode())
-    summary.write(run.uri("summary.json"))
-    progress.emit("summary", summary.model_dump_json())
-    return summary
+    return conclude(run, summary)

@@ -260,7 +260,7 @@ def _exists(key: str, path: str) -> bool:
 def check_writable(settings: Settings) -> None:
     probe = Layout(settings.storage).run(f".probe-{secrets.token_hex(8)}")
     try:
-        storage.write(probe, b"")
+        storage.create(probe, b"")  # which on a folder takes hard links
         storage.remove(probe)
     except OSError as error:
         raise InputError(

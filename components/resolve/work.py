@@ -5,6 +5,7 @@ import secrets
 
 from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
 from tpuflow.components.checkpoint.recipe import check_same_recipe, recipe_of
+from tpuflow.components.clean import claims
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.platforms import current_target
 from tpuflow.components.launch.run_lock import hold_run_lock
@@ -96,11 +97,17 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
 
 def _recorded(run: Run) -> Run:
     run_id, pipeline, settings = run.run_id, run.pipeline, run.settings
+    claims.begin(run)
     with hold_run_lock(run):
         before = Run.find(run.uri("run.json"))
         if before and before.pipeline != pipeline:
             raise InputError(
                 f"run id: {run_id} is a run of the {before.pipeline} pipeline. Use a new run id."
+            )
+        if before and before.settings.name != settings.name:
+            raise InputError(
+                f"run id: {run_id} is a run of {before.settings.name}, which shares this storage. "
+                "Use a new run id."
             )
         resumable_checkpoints(run)
         if before and storage.children(run.uri("trials")):
@@ -117,7 +124,11 @@ def _recorded(run: Run) -> Run:
 def _begun(settings: Settings, run_id: str) -> Run | None:
     layout = Layout(settings.storage)
     has_saved = storage.children(layout.run(run_id, "checkpoints"))
-    return Run.find(layout.run(run_id, "run.json")) if has_saved else None
+    begun = Run.find(layout.run(run_id, "run.json")) if has_saved else None
+    if begun and begun.origin and begun.origin.location.startswith(old := begun.layout.models("")):
+        moved = {"location": layout.models("") + begun.origin.location.removeprefix(old)}
+        return begun.model_copy(update={"origin": begun.origin.model_copy(update=moved)})
+    return begun
 
 
 def _settled_model(settings: Settings, pipeline: str) -> str:

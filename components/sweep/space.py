@@ -120,3 +120,8 @@ def _value(axis: list[Any] | Range, share: float) -> Any:
 
 def _share(*key: object) -> float:
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:6]) / 2**48
+
+
+def trial_stem(sweep_id: str) -> str:
+    """What the ids of its trials start with, which leaves room for their numbers."""
+    return sweep_id[:90]

@@ -1,6 +1,7 @@
 """The steps of a sweep: one for each trial, and one that picks the best on validation."""
 
 from tpuflow.components.handoffs import Exported, Prepared, Run, Swept, Trained, Trial
+from tpuflow.components.launch.run_lock import StillGoing
 from tpuflow.components.plan import work as planning
 from tpuflow.components.sweep import space
 from tpuflow.components.train.reuse import take_metrics
@@ -41,7 +42,7 @@ def run_trial(sweep: Run, number: int) -> None:
         trained = train(run, prepared)
         ending = Ending(results=(run, prepared, trained, export(run, trained)))
     except Exception as error:
-        if isinstance(error, Stopped):  # the whole sweep is to stop, and to go on later
+        if isinstance(error, Stopped | StillGoing):  # of the whole sweep, and not of this trial
             raise
         ending = Ending(failure=(failure := Failure.of(error)))
         progress.note(f"Failed: {failure.message}")
@@ -89,7 +90,7 @@ def _with_its_share(trial: Run, sweep: Run) -> Run:
 
 
 def _run_id(sweep: Run, number: int) -> str:
-    return f"{sweep.run_id[:90]}-trial{number}"
+    return f"{space.trial_stem(sweep.run_id)}-trial{number}"
 
 
 def _uri(sweep: Run, number: int) -> str:

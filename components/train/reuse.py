@@ -30,7 +30,7 @@ class Training(Manifest):
 
 def offer(run: Run, trained: Trained, exported: Exported) -> None:
     """Not a run that has gone on with other settings or code, for a fresh one would differ."""
-    if not storage.is_file(run.uri(_BEGUN)) or storage.read(run.uri(_BEGUN)) != _uri(run).encode():
+    if not storage.is_file(run.uri(_BEGUN)) or storage.read(run.uri(_BEGUN)) != _name(run).encode():
         return
     training = Training(
         run_id=run.run_id,
@@ -48,7 +48,7 @@ def earlier_training(run: Run) -> Trained | None:
     """A run that has begun to train goes on with that."""
     if storage.children(run.uri("checkpoints")):
         return None
-    storage.write(run.uri(_BEGUN), _uri(run).encode())
+    storage.write(run.uri(_BEGUN), _name(run).encode())
     if not (earlier := Training.find(_uri(run))):
         return None
     uri = Registry.of(run.settings).uri(earlier.version)
@@ -74,8 +74,11 @@ def take_metrics(run: Run, run_id: str) -> None:
 
 
 def _uri(run: Run, origin: str = "") -> str:
+    return run.layout.result("trainings", f"{_name(run, origin)}.json")
+
+
+def _name(run: Run, origin: str = "") -> str:
     # As they were given: the plan may choose otherwise, at other prices or with no compiler.
     chosen = (run.unplanned or run.settings).model_dump(include=_SETTINGS)  # type: ignore[arg-type]
     origin = origin or (run.origin.content if run.origin else "")
-    name = fingerprint(recipe_of(run), chosen, origin, run.code, run.own_code)
-    return run.layout.result("trainings", f"{name}.json")
+    return fingerprint(recipe_of(run), chosen, origin, run.code, run.own_code)

@@ -1,5 +1,7 @@
 """The training step: one jitted function that takes over the state's memory."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -18,6 +20,7 @@ from tpuflow.models.contracts import SALT, Arrays
 FIRST_SQUARES = 0.1  # that Adagrad starts a table's sums from
 _DROPOUT_STREAM = 0xD20  # keeps a step's random key apart from those that made the weights
 _IMAGES, _SALT = 2**31, 2**31 + 1  # and these keys apart from those of a batch's parts
+_LEVEL = "xla_backend_optimization_level"
 _ADAMW = TrainSettings()
 
 
@@ -42,7 +45,8 @@ def initial_state(
         return _stored(rest) | {"weights": {name: weights[name] for name in shapes["weights"]}}
 
     # The CPU's highest level takes several times as long over random numbers, and gains nothing.
-    options = {"xla_backend_optimization_level": 2} if jax.default_backend() == "cpu" else None
+    is_open = jax.default_backend() == "cpu" and _LEVEL not in os.environ.get("XLA_FLAGS", "")
+    options = {_LEVEL: 2} if is_open else None
     state = jax.jit(create, out_shardings=shardings_of(shapes), compiler_options=options)(given)
     return state | {"weights": state["weights"] | given}
 

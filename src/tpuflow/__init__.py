@@ -7,12 +7,26 @@ from tpuflow.core.errors import InputError, TpuflowError
 
 if TYPE_CHECKING:
     from tpuflow.backends.client import Client
-    from tpuflow.components.predict.in_process import load_model
+    from tpuflow.backends.contract import RemoteRun, Schedule, Upload
+    from tpuflow.components.predict.in_process import LoadedModel, load_model
 
 __version__ = "0.1.0"
-__all__ = ["Client", "InputError", "TpuflowError", "load_model"]
+__all__ = [
+    "Client",
+    "InputError",
+    "LoadedModel",
+    "RemoteRun",
+    "Schedule",
+    "TpuflowError",
+    "Upload",
+    "load_model",
+]
 # Imported when asked for, because workers must not import KFP, nor the compiler JAX.
-_HOMES = {"Client": "backends.client", "load_model": "components.predict.in_process"}
+_HOMES = {
+    "Client": "backends.client",
+    **dict.fromkeys(("RemoteRun", "Schedule", "Upload"), "backends.contract"),
+    **dict.fromkeys(("LoadedModel", "load_model"), "components.predict.in_process"),
+}
 
 
 def __getattr__(name: str) -> Any:

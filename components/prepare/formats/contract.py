@@ -62,6 +62,13 @@ class Batch:
         """Else a row may leave out what it does not know."""
         return not isinstance(self.content, list)
 
+    def pieces(self, size: int) -> Iterator["Batch"]:
+        for start in range(0, len(self), size):
+            rows, span = self.content, slice(start, start + size)
+            own = rows[span] if isinstance(rows, list) else {n: c[span] for n, c in rows.items()}
+            errors = {at - start: why for at, why in self.errors.items() if 0 <= at - start < size}
+            yield Batch(self.first + start, own, errors, self.decimal_marks)
+
     def records(self) -> list[Any]:
         if isinstance(self.content, list):
             return self.content

@@ -33,7 +33,12 @@ def _unzipped(file: Any) -> Any:
         raise BadFile("it is an Excel workbook (save it as CSV)")
     if len(names) != 1 or archive.getinfo(names[0]).flag_bits & 1:
         raise BadFile("it is a zip archive of several files, or with a password (unpack it)")
-    return archive.open(names[0])
+    try:
+        return archive.open(names[0])
+    except NotImplementedError:
+        raise BadFile(
+            "it is zipped in a way that cannot be read, as Deflate64 (unpack it)"
+        ) from None
 
 
 UNPACKERS: dict[bytes, Callable[[Any], Any]] = {

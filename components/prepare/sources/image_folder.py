@@ -180,5 +180,6 @@ def _read(request: Request, entries: list[Entry], row: Schema) -> Iterator[Row]:
         except images.BadImage as error:
             yield Row(text, label, error=str(error))
         else:
-            # Without the suffix, so that saving an image in another format keeps its split.
-            yield Row(text, label, posixpath.splitext(text)[0].encode(), {name: pixels})
+            # So that neither another format nor macOS's spelling of accents changes its split.
+            stem = unicodedata.normalize("NFC", posixpath.splitext(text)[0])
+            yield Row(text, label, stem.encode(), {name: pixels})

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import itertools
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -39,6 +40,14 @@ class Fetched(Manifest):
     listing: str
 
 
+class Reading(Manifest):
+    """Says which attempt has read a part to its end."""
+
+    FORMAT = "reading"
+
+    start: str
+
+
 def snapshot(request: Request) -> str:
     key, name = request.key, request.location
     with user_code.blamed(key, f"{name}.parts"):
@@ -60,14 +69,13 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
     stamps = Parts.read(request.layout.finding(f"parts-{snapshot}")).stamps
     folder = request.layout.fetched(fingerprint(request.location))
 
-    def fetch_all() -> Fetched:
-        meter = Progress(f"reading {request.location}, rows", 0)
-        with ThreadPoolExecutor(FETCHERS) as pool:
-            list(pool.map(lambda name: _fetch(request, folder, name, stamps[name], meter), stamps))
+    meter = Progress(f"reading {request.location}, rows", 0)
+    with ThreadPoolExecutor(FETCHERS) as pool:
+        starts = set(pool.map(lambda n: _fetch(request, folder, n, stamps[n], meter), stamps))
 
+    def list_all() -> Fetched:
         def is_current(path: str) -> bool:
-            name, _, file = path.partition("/")
-            return name in stamps and file.startswith(f"{stamps[name]}-")
+            return path.rpartition("-")[0] in starts
 
         name, count = (
             listing.take_listing(folder, request.layout, is_current) if stamps else ("", 0)
@@ -76,7 +84,7 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
             raise InputError(f"{request.key}: {request.location} gives no rows. Name other data.")
         return Fetched(listing=name)
 
-    fetched = remembered(request.layout, Fetched, snapshot, fetch_all)
+    fetched = remembered(request.layout, Fetched, sorted(starts), list_all)
     found = files.contents(dataclasses.replace(request, location=folder), fetched.listing, wanted)
     return dataclasses.replace(found, ignored=0)
 
@@ -91,18 +99,18 @@ def _opened(request: Request) -> Any:
     return kind()
 
 
-def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress) -> None:
-    if storage.is_file(done := storage.join(folder, name, f".{stamp}")):
-        return
-    for file in storage.children(storage.join(folder, name)):
-        if file.startswith(stamp):  # of an attempt that was cut off
-            storage.remove(storage.join(folder, name, file))
-    for number, table in enumerate(_tables(request, name, meter)):
-        pq.write_table(table, content := io.BytesIO(), compression="zstd")
-        storage.write(
-            storage.join(folder, name, f"{stamp}-{number:06}.parquet"), content.getvalue()
-        )
-    storage.write(done, b"")
+def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress) -> str:
+    """Return how its files' paths start. Of runs that read it at once, the first to end wins."""
+    done, own = (
+        storage.join(folder, name, f".{stamp}.json"),
+        f"{name}/{stamp}{secrets.token_hex(4)}",
+    )
+    if not storage.is_file(done):
+        for number, table in enumerate(_tables(request, name, meter)):
+            pq.write_table(table, content := io.BytesIO(), compression="zstd")
+            storage.write(storage.join(folder, f"{own}-{number:06}.parquet"), content.getvalue())
+        storage.create(done, Reading(start=own).to_bytes())
+    return Reading.read(done).start
 
 
 def _tables(request: Request, part: str, meter: Progress) -> Iterator[pa.Table]:

@@ -20,6 +20,8 @@ from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema
 from tpuflow.models.catalogue import INTERACTIONS
 
+DECODED_BYTES = 2**25  # of images at once: a batch is sized by their files, which are far smaller
+
 
 def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
     splits = by_split(request, files)
@@ -68,10 +70,12 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
 def _read(request: Request, part: list[Stretch], reading: Reading) -> Iterator[Rows | Row]:
     special = {n: c for n, c in reading.row.inputs.items() if c.kind not in PLAIN_KINDS}
     encoders = {name: table_form(request).encoder(request, c) for name, c in special.items()}
+    pixels = sum(c.row_bytes for c in reading.row.inputs.values() if c.kind == "image")
 
     def rows(stretch: Stretch, opened: Opened) -> Iterator[Rows]:
         for batch in stretches.batches(request, stretch, opened):
-            yield prepared_rows(batch, stretch.name, reading, encoders)
+            for piece in batch.pieces(DECODED_BYTES // pixels or 1) if pixels else [batch]:
+                yield prepared_rows(piece, stretch.name, reading, encoders)
 
     for stretch in part:
         yield from stretches.read(request, stretch, functools.partial(rows, stretch))

@@ -11,13 +11,12 @@ from tpuflow.components.prepare.sources import tfds_builders
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
 from tpuflow.components.prepare.sources.tfds_features import Features
 from tpuflow.components.prepare.sources.tfds_records import READERS, read_records
+from tpuflow.components.prepare.splits import USUAL_NAMES
 from tpuflow.core import storage
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema
-
-USUAL_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev")}
 
 
 class Span(NamedTuple):
@@ -84,7 +83,7 @@ def _expressions(request: Request, offered: list[str]) -> dict[str, str]:
     spoken_for = set(re.findall(r"[\w-]+", " ".join(chosen.values())))
     free = [name for name in offered if name not in spoken_for and "all" not in spoken_for]
     for split, _ in request.data.splits:
-        usual = [name for name in USUAL_NAMES.get(split, (split,)) if name in free]
+        usual = [name for name in USUAL_NAMES[split] if name in free]
         if usual and split not in chosen:
             chosen[split] = usual[0]
     if not chosen.keys() - {"test"} and len(offered) == len(free) == 1:

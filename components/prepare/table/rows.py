@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.components.prepare import hashing, images
+from tpuflow.components.prepare import hashing, images, splits
 from tpuflow.components.prepare.formats.contract import BadFile, Batch
 from tpuflow.components.prepare.sources.contract import Rows
 from tpuflow.components.prepare.table.cells import Cells, cells_of
@@ -80,7 +80,8 @@ def prepared_rows(
     if identities is not None:
         return Rows(pa.table(table), identities)
     if reading.id:
-        return Rows(pa.table(table), hashing.of_values(table[ID]))
+        names = table[ID].cast(pa.binary()).to_pylist()
+        return Rows(pa.table(table), np.fromiter(map(splits.hash_of, names), np.uint64, count))
     return Rows(pa.table(table), _identities(cells, reading.label, count))
 
 

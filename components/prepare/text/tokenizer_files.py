@@ -38,7 +38,10 @@ def store_tokenizer(location: str, layout: Layout) -> str:
         content, config, generation = _read(location, location)
     config = _completed(config, content, location)
     used = [config.get(key) for key in ("bos_token", "eos_token", "chat_template")]
-    name = fingerprint(hashlib.sha256(content).hexdigest(), used)
+    also = [config.get("mask_token"), bool(config.get("clean_up_tokenization_spaces"))]
+    name = fingerprint(
+        hashlib.sha256(content).hexdigest(), used, also, generation.get("eos_token_id")
+    )
     if content == _of_bytes() and used == [BEGIN, END, None]:
         name = BYTES
     if not storage.is_file(layout.tokenizer(name, CONFIG_FILE)):

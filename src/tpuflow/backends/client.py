@@ -31,8 +31,6 @@ from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.core.settings_file import load_settings
-from tpuflow.models.catalogue import MODELS
-from tpuflow.models.spec import model_config
 from tpuflow.pipelines import compiler
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 1, 30
@@ -43,10 +41,16 @@ class Client:
     """One settings file on one platform. `overrides` are `KEY=VALUE` strings, as for `--set`."""
 
     def __init__(
-        self, config: str | os.PathLike[str], target: str, overrides: Iterable[str] = ()
+        self, config: str | os.PathLike[str], target: str = "", overrides: Iterable[str] = ()
     ) -> None:
+        self._settings = load_settings(config, overrides)
+        if not (target := target or platforms.implied_target(self._settings)):
+            raise InputError(
+                "--target: is needed, unless the settings name just one of kubeflow.host and "
+                "vertex.project. Write kubeflow or vertex."
+            )
         platforms.check_target(target)
-        self._settings, self._target = load_settings(config, overrides), target
+        self._target = target
         checks.check_given(self._settings, trains=False)
         self._backend: Backend = pkgutil.resolve_name(BACKENDS[target])(self._settings)
 
@@ -209,13 +213,7 @@ class Client:
         checks.check_settings(settings, pipeline)
         doctor.check_image_named(settings)
         checks.check_for_target(settings, pipeline, self._target)
-        model = settings.model
-        if (
-            pipeline in ("train", "sweep")
-            and model.name in MODELS
-            and (model.size or model.options)
-        ):
-            model_config(model)
+        doctor.check_model(settings, pipeline)
         with tempfile.TemporaryDirectory() as folder:
             compiler.compile_pipeline(settings, pipeline, self._target, Path(folder, "p.yaml"))
             text = Path(folder, "p.yaml").read_text("utf-8")

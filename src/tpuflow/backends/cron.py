@@ -59,7 +59,10 @@ class Cron:
 
 
 def zone_named(key: str, name: str) -> zoneinfo.ZoneInfo:
-    known = {zone.lower(): zone for zone in zoneinfo.available_timezones() | {"UTC"}}
+    known = {
+        zone.lower(): zone
+        for zone in zoneinfo.available_timezones() - {"localtime", "Factory"} | {"UTC"}
+    }
     if name.lower() not in known:
         hint = suggest(name, known.values())
         hint = hint if hint.startswith("Did") else "Name one such as Europe/London."
@@ -89,7 +92,12 @@ def parse(text: str, zone: str) -> Cron:
             "too. Leave one of the two as *."
         )
     minutes, hours, months = map(frozenset, (read.minutes, read.hours, read.months))
-    return Cron(minutes, hours, days, months, weekdays, zone_named("--timezone", zone))
+    cron = Cron(minutes, hours, days, months, weekdays, zone_named("--timezone", zone))
+    try:
+        cron.firings(datetime.datetime.now(datetime.UTC))
+    except CronSimError:
+        raise InputError(f"--cron: {text!r:.80} names a day that its months lack.") from None
+    return cron
 
 
 def convert(cron: Cron, zone: zoneinfo.ZoneInfo, now: datetime.datetime) -> Cron:

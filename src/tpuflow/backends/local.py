@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from tpuflow.components.report.summary import Summary
 from tpuflow.components.resolve import checks, form
 from tpuflow.core import locations, storage
 from tpuflow.core.errors import InputError, TpuflowError
-from tpuflow.core.failure import Failure
+from tpuflow.core.failure import NO_SPACE, Failure
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
@@ -27,6 +29,7 @@ from tpuflow.core.settings_file import settings_from
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
 
 Event = dict[str, Any]
+LEAST_FREE_BYTES = 2**20
 _RUNNER_MODULE = "tpuflow.backends.kfp_local"
 
 
@@ -66,7 +69,8 @@ def run(
     from tpuflow.pipelines.compiler import compile_pipeline  # after the checks: KFP loads slowly
 
     summary = None
-    with tempfile.TemporaryDirectory(prefix="tpuflow-") as folder:
+    with _temporary(_safe_for_kfp()) as folder, _temporary(None) as scratch:
+        environment["TMPDIR"] = scratch  # so that what killed steps leave there goes too
         compiled = Path(folder, "pipeline.yaml")
         compile_pipeline(settings, pipeline, "vertex", compiled)  # the one with no Kubernetes in it
         arguments = {"run_id": form.shield(run_id)}
@@ -76,8 +80,20 @@ def run(
                     summary = Summary.model_validate_json(event["text"])
                 else:
                     on_event(event)
+        if not summary:
+            _check_room(folder)
     assert summary
     return summary
+
+
+def _temporary(parent: str | None) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="tpuflow-", dir=parent, ignore_cleanup_errors=True)
+
+
+def _safe_for_kfp() -> str:
+    """KFP rewrites some words in its paths, and puts one into a shell command without quotes."""
+    usual = tempfile.gettempdir()
+    return usual if usual == shlex.quote(usual) == form.shield(usual) else "/tmp"
 
 
 def _platform(job: Settings, rehearse: bool) -> str:
@@ -122,6 +138,7 @@ def _execute(
             lifeline.cut()
             runner.wait()
     if runner.returncode:
+        _check_room(str(compiled.parent))
         tail = log_file.read_text(errors="replace")[-4000:]
         raise TpuflowError(f"A step ended without saying why. The end of its log:\n{tail}")
 
@@ -133,7 +150,7 @@ def _follow(
     while True:
         ended = runner.poll() is not None
         *lines, unfinished = (unfinished + events.read()).split(b"\n")
-        for event in map(json.loads, lines):
+        for event in _whole_events(lines):
             if event["kind"] == "saver":
                 savers.add(event["pid"])
             elif event["kind"] == "saver gone":
@@ -154,3 +171,18 @@ def _follow(
                     savers.discard(saver)
                 asked.add(saver)
         time.sleep(0.05)
+
+
+def _whole_events(lines: list[bytes]) -> Iterator[Event]:
+    for line in lines:
+        try:
+            event = json.loads(line)
+        except ValueError:  # a full disk has cut it short
+            continue
+        yield event
+
+
+def _check_room(folder: str) -> None:
+    """Where there is none, a step cannot even say so."""
+    if shutil.disk_usage(folder).free < LEAST_FREE_BYTES:
+        raise TpuflowError(NO_SPACE.format(os.path.dirname(folder)))

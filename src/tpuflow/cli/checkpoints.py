@@ -43,8 +43,8 @@ def list_command(
     as_json: options.Json = False,
 ) -> None:
     """List a run's checkpoints, from their manifests."""
-    with options.opened(config, assignments) as settings:
-        _show(_entries(_run(settings, run_id), verify=False), as_json)
+    settings = options.opened(config, assignments)
+    _show(_entries(_run(settings, run_id), verify=False), as_json)
 
 
 @app.command("verify")
@@ -56,8 +56,8 @@ def verify_command(
     as_json: options.Json = False,
 ) -> None:
     """Read every value and check it. Exits with 1 if a checkpoint is damaged."""
-    with options.opened(config, assignments) as settings:
-        entries = _entries(_run(settings, run_id), verify=True, only=step)
+    settings = options.opened(config, assignments)
+    entries = _entries(_run(settings, run_id), verify=True, only=step)
     _show(entries, as_json)
     if any(entry["damage"] for entry in entries):
         raise typer.Exit(1)
@@ -75,17 +75,17 @@ def export_checkpoint_command(
     as_json: options.Json = False,
 ) -> None:
     """Export a checkpoint's weights, with LoRA merged in the format hf."""
-    with options.opened(config, assignments, out) as settings:
-        run = _run(settings, run_id)
-        surveyed = _surveyed(run, step)
-        best = catalogue.best_of(catalogue.checkpoints(run), run.settings) if not step else None
-        found = best or surveyed[max(surveyed)]
-        if isinstance(found, str):
-            raise TpuflowError(found)
-        tokenizer = run.layout.tokenizer(found.spec.preprocessing.row.tokenizer)
-        from tpuflow.components.checkpoint.export import manifest_of
+    settings = options.opened(config, assignments, out)
+    run = _run(settings, run_id)
+    surveyed = _surveyed(run, step)
+    best = catalogue.best_of(catalogue.checkpoints(run), run.settings) if not step else None
+    found = best or surveyed[max(surveyed)]
+    if isinstance(found, str):
+        raise TpuflowError(found)
+    tokenizer = run.layout.tokenizer(found.spec.preprocessing.row.tokenizer)
+    from tpuflow.components.checkpoint.export import manifest_of
 
-        made = _export(found.model(run), tokenizer, out, as_format, dtype, manifest_of(run, found))
+    made = _export(found.model(run), tokenizer, out, as_format, dtype, manifest_of(run, found))
     options.show(made, f"Exported step {found.step:,} of {run_id} to {made['uri']}", as_json)
 
 
@@ -99,13 +99,11 @@ def export_command(
     as_json: options.Json = False,
 ) -> None:
     """Export a stored model, with LoRA merged in the format hf."""
-    with options.opened(config, assignments, out, model) as settings:
-        uri = locations.absolute(
-            registry.Registry.of(settings).locate(model, "--model"), Path.cwd()
-        )
-        found, tokenizer = registry.open_model(uri), storage.join(uri, registry.TOKENIZER_FOLDER)
-        manifest = registry.ModelManifest.read(storage.join(uri, registry.MODEL_FILE))
-        made = _export(found, tokenizer, out, as_format, dtype, manifest)
+    settings = options.opened(config, assignments, out, model)
+    uri = locations.absolute(registry.Registry.of(settings).locate(model, "--model"), Path.cwd())
+    found, tokenizer = registry.open_model(uri), storage.join(uri, registry.TOKENIZER_FOLDER)
+    manifest = registry.ModelManifest.read(storage.join(uri, registry.MODEL_FILE))
+    made = _export(found, tokenizer, out, as_format, dtype, manifest)
     options.show(made, f"Exported {uri} to {made['uri']}", as_json)
 
 

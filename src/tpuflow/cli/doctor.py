@@ -11,7 +11,7 @@ from tpuflow.core.settings_file import load_settings
 
 def doctor_command(
     config: options.Config,
-    target: options.ImpliedTarget = "",
+    target: options.Target = "",
     pipeline: options.Pipeline = "train",
     assignments: options.Assignments = None,
     as_json: options.Json = False,

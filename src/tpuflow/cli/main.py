@@ -3,12 +3,13 @@
 import json
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tpuflow
 from tpuflow.cli import checkpoints, models, runs, schedules
+from tpuflow.cli.clean import clean_command
 from tpuflow.cli.compile import compile_command
 from tpuflow.cli.display import printable
 from tpuflow.cli.doctor import doctor_command
@@ -16,8 +17,13 @@ from tpuflow.cli.image import image_command
 from tpuflow.cli.init import init_command
 from tpuflow.cli.plan import plan_command
 from tpuflow.cli.run import run_command
+from tpuflow.cli.schema import schema_command
 from tpuflow.cli.submit import submit_command, upload_command
 from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.core.failure import Failure
+
+_CTRL_C = 130  # as Typer reports it
+_UsageError: Any = typer.BadParameter.__base__  # for which it has no public name
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,6 +42,8 @@ app.command("upload")(upload_command)
 app.command("submit")(submit_command)
 app.command("schedule")(schedules.schedule_command)
 app.command("export")(checkpoints.export_command)
+app.command("clean")(clean_command)
+app.command("schema")(schema_command)
 app.add_typer(checkpoints.app, name="checkpoints")
 app.add_typer(models.app, name="models")
 app.add_typer(runs.app, name="runs")
@@ -60,9 +68,18 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        app(arguments, prog_name="tpuflow")
-    except TpuflowError as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
-        if "--json" in arguments:
-            typer.echo(json.dumps({"error": str(error)}))
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        status = app(arguments, prog_name="tpuflow", standalone_mode=False)
+    except (TpuflowError, OSError) as error:
+        message, status = Failure.of(error).message, 2 if isinstance(error, InputError) else 1
+        typer.echo(f"Error: {printable(message)}", err=True)
+    except _UsageError as error:
+        message, status = error.format_message(), error.exit_code
+        error.show()
+    else:
+        if status != _CTRL_C:
+            sys.exit(status)
+        message, status = "Stopped.", 1
+        typer.echo(message, err=True)
+    if "--json" in arguments:
+        typer.echo(json.dumps({"error": message}))
+    sys.exit(status)

@@ -15,10 +15,10 @@ def list_command(
     config: options.Config, assignments: options.Assignments = None, as_json: options.Json = False
 ) -> None:
     """List the versions, oldest first, with where each came from."""
-    with options.opened(config, assignments) as settings:
-        registry = Registry.of(settings)
-        history, versions = registry.promotions(), registry.versions()
-        metrics = {version: registry.metrics(version) for version in versions}
+    settings = options.opened(config, assignments)
+    registry = Registry.of(settings)
+    history, versions = registry.promotions(), registry.versions()
+    metrics = {version: registry.metrics(version) for version in versions}
     champion = history[-1].version if history else None
     roles = {found.version: "was champion" for found in history} | {champion: "champion"}
     entries = [
@@ -53,8 +53,8 @@ def promote_command(
     """Make a version the champion, whatever its metrics."""
     from tpuflow.components.promote.by_hand import promote_version
 
-    with options.opened(config, assignments) as settings:
-        _show(promote_version(settings, version), as_json)
+    settings = options.opened(config, assignments)
+    _show(promote_version(settings, version), as_json)
 
 
 @app.command("rollback")
@@ -64,8 +64,8 @@ def rollback_command(
     """Make the champion before this one the champion again."""
     from tpuflow.components.promote.by_hand import roll_back
 
-    with options.opened(config, assignments) as settings:
-        _show(roll_back(settings), as_json)
+    settings = options.opened(config, assignments)
+    _show(roll_back(settings), as_json)
 
 
 def _show(promotion: Promotion, as_json: bool) -> None:

@@ -1,9 +1,8 @@
 """The options that commands share, and how a command gives its result."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,6 @@ from tabulate import tabulate
 
 from tpuflow.cli.display import printable
 from tpuflow.core import locations, storage
-from tpuflow.core.errors import TpuflowError
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.settings import Settings
 from tpuflow.core.settings_file import load_settings
@@ -26,8 +24,7 @@ Assignments = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Pipeline = Annotated[str, typer.Option(metavar="train|predict|sweep|command", help="The pipeline.")]
 RunId = Annotated[str, typer.Option(metavar="ID", help="Name the run. An id used before resumes.")]
-Target = Annotated[str, typer.Option(metavar="kubeflow|vertex", help="The platform.")]
-ImpliedTarget = Annotated[
+Target = Annotated[
     str, typer.Option(metavar="kubeflow|vertex", help="By default, the one in the settings.")
 ]
 DryRun = Annotated[
@@ -53,17 +50,13 @@ def show_document(result: Mapping[str, Any], as_json: bool) -> None:
     typer.echo(plain if as_json else yaml.safe_dump(json.loads(plain), sort_keys=False))
 
 
-@contextlib.contextmanager
 def opened(
     config: Path, assignments: list[str] | None, *places: str, reads_sources: bool = False
-) -> Iterator[Settings]:
-    """Give the settings, for a command that works on storage alone."""
+) -> Settings:
+    """Return the settings, for a command that works on storage alone."""
     settings = load_settings(config, assignments or ())
     places += tuple(locations.places(settings).values()) if reads_sources else ()
     schemes = set(map(storage.scheme, (settings.storage, *places)))
     offline = offline_environment(schemes, calls_google=settings.vertex.has_registry)
     os.environ.update(offline, JAX_PLATFORMS="cpu")
-    try:
-        yield settings
-    except OSError as error:
-        raise TpuflowError(str(error)) from None
+    return settings

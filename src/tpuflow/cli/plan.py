@@ -20,22 +20,22 @@ def plan_command(
     confirm: Annotated[
         bool, typer.Option("--confirm", help="Have the compiler check the alternatives too.")
     ] = False,
-    target: options.ImpliedTarget = "",
+    target: options.Target = "",
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
     """Find out whether a run fits, how long it takes and what it costs, with no accelerator."""
-    with options.opened(config, assignments, reads_sources=True) as settings:
-        from tpuflow.components.plan.planner import make_plan  # which imports JAX
-        from tpuflow.components.plan.sketching import sketch_run
+    settings = options.opened(config, assignments, reads_sources=True)
+    from tpuflow.components.plan.planner import make_plan  # which imports JAX
+    from tpuflow.components.plan.sketching import sketch_run
 
-        if target := target or platforms.implied_target(settings):
-            platforms.check_target(target)
-        os.environ[CODE_PATH_VARIABLE] = str(config.absolute().parent)
-        with contextlib.redirect_stdout(sys.stderr):  # where TFDS would print
-            here, spec = sketch_run(settings)
-            there = here.model_copy(update={"storage": settings.storage})
-            plan = make_plan(there, spec, target, confirms_all=confirm, cache=here.storage)
+    if target := target or platforms.implied_target(settings):
+        platforms.check_target(target)
+    os.environ[CODE_PATH_VARIABLE] = str(config.absolute().parent)
+    with contextlib.redirect_stdout(sys.stderr):  # where TFDS would print
+        here, spec = sketch_run(settings)
+        there = here.model_copy(update={"storage": settings.storage})
+        plan = make_plan(there, spec, target, confirms_all=confirm, cache=here.storage)
     result = plan.model_dump(mode="json")
     if not plan.refusal:
         options.show(result, f"{text.as_text(plan)}\n\n{text.headline(plan)}", as_json)

@@ -37,6 +37,8 @@ def run_command(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, ask_to_stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, ask_to_stop)
     try:
         with Display(
             f"{settings.name}: {pipeline} run {run_id} on {settings.accelerator}"

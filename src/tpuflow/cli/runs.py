@@ -16,7 +16,7 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="A run id, or the platform
 @app.command("list")
 def list_command(
     config: options.Config,
-    target: options.Target,
+    target: options.Target = "",
     limit: Annotated[int, typer.Option(min=1, help="How many, from the newest.")] = 20,
     assignments: options.Assignments = None,
     as_json: options.Json = False,
@@ -31,7 +31,7 @@ def list_command(
 def show_command(
     config: options.Config,
     run_id: Id,
-    target: options.Target,
+    target: options.Target = "",
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its end.")] = False,
     assignments: options.Assignments = None,
     as_json: options.Json = False,
@@ -48,7 +48,7 @@ def show_command(
 def cancel_command(
     config: options.Config,
     run_id: Id,
-    target: options.Target,
+    target: options.Target = "",
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
@@ -74,4 +74,7 @@ def show_run(run: RemoteRun, as_json: bool) -> None:
     rows += [("error", run.error)] if run.error else []
     if run.state in ("failed", "cancelled"):
         rows.append(("to go on", f"submit again with --run-id {run.run_id}"))
-    options.show_table(dataclasses.asdict(run), [*rows, ("link", run.link)], as_json)
+    fields = {
+        name: value for name, value in dataclasses.asdict(run).items() if value or name != "error"
+    }
+    options.show_table(fields, [*rows, ("link", run.link)], as_json)

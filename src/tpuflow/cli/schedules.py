@@ -17,8 +17,8 @@ app = typer.Typer(help="List, pause, resume and delete schedules.", no_args_is_h
 
 def schedule_command(
     config: options.Config,
-    target: options.Target,
     cron: Annotated[str, typer.Option(help="Minute, hour, day, month and weekday: '0 3 * * *'.")],
+    target: options.Target = "",
     timezone: Annotated[str, typer.Option(metavar="ZONE", help="Such as Europe/London.")] = "UTC",
     pipeline: options.Pipeline = "train",
     dry_run: options.DryRun = False,
@@ -43,7 +43,7 @@ def schedule_command(
 @app.command("list")
 def list_command(
     config: options.Config,
-    target: options.Target,
+    target: options.Target = "",
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
@@ -62,7 +62,7 @@ def _add_change(verb: str, done: str, description: str) -> None:
     @app.command(verb, help=description)
     def command(
         config: options.Config,
-        target: options.Target,
+        target: options.Target = "",
         pipeline: options.Pipeline = "train",
         assignments: options.Assignments = None,
         as_json: options.Json = False,

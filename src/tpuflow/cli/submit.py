@@ -11,7 +11,7 @@ from tpuflow.cli import options, runs
 
 def submit_command(
     config: options.Config,
-    target: options.Target,
+    target: options.Target = "",
     pipeline: options.Pipeline = "train",
     run_id: options.RunId = "",
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its end.")] = False,
@@ -37,7 +37,7 @@ def submit_command(
 
 def upload_command(
     config: options.Config,
-    target: options.Target,
+    target: options.Target = "",
     pipeline: options.Pipeline = "train",
     assignments: options.Assignments = None,
     as_json: options.Json = False,

@@ -50,6 +50,9 @@ class Dataset(Manifest):
     def source_rows(self, split: str) -> int:
         return self.counts.get(split, {}).get("documents", self.rows(split))
 
+    def shard_folders(self) -> set[str]:
+        return {shard.path.split("/")[0] for each in self.splits.values() for shard in each}
+
     def identity(self, split: str) -> str:
         return fingerprint(self.splits.get(split, ()))
 

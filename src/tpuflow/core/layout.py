@@ -40,6 +40,15 @@ class Layout:
     def dataset(self, fingerprint: str, *path: str) -> str:
         return join(self.root, "datasets", fingerprint, *path)
 
+    def datasets(self) -> str:
+        return join(self.root, "datasets")
+
+    def runs(self) -> str:
+        return join(self.root, "runs")
+
+    def cleaning(self, *path: str) -> str:
+        return join(self.root, "cleaning", *path)
+
     def run(self, run_id: str, *path: str) -> str:
         return join(self.root, "runs", run_id, *path)
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
+
+_ANY = TypeAdapter[Any](Any)
 
 
 class Record(BaseModel):
@@ -44,19 +45,22 @@ class Manifest(Record):
             fields = json.loads(storage.read(uri))
             if "seal" in fields and fields.pop("seal") != fingerprint(fields):
                 raise ValueError
-            kind, version = fields.pop("format"), int(fields.pop("format_version"))
+            kind, version = fields.pop("format"), fields.pop("format_version")
+            if type(version) is not int or version < 1:
+                raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise DamagedManifest(damaged) from None
         if kind != f"tpuflow.{cls.FORMAT}":
-            raise InputError(f"{uri} holds a {kind}, where a tpuflow.{cls.FORMAT} is needed.")
-        if version > cls.FORMAT_VERSION:
-            raise InputError(
-                f"{uri} has {cls.FORMAT} format {version}, and this tpuflow reads up to "
-                f"{cls.FORMAT_VERSION}. Upgrade tpuflow."
-            )
+            raise InputError(f"{uri} holds a {kind!s:.80}, where a tpuflow.{cls.FORMAT} is needed.")
+        check_version(uri, cls.FORMAT, version, cls.FORMAT_VERSION)
         try:
             return cls.model_validate(fields)
-        except ValidationError:
+        except ValidationError as error:
+            if all(found["type"] == "extra_forbidden" for found in error.errors()):
+                key = ".".join(map(str, error.errors()[0]["loc"]))
+                raise InputError(
+                    f"{uri} has the field {key!r:.80}, of a newer tpuflow. Upgrade tpuflow."
+                ) from None
             raise DamagedManifest(damaged) from None
 
     @classmethod
@@ -67,7 +71,18 @@ class Manifest(Record):
             return None
 
 
+def check_version(uri: str, kind: str, found: int, known: int) -> None:
+    if found > known:
+        raise InputError(
+            f"{uri} has {kind} format {found}, and this tpuflow reads up to {known}. "
+            "Upgrade tpuflow."
+        )
+
+
 def fingerprint(*parts: Any) -> str:
-    """Return a 128-bit name for JSON-like values and records, the same on every machine."""
-    text = json.dumps(to_jsonable_python(parts), sort_keys=True)
+    """Return a 128-bit name for JSON-like values and records, the same on every machine.
+
+    A record's defaults are left out, so that a field that a later version adds changes no name.
+    """
+    text = json.dumps(_ANY.dump_python(parts, mode="json", exclude_defaults=True), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -18,7 +18,7 @@ def parse(assignments: Iterable[str]) -> list[tuple[str, Any]]:
         if not (match := _ASSIGNMENT.fullmatch(assignment)):
             raise InputError(f"{assignment!r:.80} is not KEY=VALUE, as in train.steps=500.")
         key, text = match[1], match[2].strip()
-        structured = text.startswith(("{", "[")) or text in ("", "null")
+        structured = text[:1] + text[-1:] in ("{}", "[]") or text in ("", "null")
         changes.append((key, yaml_text.parse(text, key) if structured else text))
     return changes
 
@@ -35,7 +35,8 @@ def split(field: str) -> list[str]:
             assignments[-1] += f" {word}"
         else:
             assignments.append(word)
-    return [assignment.rstrip(",; ") for assignment in assignments]
+    # Separators go, unless one is the whole value, as it may be of predict.stop.
+    return [re.sub(r"(?<=[^=,; ])[,; ]+$", "", assignment) for assignment in assignments]
 
 
 def apply(document: Mapping[str, Any], changes: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -56,17 +56,29 @@ class LaunchSettings(Record):
     DEFAULT_PREPARE_TASKS: ClassVar[int] = 16
 
     capacity: Literal["on-demand", "spot", "flex-start"] = "on-demand"
+    """How the chips are rented."""
     reservation: str = ""
+    """A reservation to use."""
     chips_per_host: Annotated[int, Field(ge=4, le=8, multiple_of=4)] | None = None
+    """4 takes `v5e-8` or `v6e-8` as two hosts. It must match the node pool."""
     wait_hours: Hours = 24
+    """The longest wait for capacity, each time."""
     max_hours: Hours = 168
+    """The longest that one job may run."""
     max_restarts: Annotated[int, Field(ge=0)] = 10
+    """Restarts in a row with no new checkpoint or predictions."""
     heartbeat_minutes: Annotated[float, Field(gt=0)] = 10
+    """How long workers go on without their step."""
     stall_minutes: Annotated[float, Field(gt=0, le=60 * 24 * 366)] = 20
-    hosts: Annotated[tuple[SshHost, ...], BeforeValidator(_words)] = ()
+    """How long workers may make no progress, before the job is restarted."""
+    hosts: Annotated[tuple[SshHost, ...], BeforeValidator(_words, str | list[str])] = ()
+    """Names or addresses as `ssh` takes them, with no question asked. A platform ignores them."""
     ssh: Annotated[str, AfterValidator(_splittable)] = "ssh"
+    """The command, with its options."""
     python: Annotated[str, Field(min_length=1)] = "python3"
+    """The Python on those hosts. It must have the same version of tpuflow."""
     prepare_tasks: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many tasks prepare the data. By default, one for each new gigabyte, up to 16."""
 
 
 class Toleration(Record):
@@ -78,33 +90,58 @@ class Toleration(Record):
 
 class KubeflowSettings(Record):
     host: Address = ""
+    """The API's address, which behind a gateway ends in `/pipeline`."""
     namespace: OptionalName = ""
+    """Your profile's namespace on multi-user Kubeflow."""
     experiment: str = ""
+    """By default the `name`. `runs list` shows its runs."""
     timezone: str = "UTC"
+    """The cluster's zone for schedules."""
     iap_client_id: str = ""
+    """The OAuth client of an Identity-Aware Proxy."""
     ca_cert: str = ""
+    """A file with the API's certificate authority."""
     service_account: OptionalName = ""
+    """For steps and workers. Add it to `deploy/rbac.yaml`."""
     queue: OptionalName = ""
-    volumes: dict[Name, MountPath] = {}  # by claim
-    secrets: dict[Name, Annotated[list[Variable], BeforeValidator(listed)]] = {}
+    """A Kueue queue. `deploy/kueue.yaml` makes a plain one, and one for `flex-start`."""
+    volumes: dict[Name, MountPath] = {}
+    """`{claim: /path}`, for steps and workers. A local path must lie on one."""
+    secrets: dict[Name, Annotated[list[Variable], BeforeValidator(listed, str | list[str])]] = {}
+    """`{secret: [KEY, ...]}`: each key becomes a variable, for steps and workers."""
     secret_files: dict[Name, MountPath] = {}
-    image_pull_secrets: Annotated[list[Name], BeforeValidator(listed)] = []
-    tolerations: Annotated[list[Toleration], BeforeValidator(listed)] = []
+    """`{secret: /path}`: mounted for steps and workers."""
+    image_pull_secrets: Annotated[list[Name], BeforeValidator(listed, str | list[str])] = []
+    """Names of secrets."""
+    tolerations: Annotated[
+        list[Toleration], BeforeValidator(listed, Toleration | list[Toleration])
+    ] = []
+    """Added for workers."""
     node_selector: dict[str, str] = {}
+    """Added for workers. An empty value removes one of GKE's labels."""
 
 
 class VertexSettings(Record):
     project: GoogleName = ""
+    """Needed."""
     region: GoogleName = ""
+    """Needed."""
     service_account: str = ""
+    """For the run and its child jobs."""
     network: str = ""
+    """For the same, by its full resource name."""
     labels: Annotated[dict[LabelKey, LabelValue], Field(max_length=60)] = {}
+    """For the same."""
     encryption_key: str = ""
+    """For the same, by its full resource name."""
     endpoint: Address = ""
+    """Another address for the API, such as a private one."""
     model_id: Annotated[
         str, _matching(r"([a-z_][a-z0-9_-]{0,62})?", f"{_LABEL} with a letter first")
     ] = ""
+    """Each champion becomes the default version of this model in the Model Registry."""
     serving_image: str = ""
+    """With it, the champion's folder is uploaded as that version's artifact."""
 
     @property
     def has_registry(self) -> bool:

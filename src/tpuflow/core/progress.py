@@ -1,5 +1,6 @@
 """What steps and workers tell the user: log lines in a pod, events for the local runner."""
 
+import contextlib
 import json
 import os
 import sys
@@ -42,7 +43,8 @@ def emit(kind: str, text: str, **fields: Any) -> None:
     if kind in ("note", "progress") and (speaker := os.environ.get(_SPEAKER_VARIABLE)):
         text = f"{speaker}: {text}"
     if path := os.environ.get(EVENTS_VARIABLE):
-        with open(path, "ab", buffering=0) as events:  # one write, so lines never interleave
+        # In one write, so that lines never interleave. On a full disk, the runner says why.
+        with contextlib.suppress(OSError), open(path, "ab", buffering=0) as events:
             events.write(json.dumps({"kind": kind, "text": text, **fields}).encode() + b"\n")
     else:
         print(text, file=sys.stderr, flush=True)

@@ -35,6 +35,8 @@ class Tensor(NamedTuple):
         with storage.open_file(self.uri) as file:
             file.seek(self.start + first * row_bytes)
             content = file.read((stop - first) * row_bytes)
+        if len(content) != (stop - first) * row_bytes:
+            raise InputError(f"{_KEY}: {self.uri} is cut short. Fetch it again.")
         return np.frombuffer(content, DTYPES[self.dtype]).reshape(stop - first, *self.shape[1:])
 
 
@@ -75,6 +77,8 @@ def _header(uri: str) -> dict[str, Tensor]:
         start, stop = (8 + length + offset for offset in entry["data_offsets"])
         tensor = Tensor(uri, start, entry["dtype"], tuple(entry["shape"]))
         known = DTYPES.get(tensor.dtype)
+        if any(type(n) is not int or n < 0 for n in (*entry["data_offsets"], *tensor.shape)):
+            raise ValueError(name)
         if stop > size or (known is not None and stop - start != _bytes(tensor.shape, known)):
             raise ValueError(name)
         tensors[name] = tensor

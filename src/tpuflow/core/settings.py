@@ -1,4 +1,4 @@
-"""Every setting, with its type and default."""
+"""Every setting, with its type and default. `reference.py` reads the text under each."""
 
 import re
 import shlex
@@ -52,8 +52,8 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**31)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names, str | list[str])]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 Quantize = Literal["none", "int8"]
@@ -61,42 +61,69 @@ Quantize = Literal["none", "int8"]
 
 class SplitSettings(Record):
     train: str = ""
+    """A TFDS split or slice, or the name of a folder or a file. By default, found by name."""
     validation: str = ""
+    """The same for validation."""
     test: str = ""
+    """The same for test."""
 
 
 class DataSettings(Record):
     source: str = ""
+    """A file, a folder, a glob, `tfds:NAME`, `synthetic`, or your own as `module:Class`."""
     input: Names = ()
+    """The columns or TFDS features to learn from. By default, all that are fit."""
     ignore: Names = ()
+    """Columns of a table to leave out."""
     categories: Names = ()
+    """Columns of numbers to read as categories."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = ""
+    """Of text that is not Unicode. By default `cp1252`."""
     text: str = ""
+    """The column or field with the text or the prompt."""
     label: str = ""
+    """The column, field or TFDS feature to learn. The usual names are found."""
     id: str = ""
+    """The one that names each row. By default, a row is named by its place."""
     user: str = ""
+    """A recommender's column of users. The usual names are found."""
     item: str = ""
+    """Its column of items."""
     splits: SplitSettings = SplitSettings()
     validation_share: Share = 0.1
+    """Cut from train where the source has no such split."""
     test_share: Share = 0.1
+    """The same for test."""
     image_size: Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)] | None = None
+    """The side of the square that images are resized to. By default, from the images."""
     tokenizer: str = ""
+    """`bytes`, `protein`, `hf:OWNER/NAME`, a file or a folder. By default the model's."""
     length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
+    """Tokens in a row, or a molecule's atoms. For `language` the default is 1024 at most."""
     target_length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
+    """Tokens of T5's responses in a row. By default 128."""
     manual_dir: str = ""
+    """Files that TFDS would otherwise download."""
     max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """More unreadable rows than this stop the run."""
 
 
 class LoraSettings(Record):
     rank: Annotated[int, Field(ge=0, le=4096)] = 0
+    """Above 0, only adapters of this rank are trained."""
     alpha: Positive | None = None
+    """They are scaled by `alpha / rank`. By default, twice the rank."""
 
 
 class ModelSettings(Record):
     name: str = ""
+    """`mlp`, `cnn`, `resnet`, `vit`, `decoder`, `bert`, `t5`, `dlrm`, `gnn` or `module:Class`."""
     size: str = ""
+    """A named shape, such as `llama3-8b`."""
     options: Annotated[dict[str, JsonValue], BeforeValidator(typed)] = {}
+    """The model's own, such as `{width: 256}`."""
     init_from: str = ""
+    """Trained weights: `hf:OWNER/NAME`, a folder, `champion` or a version."""
     lora: LoraSettings = LoraSettings()
 
 
@@ -104,8 +131,11 @@ class MeshSettings(Record):
     """An axis that is left out is worked out: `fsdp` takes the devices that remain."""
 
     data: Count | None = None
+    """Copies of the model. With no plan, one for each slice."""
     fsdp: Count | None = None
+    """Ways that weights and the batch are split. With no plan, the devices that remain."""
     tensor: Count | None = None
+    """Ways that each layer is split. With no plan, 1."""
 
     @property
     def is_auto(self) -> bool:
@@ -114,33 +144,48 @@ class MeshSettings(Record):
 
 class TrainSettings(Record):
     steps: Count = 1000
+    """Warm-up and decay follow it."""
     batch_size: Count = 128
+    """Over all devices. It must divide over the `data` and `fsdp` axes."""
     learning_rate: Positive = 1e-3
+    """The peak, which a cosine takes to a hundredth. `model.init_from` lowers the default."""
     optimizer: str = "adamw"
+    """Or one of Optax's, as in `optax:lion`, or your own as `module:function`."""
     warmup_share: Share = 0.05
+    """The share of the steps over which the rate rises."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.05
+    """Not applied to biases and scales."""
     clip_norm: Positive = 1.0
+    """The limit on the gradient's global norm."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the first weights, dropout and the order of rows."""
     log_every: Count = 10
+    """The first and last steps are always logged."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of computing. `auto` is bfloat16, and on CPUs float32. Weights are float32."""
     quantize: Quantize = "none"
+    """Of the layers' matrix products, for `decoder`, `bert` and `t5`."""
     mesh: MeshSettings = MeshSettings()
     remat: Literal["auto", "none", "projections", "qkv", "attention", "full"] = "auto"
+    """What each layer keeps for the backward pass."""
     accumulation: Count | None = None
+    """Parts to do each batch in. By default `auto`."""
     augment: Literal["auto", "none", "standard", "flips"] = "auto"
+    """How images are varied."""
     profile: str = ""
+    """Steps to profile, such as `10-12`."""
 
-    @field_validator("mesh", mode="before")
+    @field_validator("mesh", mode="before", json_schema_input_type=MeshSettings | Literal["auto"])
     @classmethod
     def _auto_mesh(cls, value: Any) -> Any:
         return {} if value == "auto" else value
 
-    @field_validator("accumulation", mode="before")
+    @field_validator("accumulation", mode="before", json_schema_input_type=Count | Literal["auto"])
     @classmethod
     def _auto_accumulation(cls, value: Any) -> Any:
         return None if value == "auto" else value
 
-    @field_validator("profile", mode="before")
+    @field_validator("profile", mode="before", json_schema_input_type=str | int)
     @classmethod
     def _span(cls, value: Any) -> str:
         text = str(value).replace(" ", "")
@@ -164,43 +209,71 @@ def _steps_in(span: str) -> range:
 
 class CheckpointSettings(Record):
     every_steps: Count = 200
+    """These are also measured on validation, and so may be the best."""
     every_minutes: Positive = 30
+    """The longest time between two."""
     keep: Count = 3
+    """The latest that are kept. The best is kept too."""
 
 
 class EvaluateSettings(Record):
     accelerator: str = ""
+    """A smaller one for that work, in a job of its own."""
 
 
 class PromoteSettings(Record):
     metric: str = ""
+    """By default the task's first. It also picks the best checkpoint."""
     threshold: float | None = None
+    """What the metric must reach on test."""
 
 
 class PredictSettings(Record):
     source: str = ""
+    """The data to predict. By default the test split."""
     split: str = ""
+    """A TFDS split, or a top folder of `predict.source`."""
     model: str = "champion"
+    """Or a version in the registry, a model's folder or `hf:OWNER/NAME`."""
     batch_size: Count | None = None
+    """Also for the test split. By default, what training takes at once, or more for a table."""
     accelerator: str = ""
+    """A smaller one for that work, in a job of its own."""
     output: Literal["auto", "embedding", "score"] = "auto"
+    """`embedding` gives vectors. `score` rates documents, or pairs of a user and an item."""
     quantize: Quantize = "none"
+    """Of the layers' weights, for `decoder`, `bert` and `t5`."""
     format: Literal["parquet", "jsonl"] = "parquet"
+    """Of the results."""
     columns: Names = ()
+    """Of the source, to pass through to the results."""
     incremental: bool = False
+    """Whether to predict only the files that this model has not."""
     shard_rows: Count | None = None
+    """Rows in each file of results, which is what a kill can cost a host."""
     top_k: Annotated[int, Field(ge=1, le=1000)] = 10
+    """Items for each user."""
     max_new_tokens: Annotated[int, Field(ge=1, le=MAX_LENGTH)] = 128
+    """A prompt that leaves no room for them gets an `error`."""
     temperature: Annotated[float, Field(ge=0)] = 0
+    """0 takes the likeliest token. A model's own defaults for sampling are not used."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """Sample from the likeliest tokens that reach this share together."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
+    """With the row's id, it decides the samples, whatever the batch or host."""
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed, str | list[str])
+    ] = ()
+    """Texts that end an answer. Only one that is a single token also saves time."""
 
 
 class SweepSettings(Record):
     space: dict[str, JsonValue] = {}
+    """For each setting, a list of values, or `{min, max, log}`."""
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
+    """By default the whole grid, or 10 draws where there is a range."""
     parallel: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 2
+    """Trials at once. It is fixed when the pipeline is compiled."""
 
 
 class Price(Record):
@@ -222,32 +295,54 @@ def _known_chip(name: str) -> str:
 
 
 Prices = dict[
-    Annotated[str, AfterValidator(_known_chip)], Annotated[Price, BeforeValidator(_on_demand)]
+    Annotated[str, AfterValidator(_known_chip)],
+    Annotated[Price, BeforeValidator(_on_demand, Price | Positive)],
 ]
 
 
 class Settings(Record):
     name: str
+    """Names the model in the registry. Letters, digits, `.`, `-` and `_`."""
     storage: str = "tpuflow-storage"
+    """A folder, `gs://` or `s3://`, for data, checkpoints, models and predictions."""
     accelerator: str = "cpu-1"
+    """Such as `v5e-16`, `cpu-8` or `auto`. By default `run` takes the machine's TPU, if any."""
     max_cost_usd: Positive | None = None
+    """A run whose likely cost is higher does not start."""
     deadline_hours: Positive | None = None
+    """What `accelerator: auto` must meet. With a named one, missing it is a warning."""
     prices: Prices = {}
+    """Dollars for a chip and an hour, as in `{v5e: 0.9, v6e: {on_demand: 2, spot: 0.5}}`."""
     task: str = ""
-    command: Annotated[str, BeforeValidator(_shell_line)] = ""
+    """One of the model's tasks, or your own as `module:Class`. By default the model's first."""
+    command: Annotated[str, BeforeValidator(_shell_line, str | list[str | float])] = ""
+    """What the command pipeline runs on each host: a line for sh, or a list of words."""
     data: DataSettings = DataSettings()
+    """What to learn from. See [data](data.md), and for text [language models](language.md#text)."""
     model: ModelSettings = ModelSettings()
+    """See [model families](families.md)."""
     train: TrainSettings = TrainSettings()
+    """[The plan](plan.md#what-it-chooses) chooses what is `auto`."""
     checkpoint: CheckpointSettings = CheckpointSettings()
+    """See [checkpoints](checkpoints.md)."""
     evaluate: EvaluateSettings = EvaluateSettings()
+    """Scoring on the test split."""
     promote: PromoteSettings = PromoteSettings()
+    """See [promotion](models.md#promotion)."""
     predict: PredictSettings = PredictSettings()
+    """See [predictions](predictions.md)."""
     sweep: SweepSettings = SweepSettings()
+    """See [sweeps](models.md#sweeps)."""
     launch: LaunchSettings = LaunchSettings()
+    """How workers get their chips, [on a platform](platforms.md) or [through SSH](tpu-vms.md)."""
     kubeflow: KubeflowSettings = KubeflowSettings()
+    """See [Kubeflow](kubeflow.md)."""
     vertex: VertexSettings = VertexSettings()
+    """See [Vertex AI](vertex.md)."""
     image: str = ""
+    """The container image of steps and TPU workers."""
     gpu_image: str = ""
+    """That of GPU workers."""
 
     @model_validator(mode="after")
     def _gentle_on_trained_weights(self) -> Self:

@@ -53,6 +53,10 @@ def parse(content: bytes | str, origin: str) -> Any:
         tabs = "'\\t'" in str(error.problem)
         fix = "Indent with spaces, not tabs." if tabs else "Check the indentation and the quotes."
         raise InputError(f"{origin}{line} is not valid YAML: {error.problem}. {fix}") from None
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{origin} has an escape that is no character. Use 'these' quotes."
+        ) from None
     except yaml.YAMLError:
         raise InputError(f"{origin} is not text. Save it as UTF-8 YAML.") from None
     except RecursionError:

@@ -51,7 +51,7 @@ def write_context(folder: Path, code: Path | None) -> None:
         _copy_code(code, folder / "code")
     (folder / "code/requirements.txt").touch()
     for path in folder.rglob("*"):  # whatever the umask, the image's user must read them
-        path.chmod(0o755 if path.is_dir() else 0o644)
+        path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
 
 
 def _copy_code(code: Path, target: Path) -> None:
@@ -67,7 +67,7 @@ def _copy_code(code: Path, target: Path) -> None:
                 f"--code: {code} holds over {MAX_CODE_BYTES >> 20} MiB. Name a folder with only "
                 "your code, and keep data in storage."
             )
-        shutil.copyfile(source, destination)
+        shutil.copy(source, destination)
 
     shutil.copytree(code, target, ignore=_NOT_CODE, copy_function=copy, dirs_exist_ok=True)
 

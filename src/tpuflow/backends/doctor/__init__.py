@@ -14,6 +14,8 @@ from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.core.settings import Settings
+from tpuflow.models.catalogue import MODELS
+from tpuflow.models.spec import model_config
 from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE
 
 QUICK_SECONDS, THOROUGH_SECONDS = 10, 45
@@ -22,6 +24,7 @@ QUICK_SECONDS, THOROUGH_SECONDS = 10, 45
 def diagnose(settings: Settings, pipeline: str, target: str) -> dict[str, Finding]:
     settings = settings.for_pipeline(pipeline)
     checks.check_settings(settings, pipeline)
+    check_model(settings, pipeline)
     if not target:
         why = "Name kubeflow.host or vertex.project, or give --target."
         local = {"storage": functools.partial(check_storage, settings, target)}
@@ -46,6 +49,13 @@ def diagnose(settings: Settings, pipeline: str, target: str) -> dict[str, Findin
         "locations": functools.partial(_unless_refused, places),
     }
     return examine({**own, **_quick_checks(settings, pipeline, target)}, THOROUGH_SECONDS)
+
+
+def check_model(settings: Settings, pipeline: str) -> None:
+    """Only where there is something to check, for this imports JAX."""
+    model = settings.model
+    if pipeline in ("train", "sweep") and model.name in MODELS and (model.size or model.options):
+        model_config(model)
 
 
 def before_submitting(settings: Settings, pipeline: str, target: str) -> None:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from tpuflow.core.errors import TpuflowError
 from tpuflow.core.storage.base import File
 
 CHUNK_BYTES = 64 * 2**20
@@ -35,7 +36,10 @@ class Bucket:
 
     def open(self, uri: str) -> BinaryIO:
         with _as_os_error(uri):
-            return self._files.open(uri, "rb", block_size=READ_AHEAD_BYTES, cache_type="readahead")
+            file = self._files.open(uri, "rb", block_size=READ_AHEAD_BYTES, cache_type="readahead")
+        # Or a later read that times out would be taken for damage to the file.
+        file.read = _as_os_error(uri)(file.read)
+        return file
 
     def read(self, uri: str) -> bytes:
         with _as_os_error(uri):
@@ -103,6 +107,9 @@ def _as_os_error(uri: str) -> Iterator[None]:
     except FileNotFoundError:
         raise FileNotFoundError(errno.ENOENT, "No such object or bucket", uri) from None
     except Exception as error:
-        if isinstance(error, OSError) and error.filename == uri:
+        is_own = isinstance(error, OSError) and (
+            error.filename == uri or error.errno == errno.ENOSPC
+        )
+        if is_own or isinstance(error, TpuflowError | MemoryError):
             raise
         raise OSError(errno.EIO, str(error) or type(error).__name__, uri) from error

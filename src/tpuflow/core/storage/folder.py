@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 from tpuflow.core.storage.base import File
 
+_DRAFT = ".draft-"
+
 
 class Folder:
     def exists(self, uri: str) -> bool:
@@ -62,6 +64,8 @@ def _walk(folder: str, prefix: str, closed: frozenset[str]) -> Iterator[File]:
     with os.scandir(folder) as found:
         entries = list(found)
     for entry in entries:
+        if entry.name.startswith(_DRAFT):  # which its writer may rename at any moment
+            continue
         if entry.is_dir():
             yield from _walk(entry.path, f"{prefix}{entry.name}/", closed | {real})
         elif entry.is_file():
@@ -72,7 +76,7 @@ def _walk(folder: str, prefix: str, closed: frozenset[str]) -> Iterator[File]:
 
 @contextlib.contextmanager
 def _draft(uri: str, content: BinaryIO) -> Iterator[Path]:
-    draft = Path(uri).with_name(f".draft-{secrets.token_hex(8)}")
+    draft = Path(uri).with_name(_DRAFT + secrets.token_hex(8))
     draft.parent.mkdir(parents=True, exist_ok=True)
     try:
         with draft.open("wb") as file:
@@ -80,5 +84,8 @@ def _draft(uri: str, content: BinaryIO) -> Iterator[Path]:
             file.flush()
             os.fsync(file.fileno())
         yield draft
+    except OSError as error:
+        error.filename = error.filename or uri
+        raise
     finally:
         draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Frees space in storage. It is a command, and no step."""

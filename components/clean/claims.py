@@ -1,0 +1,79 @@
+"""How runs and `tpuflow clean` keep out of each other's way.
+
+A run first says what it needs, and then waits for any cleaning to end. A cleaning first says that
+it is going, and then looks at what runs need. So at least one of the two sees the other.
+"""
+
+import contextlib
+import errno
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+
+from tpuflow.components.handoffs import Run
+from tpuflow.core import progress, storage
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import Manifest
+
+ACTIVITY_FILE, CLAIMS_FOLDER = "activity.json", "datasets"
+RENEW_SECONDS, STALE_SECONDS, LOOK_SECONDS = 10, 120, 1
+
+
+class Activity(Manifest):
+    FORMAT = "activity"
+
+    time: float
+    is_finished: bool = False
+
+
+def begin(run: Run) -> None:
+    Activity(time=time.time()).write(run.uri(ACTIVITY_FILE))
+    _outwait_cleaning(run.layout)
+
+
+def finish(run: Run) -> None:
+    Activity(time=time.time(), is_finished=True).write(run.uri(ACTIVITY_FILE))
+
+
+def claim(run: Run, dataset: str) -> None:
+    """Call this before the dataset of this name is looked for."""
+    if not storage.is_file(uri := run.uri(CLAIMS_FOLDER, dataset)):
+        storage.write(uri, b"")
+    _outwait_cleaning(run.layout)
+
+
+@contextlib.contextmanager
+def cleaning(layout: Layout) -> Iterator[None]:
+    uri, stopped = layout.cleaning(f"{secrets.token_hex(8)}.json"), threading.Event()
+
+    def renew() -> None:
+        while not stopped.wait(RENEW_SECONDS):
+            with contextlib.suppress(OSError):  # the next one may get through
+                Activity(time=time.time()).write(uri)
+
+    try:
+        Activity(time=time.time()).write(uri)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which keeps runs from starting too
+            raise
+    renewing = threading.Thread(target=renew, daemon=True)
+    renewing.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        renewing.join()
+        storage.remove(uri)
+
+
+def _outwait_cleaning(layout: Layout) -> None:
+    def is_going() -> bool:
+        names = (name for name in storage.children(layout.cleaning()) if name[0] != ".")
+        found = (Activity.find(layout.cleaning(name)) for name in names)
+        return any(sign and time.time() - sign.time < STALE_SECONDS for sign in found)
+
+    if is_going():
+        progress.note("Waiting for `tpuflow clean` to end")
+        while is_going():
+            time.sleep(LOOK_SECONDS)

@@ -1,0 +1,143 @@
+"""Finds the old runs of one name, and the prepared data that no other run has claimed."""
+
+import collections
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple, TypeVar
+
+from tpuflow.components.clean.claims import ACTIVITY_FILE, CLAIMS_FOLDER, Activity
+from tpuflow.components.handoffs import Run
+from tpuflow.components.launch.job import COMMAND, PULSE_FILE
+from tpuflow.components.launch.pulse import Pulse
+from tpuflow.components.launch.run_lock import is_held
+from tpuflow.components.registry import MODEL_FILE, ModelManifest, Registry
+from tpuflow.components.sweep.space import trial_stem
+from tpuflow.core import storage
+from tpuflow.core.dataset import Dataset, dataset_uri
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import DamagedManifest
+from tpuflow.core.progress import Progress
+
+DAY = 24 * 3600
+LIVE_DAYS = 3  # since an unfinished run last stirred. Between its steps, it holds no lock
+Kind = Literal["run", "unfinished run", "dataset", "shards"]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Unused(NamedTuple):
+    kind: Kind
+    uri: str
+    bytes: int = 0
+
+
+class Survey(NamedTuple):
+    unused: list[Unused]  # in the order to remove them: what is named comes after what names it
+    kept: dict[str, str]  # what might have been expected to go, with the reason
+
+
+class _Seen(NamedTuple):
+    run_id: str
+    run: Run | None
+    idle_days: float
+    is_finished: bool
+    datasets: list[str]
+
+    @property
+    def family(self) -> str:
+        """A sweep and its trials go or stay together."""
+        is_trial = self.run and self.run.pipeline == "trial"
+        return trial_stem(self.run_id.rpartition("-trial")[0] if is_trial else self.run_id)
+
+
+def survey(registry: Registry, days: float) -> Survey:
+    layout, families = registry.layout, collections.defaultdict[str, list[_Seen]](list)
+    for seen in _each("looking at runs", lambda name: _see(layout, name), _names(layout.runs())):
+        families[seen.family].append(seen)
+    old, kept, claimed, awaited = list[Unused](), {}, set[str](), set[str]()
+    champions = _champions_run(registry)
+    for name, members in families.items():
+        is_finished = all(m.is_finished for m in members if not m.run or m.run.pipeline != "trial")
+        idle_days = min(member.idle_days for member in members)
+        is_own = all(m.run and m.run.settings.name == registry.name for m in members)
+        is_due = is_own and idle_days >= days
+        is_live = not is_finished and idle_days < LIVE_DAYS
+        if why := is_due and _protection(layout, members, champions, is_live):
+            kept[f"the run {name}"] = why
+        if is_due and not why:
+            kind: Kind = "run" if is_finished else "unfinished run"
+            old += [Unused(kind, layout.run(member.run_id)) for member in members]
+            continue
+        own = {dataset for member in members for dataset in member.datasets}
+        claimed |= own
+        awaited |= own if is_live else set()
+    old += [
+        Unused("dataset", layout.dataset(n)) for n in _names(layout.datasets()) if n not in claimed
+    ]
+    shards = dict(_each("looking at datasets", lambda n: (n, _shards_of(layout, n)), claimed))
+    if any(shards[name] is None for name in awaited):
+        kept["all shards"] = "a run that may be live is preparing data, and may need any of them"
+    else:
+        needed = set().union(*filter(None, shards.values()))
+        old += [
+            Unused("shards", layout.shards(n)) for n in _names(layout.shards()) if n not in needed
+        ]
+    return Survey(
+        _each("measuring", lambda found: found._replace(bytes=_size(found.uri)), old), kept
+    )
+
+
+def _protection(layout: Layout, members: list[_Seen], champions_run: str, is_live: bool) -> str:
+    runs = [member.run for member in members if member.run]
+    if is_live or any(is_held(layout, run.run_id) for run in runs):
+        return "it may be live"
+    if any(run.run_id == champions_run for run in runs):
+        return "it trained the champion"
+    return "it holds a command's output" if any(run.pipeline == COMMAND for run in runs) else ""
+
+
+def _see(layout: Layout, run_id: str) -> _Seen:
+    """A run that cannot be read is no name's, and so stays. One of a newer format stops it all."""
+    datasets = _names(layout.run(run_id, CLAIMS_FOLDER))
+    try:
+        run = Run.find(layout.run(run_id, "run.json"))
+        activity = Activity.find(layout.run(run_id, ACTIVITY_FILE))
+        jobs = _names(layout.run(run_id, "jobs"))
+        pulses = [Pulse.find(layout.run(run_id, "jobs", job, PULSE_FILE)) for job in jobs]
+    except (DamagedManifest, NotADirectoryError):
+        run = activity = None
+    if not activity:
+        return _Seen(run_id, None, LIVE_DAYS, False, datasets)
+    latest = max(sign.time for sign in (activity, *pulses) if sign)
+    return _Seen(run_id, run, max(0, time.time() - latest) / DAY, activity.is_finished, datasets)
+
+
+def _champions_run(registry: Registry) -> str:
+    champion = registry.champion()
+    return ModelManifest.read(registry.uri(champion.version, MODEL_FILE)).run_id if champion else ""
+
+
+def _shards_of(layout: Layout, name: str) -> set[str] | None:
+    dataset = Dataset.find(dataset_uri(layout, name))
+    return dataset.shard_folders() if dataset else None
+
+
+def _size(uri: str) -> int:
+    try:
+        return sum(file.size for file in storage.walk(uri))
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def _names(folder: str) -> list[str]:
+    return [name for name in storage.children(folder) if name[0] != "."]
+
+
+def _each(label: str, look: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    meter, results = Progress(label, len(listed := list(items))), []
+    with ThreadPoolExecutor(16) as pool:
+        for result in pool.map(look, listed):
+            results.append(result)
+            meter.advance()
+    return results

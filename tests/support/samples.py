@@ -1,0 +1,72 @@
+"""Storage as each release has written it. `python -m support.samples FOLDER` writes a new one."""
+
+import functools
+import importlib
+import json
+import pkgutil
+import shutil
+import sys
+from pathlib import Path
+
+import tpuflow.components
+from support.data import customers, write_csv
+from support.families import ratings
+from support.language import sums, write_jsonl
+from support.runs import settings_for, whole_run
+from tpuflow.core.manifests import Manifest
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+SHORT = ("train.steps=2", "train.batch_size=4", "predict.incremental=true", "predict.top_k=2")
+MODELS = {
+    "table": ("data.label=plan", "model.options={width: 4, depth: 1}"),
+    "text": (
+        *("model.name=decoder", "model.options={width: 4, heads: 1, depth: 1, hidden: 4}"),
+        *("data.length=32", "predict.max_new_tokens=3"),
+    ),
+    "ratings": ("model.name=dlrm", "model.options={width: 2, hidden: 2}"),
+}
+
+
+def settings_of(folder, name, *changes):
+    [source], [incoming] = (folder.glob(f"{kind}/{name}.*") for kind in ("data", "incoming"))
+    own = f"name={name}", f"predict.source={incoming}", *SHORT, *MODELS[name], *changes
+    return settings_for(source, folder / "storage", *own)
+
+
+@functools.cache
+def manifest_kinds():
+    """Every format that tpuflow has, by its name."""
+    for module in pkgutil.walk_packages(tpuflow.components.__path__, "tpuflow.components."):
+        importlib.import_module(module.name)
+
+    def below(kind):
+        return [found for inner in kind.__subclasses__() for found in (inner, *below(inner))]
+
+    return {f"tpuflow.{kind.FORMAT}": kind for kind in below(Manifest) if "FORMAT" in vars(kind)}
+
+
+def stored_manifests(folder):
+    for path in sorted(folder.rglob("*.json")):
+        if str((fields := json.loads(path.read_text())).get("format")).startswith("tpuflow."):
+            yield path, fields
+
+
+def write_sample(folder):
+    """The folder's path is stored in it, so take one that says nothing of the machine."""
+    write_csv(folder / "data/table.csv", customers(40))
+    write_csv(folder / "incoming/table.csv", customers(3, 100))
+    write_jsonl(folder / "data/text.jsonl", sums(30))
+    write_jsonl(folder / "incoming/text.jsonl", sums(2))
+    write_csv(folder / "data/ratings.csv", ratings(12, 20))
+    write_csv(folder / "incoming/ratings.csv", [{"userId": 1}, {"userId": 2}])
+    for name in MODELS:
+        whole_run(settings_of(folder, name), run_id=name)
+        for passing in ("tensorboard", "jobs"):
+            shutil.rmtree(folder / "storage/runs" / name / passing)
+        for passing in ("report.html", ".lock"):
+            (folder / "storage/runs" / name / passing).unlink()
+    shutil.rmtree(folder / "storage/results")
+
+
+if __name__ == "__main__":
+    write_sample(Path(sys.argv[1]))

@@ -103,11 +103,11 @@ def test_a_catalogue_dataset_has_the_official_test_rows(tmp_path):
 @pytest.mark.parametrize(
     ("source", "change", "message"),
     [
-        ("tfds:fashon_mnist", "name=x", "Did you mean 'fashion_mnist'"),
-        ("tfds:irsi", "name=x", "Did you mean 'iris'"),
-        ("tfds:no.such.module:Class", "name=x", "there is no module"),
-        (f"tfds:{builders.__file__}", "name=x", "name a TFDS builder"),
-        (f"tfds:{builders.__file__}:Empty", "name=x", "no rows"),
+        ("tfds:fashon_mnist", "name=colours", "Did you mean 'fashion_mnist'"),
+        ("tfds:irsi", "name=colours", "Did you mean 'iris'"),
+        ("tfds:no.such.module:Class", "name=colours", "there is no module"),
+        (f"tfds:{builders.__file__}", "name=colours", "name a TFDS builder"),
+        (f"tfds:{builders.__file__}:Empty", "name=colours", "no rows"),
         (BUILDER, "data.splits.test=tset", "data.splits.test: 'tset' is no split"),
         (BUILDER, "data.splits={train: train, test: 'train[:5]'}", "do not overlap"),
         (BUILDER, "data.splits.test=test[:0]", "data.splits.test"),

@@ -25,6 +25,7 @@ def has_ended(process):
 
 
 def test_one_device_eight_devices_and_two_processes_agree(tmp_path):
+    tmp_path /= "Zoë's [old] 100% #1"  # which Orbax would take for a glob
     write_photos(tmp_path / "data/train", 100)
     write_photos(tmp_path / "data/test", 22, seed=1)
     changes = ("model.name=cnn", "train.steps=20", "checkpoint.every_steps=20")

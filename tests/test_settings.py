@@ -63,6 +63,7 @@ def test_numbers_as_people_write_them(tmp_path):
         ("kubeflow.host=me:secret@x", "^kubeflow.host: holds a password, which would be stored"),
         ("name=../up", "cannot name a folder"),
         ("storage=ftp://host/x", "storage: cannot use ftp://"),
+        ("storage=gs://bucket/a[1]", "storage: Orbax cannot write"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(tmp_path, change, message):

@@ -1,13 +1,15 @@
 """Stores sharded arrays with Orbax, and checks them on the devices."""
 
+import fnmatch
 import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils.epath.gpath import PosixGPath
 from orbax.checkpoint import v1 as ocp
 
 from tpuflow.components.engine import checksums as mixing
@@ -20,13 +22,21 @@ CHUNK_BYTES = 8 * 2**20  # so that another mesh, or an export, reads little more
 BUFFER_BYTES = {"cpu": 32 * 2**20, "gpu": 8 * 2**30, "tpu": 8 * 2**30}
 
 
+class _LiteralPath(PosixGPath):
+    """Orbax takes a folder's path for a glob. Under `data [old]/` it would write no index."""
+
+    def glob(self, pattern: str) -> Iterator[Any]:
+        return (path for path in self.iterdir() if fnmatch.fnmatchcase(path.name, pattern))
+
+
 def save_in_background(uri: str, groups: Groups) -> Callable[[], None]:
     """Return once the arrays are off the devices, with a function that waits for the rest."""
     stage = None if storage.orbax_can_use(uri) else tempfile.TemporaryDirectory()
     folder = f"{stage.name}/arrays" if stage else uri
+    path = _LiteralPath(folder) if storage.has_wildcard(folder) else folder
     with _options(groups):
         # Overwriting, because a bucket with real folders keeps those of a removed checkpoint.
-        writing = [ocp.save_checkpointables_async(folder, groups, overwrite=True)]
+        writing = [ocp.save_checkpointables_async(path, groups, overwrite=True)]
 
     def finish() -> None:
         try:

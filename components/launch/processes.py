@@ -18,6 +18,7 @@ from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.run_lock import still_going
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Interrupted, StartAgain, Stopped, TpuflowError
+from tpuflow.core.failure import NO_SPACE
 from tpuflow.core.hardware import Accelerator
 from tpuflow.core.lifeline import Lifeline
 
@@ -110,6 +111,8 @@ def _launch_once(job: Job) -> None:
 def _explain(job: Job, host: int, code: int, log: IO[bytes] | None) -> TpuflowError:
     if failure := job.first_failure():
         return failure.error()
+    if "No space left" in _tail(log):  # so the worker could not write its failure down
+        return TpuflowError(NO_SPACE.format(job.run.settings.storage))
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
     if code == -signal.SIGKILL:
         how += ", which often means that memory ran out"

@@ -101,6 +101,10 @@ def check_given(settings: Settings, trains: bool) -> None:
     check_name("name", settings.name)
     for key, place in locations.places(settings).items():
         storage.check_scheme(key, place)
+    if not storage.is_local(settings.storage) and storage.has_wildcard(settings.storage):
+        raise InputError(
+            "storage: Orbax cannot write to a bucket's path with *, ? or [. Rename it."
+        )
     addresses = {
         "kubeflow.host": settings.kubeflow.host,
         "vertex.endpoint": settings.vertex.endpoint,

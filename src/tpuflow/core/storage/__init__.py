@@ -33,6 +33,10 @@ def orbax_can_use(uri: str) -> bool:
     return scheme(uri) in ("", "gs")
 
 
+def has_wildcard(uri: str) -> bool:
+    return any(sign in uri for sign in "*?[")
+
+
 def join(uri: str, *parts: str) -> str:
     return "/".join([uri.rstrip("/"), *parts])
 

@@ -6,6 +6,7 @@ import math
 import posixpath
 import unicodedata
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tpuflow.components.prepare import images, listing
@@ -22,6 +23,8 @@ from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.schema import Column, Schema
 
 PART_FILES = 2048
+THREADS, AHEAD = 4, 64
+THREAD_BYTES = 2**14  # in smaller files, most of the work is Python's, which threads only slow
 DRIFT = 0.5  # in the logarithm of the pixels: about a quarter of a side
 
 
@@ -167,19 +170,27 @@ def _readable(request: Request, paths: list[str]) -> Iterator[bytes]:
 
 
 def _read(request: Request, entries: list[Entry], row: Schema) -> Iterator[Row]:
-    [(name, column)] = row.inputs.items()
-    for file, label in entries:
-        text = listing.as_text(file.path)
-        if file.digest == listing.UNREADABLE:
-            yield Row(text, label, error="the file cannot be opened")
-            continue
-        # Any other failure to read ends the step: a passing fault must not be stored as a bad row.
-        content = listing.read_listed(request.folder, file)
-        try:
-            pixels = images.decode(content, column)
-        except images.BadImage as error:
-            yield Row(text, label, error=str(error))
-        else:
-            # So that neither another format nor macOS's spelling of accents changes its split.
-            stem = unicodedata.normalize("NFC", posixpath.splitext(text)[0])
-            yield Row(text, label, stem.encode(), {name: pixels})
+    """Threads hide a bucket's delay, and use more cores where there are few parts."""
+    read = functools.partial(_row_of, request, row)
+    if storage.is_local(request.folder) and max(e.file.size for e in entries) < THREAD_BYTES:
+        yield from map(read, entries)
+        return
+    with ThreadPoolExecutor(THREADS) as pool:
+        for first in range(0, len(entries), AHEAD):
+            yield from pool.map(read, entries[first : first + AHEAD])
+
+
+def _row_of(request: Request, row: Schema, entry: Entry) -> Row:
+    [(name, column)], (file, label) = row.inputs.items(), entry
+    text = listing.as_text(file.path)
+    if file.digest == listing.UNREADABLE:
+        return Row(text, label, error="the file cannot be opened")
+    # Any other failure to read ends the step: a passing fault must not be stored as a bad row.
+    content = listing.read_listed(request.folder, file)
+    try:
+        pixels = images.decode(content, column)
+    except images.BadImage as error:
+        return Row(text, label, error=str(error))
+    # So that neither another format nor macOS's spelling of accents changes its split.
+    stem = unicodedata.normalize("NFC", posixpath.splitext(text)[0])
+    return Row(text, label, stem.encode(), {name: pixels})

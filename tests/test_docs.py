@@ -78,7 +78,7 @@ IN_A_BUCKET = ["storage=gs://bucket/s", "data.source=gs://bucket/a", "predict.so
 # By the settings file that a command names: what makes it quick.
 CHANGES = {
     "photos.yaml": SMALL,
-    "churn.yaml": [*SMALL, "data.id=code", "data.ignore="],
+    "churn.yaml": [*SMALL, "data.id=code", "data.ignore=", "sweep.space={train.seed: [1]}"],
     "support.yaml": [*SMALL, "model={name: decoder}", "data.length=32", "predict.max_new_tokens=4"],
     "my-project/settings.yaml": SMALL,
 }

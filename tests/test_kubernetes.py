@@ -2,6 +2,7 @@ import pytest
 
 import tpuflow
 from support.cluster import Namespace, api_server
+from support.command import result_of, sets
 from support.kfp_server import KfpServer
 from support.nodes import Kubelet
 from support.runs import settings_for, whole_run
@@ -14,6 +15,7 @@ from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.nodes import node_selector
 from tpuflow.core import hardware
+from tpuflow.core.settings_file import load_settings
 
 pytestmark = pytest.mark.full
 STEPS = ("train.steps=120", "checkpoint.every_steps=20", "model.options.depth=1")
@@ -106,6 +108,27 @@ def test_a_whole_run_takes_one_job_and_gives_the_local_weights(
     ] * 2
     assert "[worker 0] Step 120 on validation" in log and "s3cret" not in log
     assert not namespace.list("jobs") + namespace.list("services") + namespace.workers()
+
+
+@pytest.mark.long
+def test_a_new_project_gives_on_four_hosts_what_its_rehearsal_gave(
+    namespace, tmp_path, monkeypatch
+):
+    result_of("init", project := tmp_path / "my-project")
+    changes = ["accelerator=v5e-16", "train.precision=float32", "train.steps=60"]
+    rehearsed = result_of("run", project / "settings.yaml", "--rehearse", *sets(*changes))
+    changes += ["image=flow:1", f"storage={tmp_path}/s", f"kubeflow.volumes.work={tmp_path}"]
+    changes += [f"kubeflow.namespace={namespace.name}"]
+    monkeypatch.setenv("TPUFLOW_CODE_PATH", str(project))
+    with KfpServer() as server:
+        sent = sets(*server.settings, *changes)
+        result_of("submit", project / "settings.yaml", "--skip-checks", *sent)
+        assert len(server.runs) == 1
+    chosen = load_settings(project / "settings.yaml", changes)
+    with Kubelet(namespace, tmp_path, plays_job_sets=True) as kubelet:
+        _, summary = run_pipeline(chosen, "kubeflow", namespace.step_environment("step"), tmp_path)
+    assert len(kubelet.environments) == 4 and summary["metrics"]["accuracy"] > 0.8
+    assert summary["weights_sha256"] == rehearsed["weights_sha256"]
 
 
 def test_a_new_launcher_adopts_the_job_and_restarts_it_after_preemption(

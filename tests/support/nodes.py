@@ -17,6 +17,7 @@ from support.servers import free_port
 def start_container(command, variables, log):
     """The image's Python is ours, and the node's chips are CPU devices."""
     kept = ("HOME", "GCE_", "NO_GCE", "TPU_SKIP", "STORAGE_EMULATOR", "AWS_EC2", "XLA_FLAGS")
+    kept += ("TPUFLOW_CODE_PATH",)  # which the image sets
     node = {name: value for name, value in os.environ.items() if name.startswith(kept)}
     node |= {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "JAX_PLATFORMS": "cpu"}
     with log.open("wb") as file:

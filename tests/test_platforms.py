@@ -78,11 +78,13 @@ def test_a_run_id_can_be_used_again_only_once_its_run_has_ended(connect, server)
 
 
 @pytest.mark.full
-def test_scheduling_twice_leaves_one_schedule(connect, server):
+def test_scheduling_twice_leaves_one_schedule(connect, server, capsys):
     client = connect()
     assert client.schedule("0 3 * * *") == client.schedule("0 03 * * *")
     assert server.count(NEW_SCHEDULE) == 1
+    assert "no predict.source" not in capsys.readouterr().err
     client.schedule("0 4 * * *", pipeline="predict")
+    assert "no predict.source" in capsys.readouterr().err
     assert client.pause_schedule().paused
     connect("train.steps=7").schedule("10 10 * * sun")
     found = [(s.name, s.cron, s.paused) for s in client.schedules()]

@@ -197,5 +197,5 @@ def _method(finding: Finding, compiler: Compiler) -> str:
         return f"Memory is the TPU compiler's own figure (libtpu {compiler.version})."
     why = compiler.trouble or "the answer is plain without the compiler; --confirm asks it"
     if finding.settings.hardware.platform != "tpu":
-        why = f"there is no {finding.settings.hardware.platform.upper()} compiler to ask"
+        why = "only for a TPU can the compiler be asked"
     return f"Memory is an estimate by the cheap model: {why}."

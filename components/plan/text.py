@@ -2,10 +2,12 @@
 
 import html
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from tabulate import tabulate
 
+from tpuflow.components.plan.outlook import START_HOURS
 from tpuflow.components.plan.result import Alternative, Outlook, Plan
 
 
@@ -20,9 +22,9 @@ def gibibytes(size: float) -> str:
 
 
 def amount(number: float) -> str:
-    return (
-        f"{number:,.0f}" if number >= 100 else f"{number:.3g}" if number >= 1 else f"{number:.2g}"
-    )
+    if number >= 100:
+        return f"{number:,.0f}"
+    return f"{number:.3g}" if number >= 1 else f"{Decimal(f'{number:.2g}'):f}"
 
 
 def headline(plan: Plan) -> str:
@@ -65,7 +67,7 @@ def sections(plan: Plan) -> list[Section]:
         found.append(Section("Advice", notes=plan.advice))
     if plan.comparison:
         rows = [("", "of a chip", "s a step", "hours", "$ on demand", "$ spot", "kWh", "bound by")]
-        note = "The cheapest size of each chip that meets the deadline, by the cheap model."
+        note = "The cheapest size of each chip that meets any deadline_hours, by the cheap model."
         found.append(
             Section("The same job elsewhere", [*rows, *map(_row, plan.comparison)], [note])
         )
@@ -95,7 +97,10 @@ def _estimates(plan: Plan) -> Section:
         if key in plan.ranges
     ]
     note = f"Bound by the {plan.bound}, at about {plan.mfu:.0%} MFU."
-    return Section("Estimates", rows, [f"{note} List prices are of {plan.prices_dated}."])
+    caveat = f"The high ends add {60 * START_HOURS:.0f} minutes to start, compile and save."
+    if plan.accelerator.startswith("cpu"):
+        caveat = "A CPU's speed is only a guess, and starting is not counted."
+    return Section("Estimates", rows, [f"{note} List prices are of {plan.prices_dated}.", caveat])
 
 
 def _row(o: Outlook) -> tuple[str, ...]:

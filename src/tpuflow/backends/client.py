@@ -149,7 +149,7 @@ class Client:
 
     def schedule(self, cron: str, timezone: str = "UTC", pipeline: str = "train") -> Schedule:
         """Create the pipeline's one schedule, or replace it. A paused one stays paused."""
-        timing, compiled = _timing(cron, timezone), self._compile(pipeline)
+        timing, compiled = _timing(cron, timezone), self._compile_to_repeat(pipeline)
         self._backend.schedule_request(compiled, timing)  # refuses before anything is sent
         old = self._backend.schedules(compiled.name)
         if [schedule.revision for schedule in old] == [compiled.revision(timing)]:
@@ -166,8 +166,8 @@ class Client:
         self, cron: str, timezone: str = "UTC", pipeline: str = "train"
     ) -> dict[str, Any]:
         """Return the `request` that `schedule` would send, contacting nothing."""
-        timing = _timing(cron, timezone)
-        return {"request": self._backend.schedule_request(self._compile(pipeline), timing)}
+        timing, compiled = _timing(cron, timezone), self._compile_to_repeat(pipeline)
+        return {"request": self._backend.schedule_request(compiled, timing)}
 
     def schedules(self) -> list[Schedule]:
         names = (compiler.pipeline_name(self._settings, pipeline) for pipeline in checks.PIPELINES)
@@ -207,6 +207,14 @@ class Client:
         if not (found := self._backend.schedules(name)):
             raise InputError(f"There is no schedule {name}. `tpuflow schedule` makes one.")
         return found
+
+    def _compile_to_repeat(self, pipeline: str) -> Compiled:
+        if pipeline == "predict" and not self._settings.predict.source:
+            progress.note(
+                "Warning: there is no predict.source, so each run predicts the test split of "
+                "data.source. Set it, with predict.incremental for only the new files."
+            )
+        return self._compile(pipeline)
 
     def _compile(self, pipeline: str) -> Compiled:
         settings = self._settings.for_pipeline(pipeline)

@@ -24,7 +24,7 @@ def clean_command(
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the old runs and unused prepared data in storage, and with --yes remove them."""
+    """Show old runs and unused data, and with --yes remove them."""
     settings = options.opened(config, assignments)
     registry = Registry.of(settings)
     with claims.cleaning(registry.layout) if yes else contextlib.nullcontext():

@@ -66,14 +66,17 @@ class Display:
 
 def describe(summary: Summary) -> str:
     verdict = f"{'yes' if summary.promoted else 'no'}: {summary.reason}"
+    rows = ", ".join(f"{count:,} {split}" for split, count in summary.rows.items())
+    if set(summary.rows) == {"predict", "rejected"} and summary.rows["rejected"]:
+        rows = "{predict:,}, of which {rejected:,} could not be read".format(**summary.rows)
     lines = {
         "run id": summary.run_id,
-        "rows": ", ".join(f"{count:,} {split}" for split, count in summary.rows.items()),
+        "rows": rows,
         "reused": ", ".join(name for name, how in summary.steps.items() if how == "reused"),
         "test": ", ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items()),
         "promoted": verdict if summary.reason else "",
         "model": summary.model,
-        "predictions": summary.predictions,
+        "predictions": summary.predictions if summary.rows.get("predict") != 0 else "",
         "report": summary.report,
         "output": summary.output,
     }

@@ -16,7 +16,7 @@ def doctor_command(
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check credentials, storage, quota and the cluster, before a run is submitted."""
+    """Check credentials, storage, quota and the cluster."""
     from tpuflow.backends.doctor import diagnose  # which imports KFP
 
     settings = load_settings(config, assignments or ())

@@ -20,7 +20,7 @@ def init_command(
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a small working project: settings, a model, a test and a Dockerfile."""
+    """Write a small project with a model of your own."""
     if assignments:
         raise InputError("--set: there are no settings yet. Edit settings.yaml once it is written.")
     name = re.sub(r"[^A-Za-z0-9]+", "-", folder.resolve().name).strip("-")[:60] or "my-model"

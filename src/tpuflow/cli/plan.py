@@ -24,7 +24,7 @@ def plan_command(
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find out whether a run fits, how long it takes and what it costs, with no accelerator."""
+    """Work out a run's memory, time and cost, with no chips."""
     settings = options.opened(config, assignments, reads_sources=True)
     from tpuflow.components.plan.planner import make_plan  # which imports JAX
     from tpuflow.components.plan.sketching import sketch_run

@@ -39,10 +39,9 @@ def run_command(
         signal.signal(number, ask_to_stop)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, ask_to_stop)
+    place = f"CPUs, which rehearse {settings.accelerator}" if rehearse else settings.accelerator
     try:
-        with Display(
-            f"{settings.name}: {pipeline} run {run_id} on {settings.accelerator}"
-        ) as shown:
+        with Display(f"{settings.name}: {pipeline} run {run_id} on {place}") as shown:
             summary = local.run(
                 settings,
                 pipeline,

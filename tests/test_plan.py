@@ -195,7 +195,7 @@ def test_costs_follow_the_prices_and_a_limit_refuses_the_run(llama, no_libtpu):
 
 def test_a_gpu_is_estimated_and_says_so(llama):
     plan = make_plan(*llama("accelerator=h100-8"))
-    assert plan.fits and not plan.confirmed and "no GPU compiler" in plan.method
+    assert plan.fits and not plan.confirmed and "only for a TPU" in plan.method
     assert {"v5e", "v6e", "tpu7x", "h100"} <= {
         o.accelerator.split("-")[0].split("2x")[-1] for o in plan.comparison
     }

@@ -2,12 +2,11 @@
 
 from tpuflow.components.plan import prices, traits
 from tpuflow.components.plan.memory import STATE
-from tpuflow.components.plan.result import Outlook
+from tpuflow.components.plan.result import OVERHEAD_HOURS, Outlook
 from tpuflow.components.plan.search import Finding
 
 # The likely time is that of a well-tuned step, so there is more room above it than below.
 LOW, HIGH = 0.8, 1.8
-START_HOURS = 0.25  # to start, compile, validate and save: counted at the high end alone
 DATA_CENTRE = 1.6  # hosts, network and cooling draw power too: at the high end as well
 
 
@@ -31,7 +30,7 @@ def outlook(finding: Finding) -> Outlook:
         "on_demand_usd": prices.hourly(settings, "on-demand") or 0,
         "energy_kwh": slice_.chips * traits.TRAITS[slice_.chip.name].watts / 1000,
     } | ({"spot_usd": spot} if spot else {})
-    longest = HIGH * hours + (0 if settings.on_cpu else START_HOURS)
+    longest = HIGH * hours + (0 if settings.on_cpu else OVERHEAD_HOURS)
     ranges = {"step_seconds": (LOW * speed.seconds, HIGH * speed.seconds)}
     for name, rate in hourly.items():
         beside = DATA_CENTRE if name == "energy_kwh" else 1

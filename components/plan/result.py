@@ -6,6 +6,7 @@ from pydantic import JsonValue
 
 from tpuflow.core.manifests import Manifest, Record
 
+OVERHEAD_HOURS = 0.25  # to start, compile, validate and save: counted at the high end alone
 Bound = Literal["matrix units", "memory bandwidth", "interconnect"]
 
 

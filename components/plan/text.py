@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from tpuflow.components.plan.outlook import START_HOURS
-from tpuflow.components.plan.result import Alternative, Outlook, Plan
+from tpuflow.components.plan.result import OVERHEAD_HOURS, Alternative, Outlook, Plan
 
 
 class Section(NamedTuple):
@@ -97,7 +96,7 @@ def _estimates(plan: Plan) -> Section:
         if key in plan.ranges
     ]
     note = f"Bound by the {plan.bound}, at about {plan.mfu:.0%} MFU."
-    caveat = f"The high ends add {60 * START_HOURS:.0f} minutes to start, compile and save."
+    caveat = f"The high ends add {60 * OVERHEAD_HOURS:.0f} minutes to start, compile and save."
     if plan.accelerator.startswith("cpu"):
         caveat = "A CPU's speed is only a guess, and starting is not counted."
     return Section("Estimates", rows, [f"{note} List prices are of {plan.prices_dated}.", caveat])

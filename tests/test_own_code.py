@@ -177,6 +177,7 @@ def test_changed_code_trains_anew_and_cannot_take_weights_that_do_not_fit(
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_the_starter_project_trains_on_two_hosts_resumes_and_compiles(tmp_path):
     project = tmp_path / "my första model"
     assert len(result_of("init", project)["files"]) == 5

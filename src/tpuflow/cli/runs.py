@@ -1,7 +1,7 @@
 """`tpuflow runs`: list, show and cancel."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,7 +24,7 @@ def list_command(
     """List the latest runs."""
     runs = tpuflow.Client(config, target, assignments or ()).runs(limit)
     rows = [(run.run_id, run.state, run.created, run.link) for run in runs]
-    options.show_table({"runs": list(map(dataclasses.asdict, runs))}, rows, as_json)
+    options.show_table({"runs": list(map(_fields, runs))}, rows, as_json)
 
 
 @app.command("show")
@@ -74,7 +74,9 @@ def show_run(run: RemoteRun, as_json: bool) -> None:
     rows += [("error", run.error)] if run.error else []
     if run.state in ("failed", "cancelled"):
         rows.append(("to go on", f"submit again with --run-id {run.run_id}"))
-    fields = {
-        name: value for name, value in dataclasses.asdict(run).items() if value or name != "error"
-    }
-    options.show_table(fields, [*rows, ("link", run.link)], as_json)
+    options.show_table(_fields(run), [*rows, ("link", run.link)], as_json)
+
+
+def _fields(run: RemoteRun) -> dict[str, Any]:
+    """A key `error` means a failure, in every command's JSON."""
+    return {key: value for key, value in dataclasses.asdict(run).items() if value or key != "error"}

@@ -52,6 +52,13 @@ def test_files_and_folders_behave_the_same(root):
         storage.read(f"{root}/a/one")
 
 
+@everywhere
+def test_line_endings_at_the_end_of_a_file_are_kept(root):
+    for content in (b"a\r", b"a\n", b"a\r\n", b"\r\n\r"):
+        storage.write(f"{root}/a", content)
+        assert storage.read(f"{root}/a") == content
+
+
 @not_emulated
 def test_a_large_write_is_whole_or_absent(root, monkeypatch):
     monkeypatch.setattr(bucket, "CHUNK_BYTES", 5 * 2**20)

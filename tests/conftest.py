@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import hypothesis
@@ -9,6 +10,7 @@ from tpuflow.core.offline import offline_environment
 os.environ.update(offline_environment(), JAX_PLATFORMS="cpu")
 # The models are so small that compiling them takes longer than running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+gc.set_threshold(50_000)  # JAX keeps millions of objects, which each full collection walks
 hypothesis.settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=40
 )

@@ -43,6 +43,7 @@ def files(root):
     return {file.path for file in storage.walk(str(root))}
 
 
+@pytest.mark.full
 def test_it_shows_first_and_spares_models_predictions_and_the_champions_run(tmp_path):
     def run(number, *changes):
         settings = settings_for(source(tmp_path, number), tmp_path / "storage", *TABLE, *changes)

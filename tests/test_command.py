@@ -121,6 +121,7 @@ def test_each_framework_finds_its_peers(tmp_path, capfd, name):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_the_pytorch_example_learns_the_same_in_two_processes_as_in_one(tmp_path):
     import torch
 

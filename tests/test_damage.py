@@ -106,6 +106,7 @@ def test_the_commands_list_verify_and_refuse_to_export_damage(run, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(tmp_path):
     """The disk is a small tmpfs in a mount namespace of its own, and is copied out afterwards."""
     config = write_config(tmp_path, "synthetic", *CHANGES)

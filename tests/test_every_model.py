@@ -14,7 +14,7 @@ from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.plan.planner import make_plan
 from tpuflow.models.catalogue import MODELS, TASKS
 
-TESTED_ELSEWHERE = ("mlp", "cnn", "decoder")
+TESTED_ELSEWHERE = ("mlp", "cnn", "vit", "decoder", "bert contacts")
 SHORT = ("train.steps=6", "checkpoint.every_steps=6", "train.learning_rate=0.003")
 
 

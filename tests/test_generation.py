@@ -58,6 +58,7 @@ def test_sampling_follows_the_temperature_and_the_nucleus():
     )
 
 
+@pytest.mark.full
 def test_two_hosts_generate_as_one_though_the_last_shard_leaves_one_idle(tmp_path):
     texts = [{"text": f"row {n} of the text"} for n in range(60)]
     source = write_jsonl(tmp_path / "a.jsonl", texts)

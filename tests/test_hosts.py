@@ -24,6 +24,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.full
 def test_one_device_eight_devices_and_two_processes_agree(tmp_path):
     tmp_path /= "Zoë's [old] 100% #1"  # which Orbax would take for a glob
     write_photos(tmp_path / "data/train", 100)

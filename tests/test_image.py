@@ -62,8 +62,9 @@ def base(tmp_path, monkeypatch):
     shutil.copy(ssl.get_default_verify_paths().cafile, store / "root/etc/host-authorities.pem")
     buildah("from", "--name=base", "scratch")
     buildah("add", "base", store / "root", "/")
-    path = "PATH=/usr/sbin:/usr/bin:/sbin:/bin"
-    buildah("config", "--env", "PIP_CERT=/etc/host-authorities.pem", "--env", path, "base")
+    variables = ["PATH=/usr/sbin:/usr/bin:/sbin:/bin", "PIP_CERT=/etc/host-authorities.pem"]
+    variables += ["PIP_COMPILE=0"]  # bytecode would double the files, for three short steps
+    buildah("config", *(f"--env={variable}" for variable in variables), "base")
     buildah("commit", "--rm", "base", "localhost/base")
     yield "localhost/base"
     shutil.rmtree(store)

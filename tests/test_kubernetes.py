@@ -149,6 +149,7 @@ def test_a_new_launcher_adopts_the_job_and_restarts_it_after_preemption(
 
 
 @without_job_sets
+@pytest.mark.long
 def test_a_run_killed_in_the_ui_frees_its_chips_and_its_id_goes_on(namespace, settings, tmp_path):
     endless = (
         "train.steps=100000",
@@ -223,6 +224,7 @@ def test_a_job_that_waits_says_why_and_gives_up(namespace, settings, tmp_path, c
 
 
 @without_job_sets
+@pytest.mark.long
 def test_workers_that_never_start_expire_with_their_launcher(namespace, settings, tmp_path):
     step = TrainStep(settings("launch.heartbeat_minutes=0.02"), tmp_path)
 

@@ -27,6 +27,7 @@ def test_tensorboard_reads_each_step_once_after_work_was_lost(tmp_path):
     assert lines[4]["job_seconds"] > lost["job_seconds"]
 
 
+@pytest.mark.full
 def test_waits_are_put_down_to_their_cause(tmp_path, monkeypatch):
     host_batches, save = loop.host_batches, saving.Saver.save
 

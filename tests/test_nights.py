@@ -37,6 +37,7 @@ def champion(folder):
     return json.loads((folder / "storage/models/colours/champion.json").read_text())["version"]
 
 
+@pytest.mark.full
 def test_four_nights(tmp_path):
     source = write_csv(tmp_path / "data/monday.csv", customers(400))
     first = night(tmp_path, "first")

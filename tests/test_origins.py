@@ -61,6 +61,7 @@ def test_an_export_in_several_files_comes_back_on_any_mesh(base, tmp_path):
     np.testing.assert_equal(jax.device_get(weights), jax.device_get(last_of(run)[1]))
 
 
+@pytest.mark.full
 def test_lora_trains_adapters_alone_and_both_ways_out_merge_them(base, tmp_path):
     source, _, before = base
     lora = (
@@ -83,6 +84,7 @@ def test_lora_trains_adapters_alone_and_both_ways_out_merge_them(base, tmp_path)
         np.testing.assert_allclose(logits_of(*merged, TOKENS), expected, atol=1e-5)
 
 
+@pytest.mark.full
 def test_a_run_resumes_after_its_origin_is_gone(base, tmp_path):
     source, folder, _ = base
     changes = (*NO_NAME, f"model.init_from={shutil.copytree(folder / 'hf', tmp_path / 'hf')}")

@@ -48,9 +48,10 @@ class Net(nnx.Module):
     ("name", "optimizer"),
     [
         ("LinenNet", "support.own:momentum"),
-        pytest.param("Net", "optax:adafactor", marks=pytest.mark.full),
+        pytest.param("Net", "optax:adafactor", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.full
 def test_a_plain_module_is_sharded_and_resumes_with_all_its_state(
     photos, tmp_path, name, optimizer
 ):

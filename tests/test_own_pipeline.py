@@ -26,6 +26,7 @@ def test_it_compiles_for_both_targets(photos, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_it_runs_locally_and_gives_the_ui_its_metrics(photos, tmp_path):
     done = run_example(tmp_path, write_config(tmp_path, photos))
     assert done.returncode == 0, done.stdout + done.stderr

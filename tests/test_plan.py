@@ -201,6 +201,7 @@ def test_a_gpu_is_estimated_and_says_so(llama):
     }
 
 
+@pytest.mark.full
 def test_auto_takes_the_cheapest_slice_that_is_offered_and_in_time(llama, no_libtpu):
     settings, spec = llama("accelerator=auto")
     workload, plans = Workload(spec), {}

@@ -254,6 +254,7 @@ def test_a_path_on_a_declared_volume_is_allowed(connect):
         connect("storage=/database", "kubeflow.volumes.shared=/data").submit()
 
 
+@pytest.mark.full
 def test_a_dry_run_shows_what_is_then_sent_and_contacts_nothing(config, target, server, connect):
     options = (config, "--target", target, "--dry-run", *sets(*server.settings))
     shown = result_of("submit", *options, "--run-id", "one")

@@ -68,6 +68,7 @@ def test_lookups_updates_and_rankings_equal_those_of_a_whole_table(monkeypatch, 
     np.testing.assert_allclose(best.log_total, np.log(np.exp(scores).sum(1)), rtol=1e-5)
 
 
+@pytest.mark.full
 def test_it_offers_each_user_unseen_items_of_their_kind(source, tmp_path):
     users = write_csv(tmp_path / "users.csv", [{"UserID": f"{n}.0"} for n in (*range(60), 999)])
     changes = (
@@ -106,6 +107,7 @@ def test_it_offers_each_user_unseen_items_of_their_kind(source, tmp_path):
     assert sum(every["scores"]) == pytest.approx(1, 1e-4) and every["score"] == max(every["scores"])
 
 
+@pytest.mark.full
 def test_a_step_changes_only_the_rows_it_uses_and_in_parts_gives_each_its_gradient(
     source, tmp_path
 ):

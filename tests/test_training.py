@@ -53,7 +53,7 @@ def test_the_step_is_optax_adamw_with_clipping_on_a_plain_model(photos, tmp_path
         np.testing.assert_allclose(state["weights"][name], expected, atol=5e-6, err_msg=name)
 
 
-@pytest.mark.parametrize("model", ["mlp", "cnn", "vit"])
+@pytest.mark.parametrize("model", ["mlp", "cnn", pytest.param("vit", marks=pytest.mark.full)])
 def test_each_of_8_devices_holds_an_eighth_and_the_step_reuses_it(photos, tmp_path, model):
     settings, network, _, batch = setup(
         photos, tmp_path, "accelerator=cpu-8", f"model.name={model}"

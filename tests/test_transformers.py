@@ -148,6 +148,7 @@ def test_the_fine_tuning_example_exports_what_transformers_loads(tmp_path):
     assert first["prediction"] == pytest.approx(float(loss), abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_model_from_scratch_comes_with_a_tokenizer_that_transformers_loads(tmp_path):
     import transformers
 

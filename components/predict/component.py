@@ -7,8 +7,8 @@ def predict(
     run: Input[Artifact],
     dataset: Input[Dataset],
     predictions: Output[Dataset],
-    model: Input[Model] | None = None,
-    verdict: Input[Artifact] | None = None,
+    model: Input[Model] = None,  # type: ignore[assignment]
+    verdict: Input[Artifact] = None,  # type: ignore[assignment]
 ) -> None:
     """Predicts every row once, into Parquet. With a verdict, it waits for the promotion."""
     from tpuflow.components.step import step

@@ -7,12 +7,12 @@ def report(
     run: Input[Artifact],
     dataset: Input[Dataset],
     page: Output[HTML],
-    predictions: Input[Dataset] | None = None,
-    training: Input[Artifact] | None = None,
-    model: Input[Model] | None = None,
-    metrics: Input[Metrics] | None = None,
-    verdict: Input[Artifact] | None = None,
-    trials: Input[Artifact] | None = None,
+    predictions: Input[Dataset] = None,  # type: ignore[assignment]
+    training: Input[Artifact] = None,  # type: ignore[assignment]
+    model: Input[Model] = None,  # type: ignore[assignment]
+    metrics: Input[Metrics] = None,  # type: ignore[assignment]
+    verdict: Input[Artifact] = None,  # type: ignore[assignment]
+    trials: Input[Artifact] = None,  # type: ignore[assignment]
 ) -> None:
     """Writes the run's summary and its HTML report."""
     from tpuflow.components.step import step

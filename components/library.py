@@ -6,9 +6,8 @@ from typing import Any
 
 from kfp import dsl
 
-import tpuflow
 from tpuflow.components.launch.platforms import check_target
-from tpuflow.components.step import IMAGE_VARIABLE, TARGET_VARIABLE, VERSION_VARIABLE
+from tpuflow.components.step_script import script
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +35,15 @@ STEPS = tuple(field.name for field in dataclasses.fields(Components))
 _HOMES = dict.fromkeys(("divide", "shard"), "prepare") | dict.fromkeys(
     ("trials", "trial", "pick"), "sweep"
 )
+# What the graph calls a step whose own name would tell a stranger little. These are not display
+# names, because KFP 2.5 cannot find the outputs of a task that has one.
+TASK_NAMES = {name: name for name in STEPS} | {
+    "divide": "find-unprepared-data",
+    "shard": "prepare-share",
+    "trials": "list-trials",
+    "trial": "train-trial",
+    "pick": "pick-best-trial",
+}
 
 
 def build(image: str, target: str) -> Components:
@@ -46,15 +54,7 @@ def build(image: str, target: str) -> Components:
 def _component(name: str, image: str, target: str) -> Any:
     function = pkgutil.resolve_name(f"tpuflow.components.{_HOMES.get(name, name)}.component:{name}")
     component: Any = dsl.component(function, base_image=image, install_kfp_package=False)
+    component.name = component.component_spec.name = TASK_NAMES[name]
     container = component.component_spec.implementation.container
-    # In place of KFP's shell, or a step would never hear that its run is cancelled.
-    container.command = [
-        word.replace("_KFP_RUNTIME=true python3", "export _KFP_RUNTIME=true; exec python3")
-        for word in container.command
-    ]
-    container.env = {
-        IMAGE_VARIABLE: image,
-        TARGET_VARIABLE: target,
-        VERSION_VARIABLE: tpuflow.__version__,
-    }
+    container.command = ["sh", "-ec", script(component.name, image, target), container.command[-1]]
     return component

@@ -7,11 +7,17 @@ from collections.abc import Iterator
 
 import tpuflow
 from tpuflow.core import lifeline, progress
-from tpuflow.core.failure import Failure
+from tpuflow.core.errors import InputError, Interrupted
+from tpuflow.core.failure import Explanation, Failure
+from tpuflow.core.service_calls import ServiceError
 
 VERSION_VARIABLE = "TPUFLOW_COMPILED_BY"
 IMAGE_VARIABLE = "TPUFLOW_IMAGE"
 TARGET_VARIABLE = "TPUFLOW_TARGET"
+OTHER_VERSION = (
+    "image: holds tpuflow {held}, but tpuflow {needed} compiled this pipeline. With one version, "
+    "run `tpuflow image`, and then submit, upload or schedule the pipeline again."
+)
 
 
 @contextlib.contextmanager
@@ -19,15 +25,31 @@ def step(name: str) -> Iterator[None]:
     os.environ["JAX_PLATFORMS"] = "cpu"  # accelerators are for workers, which are told so
     lifeline.follow()
     progress.emit("step", name)
-    compiled_by = os.environ.get(VERSION_VARIABLE, tpuflow.__version__)
-    if compiled_by != tpuflow.__version__:
-        progress.note(
-            f"Warning: tpuflow {compiled_by} compiled this pipeline, but the image holds "
-            f"{tpuflow.__version__}. Build the image again, or compile with its version."
-        )
     try:
+        check_version(os.environ.get(VERSION_VARIABLE, tpuflow.__version__))
         yield
     except Exception as error:
-        failure = Failure.of(error)
+        sys.exit(_report(name, error))
+
+
+def check_version(needed: str) -> None:
+    if needed != tpuflow.__version__:
+        raise InputError(OTHER_VERSION.format(held=tpuflow.__version__, needed=needed))
+
+
+def _report(name: str, error: Exception) -> int:
+    """Return the exit status."""
+    from tpuflow.components.launch import platforms
+    from tpuflow.components.launch.losses import is_loss
+
+    failure = Failure.of(error)
+    if not (target := platforms.current_target()):
         progress.emit("failure", failure.message, exit_status=failure.exit_status)
-        sys.exit(failure.exit_status)
+        return failure.exit_status
+    is_outage = failure.may_pass if isinstance(error, ServiceError) else is_loss(error)
+    explanation = Explanation(name, failure.message, failure.may_pass or is_outage)
+    progress.note(explanation.text())
+    with contextlib.suppress(OSError):  # the log has it too
+        platforms.platform(target).record_failure(explanation)
+    # After an outage of storage or of the platform's API, the step's shell starts it again.
+    return Interrupted.exit_status if is_outage else failure.exit_status

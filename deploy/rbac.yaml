@@ -16,7 +16,7 @@ rules:
     verbs: [create, get]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list]
+    verbs: [create, get, list]  # create, to ask in a dry run whether a worker would be admitted
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -26,7 +26,7 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: tpuflow-launcher
-# Add the account in `kubeflow.service_account` here, if you set one.
+# An account in `kubeflow.service_account` needs this role and KFP's own: see docs/kubeflow.md.
 subjects:
   - kind: ServiceAccount
     name: pipeline-runner  # standalone Kubeflow Pipelines

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kfp import dsl
-
 from tpuflow.components.library import Components
 from tpuflow.core.settings import Settings
 
@@ -38,7 +36,6 @@ def graph(
             accelerator=accelerator,
             storage=storage,
             run_id=run_id,
-            default_run_id=dsl.PIPELINE_JOB_ID_PLACEHOLDER,
             overrides=overrides,
         ).output
         use.command(run=run)

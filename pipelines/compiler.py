@@ -29,7 +29,10 @@ def compile_pipeline(settings: Settings, pipeline: str, target: str, path: Path)
     document = form.shield(settings.model_dump_json(indent=1))
     graph = pkgutil.resolve_name(f"tpuflow.pipelines.{pipeline}:graph")
     function = graph(components, settings, document, form.defaults(settings, pipeline))
-    _write(dsl.pipeline(function, name=pipeline_name(settings, pipeline)), path)
+    built = dsl.pipeline(function, name=pipeline_name(settings, pipeline))
+    if target == "vertex":
+        tasks.drop_retry_windows(built)
+    _write(built, path)
 
 
 def compile_target(settings: Settings, target: str, folder: Path) -> list[Path]:

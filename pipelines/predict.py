@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kfp import dsl
-
 from tpuflow.components.library import Components
 from tpuflow.core.settings import Settings
 from tpuflow.pipelines.preparing import prepared
@@ -45,7 +43,6 @@ def graph(
             batch_size=batch_size,
             storage=storage,
             run_id=run_id,
-            default_run_id=dsl.PIPELINE_JOB_ID_PLACEHOLDER,
             overrides=overrides,
         ).output
         dataset = prepared(use, run, settings)

@@ -39,7 +39,6 @@ def graph(
         run = use.resolve(
             settings=document,
             pipeline="sweep",
-            default_run_id=dsl.PIPELINE_JOB_ID_PLACEHOLDER,
             run_id=run_id,
             steps=steps,
             storage=storage,
@@ -47,10 +46,15 @@ def graph(
             **fields,
         ).output
         numbers = use.trials(run=run, dataset=prepared(use, run, settings)).output
-        with dsl.ParallelFor(numbers, parallelism=settings.sweep.parallel) as number:
+        at_once = settings.sweep.parallel
+        with dsl.ParallelFor(numbers, name="train-each-trial", parallelism=at_once) as number:
             trials = use.trial(run=run, number=number)
         picked = use.pick(run=run).after(trials).outputs
-        best = {"run": picked["best_run"], "dataset": picked["dataset"], "model": picked["model"]}
+        best = {
+            "run": picked["best_run"],
+            "dataset": picked["best_dataset"],
+            "model": picked["model"],
+        }
         metrics = use.evaluate(**best).outputs["metrics"]
         verdict = use.promote(**best, metrics=metrics).output
         use.report(

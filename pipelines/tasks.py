@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kfp import kubernetes
+from kfp import dsl, kubernetes
 
 from tpuflow.components.library import STEPS, Components
 from tpuflow.core.settings import Settings
@@ -16,15 +16,20 @@ VERTEX_LIGHT, VERTEX_HEAVY = (2, 8), (8, 32)
 
 def configured(components: Components, settings: Settings, target: str) -> Components:
     """Return components whose tasks come ready for a cluster."""
+    identity = {"default_run_id": dsl.PIPELINE_JOB_ID_PLACEHOLDER}
+    if target == "kubeflow":
+        identity["run_name"] = dsl.PIPELINE_JOB_NAME_PLACEHOLDER
 
     def configuring(name: str) -> Callable[..., Any]:
-        return lambda **inputs: _configure(getattr(components, name)(**inputs), name)
+        extra = identity if name == "resolve" else {}
+        return lambda **inputs: _configure(getattr(components, name)(**inputs, **extra), name)
 
     def _configure(task: Any, name: str) -> Any:
         # KFP's cache cannot see the data behind a URI. Each step finds its own earlier work.
         task.set_caching_options(False)
         if name in LAUNCHERS:
-            # For a launcher that is evicted. The last value is a window from the first attempt.
+            # For a launcher that is evicted. On Kubeflow, the last value is a window from the
+            # first attempt, after which there are no retries.
             task.set_retry(3, backoff_duration="10s", backoff_max_duration="30d")
         heavy = name in ("prepare", "shard", "trial") or name in (
             ("train", "predict", "command") if settings.on_cpu else ("plan",)
@@ -39,12 +44,22 @@ def configured(components: Components, settings: Settings, target: str) -> Compo
     return Components(**{name: configuring(name) for name in STEPS})
 
 
+def drop_retry_windows(pipeline: Any) -> None:
+    """Vertex reads the window as the longest delay, and the SDK always writes one."""
+    spec = pipeline.pipeline_spec
+    for component in (spec.root, *spec.components.values()):
+        for task in component.dag.tasks.values():
+            if task.HasField("retry_policy"):
+                task.retry_policy.ClearField("backoff_max_duration")
+
+
 def _mount(task: Any, settings: Settings) -> None:
     kubeflow = settings.kubeflow
     for claim, path in kubeflow.volumes.items():
         kubernetes.mount_pvc(task, claim, path)
     for secret, keys in kubeflow.secrets.items():
-        kubernetes.use_secret_as_env(task, secret, {key: key for key in keys})
+        # None leaves out a field that KFP before 2.15 refuses.
+        kubernetes.use_secret_as_env(task, secret, {key: key for key in keys}, optional=None)
     for secret, path in kubeflow.secret_files.items():
         kubernetes.use_secret_as_volume(task, secret, path)
     if kubeflow.image_pull_secrets:

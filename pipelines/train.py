@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kfp import dsl
-
 from tpuflow.components.library import Components
 from tpuflow.core.settings import Settings
 from tpuflow.pipelines.preparing import prepared
@@ -54,7 +52,6 @@ def graph(
             seed=seed,
             storage=storage,
             run_id=run_id,
-            default_run_id=dsl.PIPELINE_JOB_ID_PLACEHOLDER,
             overrides=overrides,
         ).output
         dataset = prepared(use, run, settings)

@@ -9,8 +9,10 @@ from support import command
 from support.kfp_server import KfpServer
 from support.quota_server import QuotaServer
 from support.vertex_server import VertexServer
-from tpuflow.backends.doctor import diagnose, kubeflow
+from tpuflow.backends.doctor import diagnose
 from tpuflow.backends.doctor.findings import Finding, examine
+from tpuflow.backends.doctor.kubeflow.view import USUAL_ACCOUNTS
+from tpuflow.backends.doctor.kubeflow.workers import RIGHTS
 from tpuflow.backends.doctor.vertex import ENDPOINT_VARIABLE
 from tpuflow.core import service_calls
 from tpuflow.core.settings_file import load_settings
@@ -21,8 +23,8 @@ storage: gs://bucket/tpuflow
 accelerator: v5e-16
 data: {source: "gs://bucket/photos"}
 model: {name: vit}
-image: registry.example.com/tpuflow:1
-gpu_image: registry.example.com/tpuflow:gpu
+image: flow:1
+gpu_image: flow:gpu
 """
 LIMITS = {
     "nvidia_l4_gpus": {"": 1},
@@ -119,8 +121,8 @@ def test_a_check_that_hangs_is_left_behind():
 def test_the_rights_that_are_checked_are_those_that_are_shipped():
     role, binding = yaml.safe_load_all((command.ROOT / "deploy/rbac.yaml").read_text())
     shipped = {(r["apiGroups"][0], r["resources"][0]): tuple(r["verbs"]) for r in role["rules"]}
-    assert shipped == kubeflow.RIGHTS
-    assert {subject["name"] for subject in binding["subjects"]} == set(kubeflow.USUAL_ACCOUNTS)
+    assert shipped == RIGHTS
+    assert {subject["name"] for subject in binding["subjects"]} == set(USUAL_ACCOUNTS)
 
 
 @pytest.mark.full

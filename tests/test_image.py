@@ -27,7 +27,7 @@ def test_hidden_files_stay_out_of_the_image(tmp_path):
     (tmp_path / "code").mkdir()
     for name in ("mine.py", ".env"):
         (tmp_path / "code" / name).touch()
-    build.write_context(tmp_path / "context", tmp_path / "code")
+    build.write_context(tmp_path / "context", build.Code(tmp_path / "code"))
     assert sorted(os.listdir(tmp_path / "context/code")) == ["mine.py", "requirements.txt"]
     assert (tmp_path / "context/tpuflow/components/report/page.html").exists()
 

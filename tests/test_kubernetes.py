@@ -19,6 +19,7 @@ from tpuflow.core.settings_file import load_settings
 
 pytestmark = pytest.mark.full
 STEPS = ("train.steps=120", "checkpoint.every_steps=20", "model.options.depth=1")
+RUNNER = manifests.Identity("pipeline-runner")
 without_job_sets = pytest.mark.parametrize("namespace", ["plain"], indirect=True)
 
 
@@ -79,12 +80,12 @@ def test_the_job_for_every_slice_is_accepted_under_the_shipped_rbac(namespace, s
             run_id=f"{index}_A.Long" + "x" * 90, execution="e", pipeline="train", settings=chosen
         )
         job = Job(kind="evaluate", run=run, dataset="")
-        job_set, slice_ = manifests.job_set(job, "pipeline-runner"), chosen.hardware
+        job_set, slice_ = manifests.job_set(job, RUNNER), chosen.hardware
         create("jobsets", job_set, "")
         [replicated] = job_set["spec"]["replicatedJobs"]
         spec = replicated["template"]["spec"]
         create("jobs", {"metadata": {"name": job.child_name}, "spec": spec})
-        create("jobs", manifests.indexed_job(job, "pipeline-runner"))
+        create("jobs", manifests.indexed_job(job, RUNNER))
         [chips] = spec["template"]["spec"]["containers"][0]["resources"]["limits"].values()
         assert replicated["replicas"] * spec["parallelism"] * int(chips) == slice_.chips
         assert len(f"{job.child_name}-w-{slice_.slices}-{spec['parallelism']}-abcde") <= 63
@@ -195,7 +196,7 @@ def test_a_fault_fails_at_once_with_the_workers_error(namespace, settings, tmp_p
     with Kubelet(namespace, tmp_path) as kubelet:
         for _ in ("the first attempt", "KFP's retry"):
             assert step.finish(environment) == 1
-            assert step.log.splitlines()[-1].startswith("Training diverged")
+            assert "The step train failed.\nTraining diverged" in step.log
         assert len(kubelet.jobs) == 1 and not kubelet.alive()
 
 

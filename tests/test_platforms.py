@@ -18,7 +18,7 @@ storage: gs://bucket/tpuflow
 accelerator: v5e-16
 data: {source: "gs://bucket/photos"}
 model: {name: vit}
-image: registry.example.com/tpuflow:1
+image: flow:1
 """
 SERVERS = {"kubeflow": KfpServer, "vertex": VertexServer}
 NEW_RUN, NEW_SCHEDULE = "POST .*/(runs|pipelineJobs)", "POST .*/(recurringruns|schedules)"

@@ -38,7 +38,7 @@ def test_a_whole_run_takes_one_job_and_gives_the_local_weights(server, gs, photo
     assert summary["steps"]["plan"] == "ran"
     method = b"TPU compiler&#39;s own figure" if find_spec("libtpu") else b"libtpu is not installed"
     assert method in storage.read(summary["report"])
-    [page] = tmp_path.glob("**/plan/page")
+    [page] = tmp_path.glob("**/plan/plan")
     assert "## Memory on v5e-8" in page.read_text()
 
 

@@ -12,7 +12,7 @@ import time
 from typing import IO
 
 from tpuflow.components.command.environment import environment_for
-from tpuflow.components.command.meeting import meet
+from tpuflow.components.command.meeting import meet, part
 from tpuflow.components.launch import keeper, pulse
 from tpuflow.components.launch.job import ATTEMPT_FOLDER, OUTPUT_FOLDER, Job
 from tpuflow.components.launch.peers import Peers
@@ -64,6 +64,8 @@ def work(job: Job, peers: Peers | None, is_child: bool) -> None:
         if status - 128 in signal.valid_signals():
             how = f"was ended by signal {status - 128} ({signal.strsignal(status - 128)})"
         raise TpuflowError("\n".join([f"The command {how} on host {meeting.own}.", *last]))
+    if is_child and not part(job, meeting, lambda: asked.is_set() or storage.is_file(stopped)):
+        raise Interrupted("The command was stopped before its end on another host.")
 
 
 def _pass_on(output: IO[bytes], speaker: str, last: collections.deque[str]) -> None:

@@ -1,13 +1,21 @@
 """The hosts of a command learn each other's addresses, through storage on every platform."""
 
 import os
+import secrets
 import socket
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tpuflow.components.launch.addresses import free_ports
-from tpuflow.components.launch.job import ATTEMPT_FOLDER, JOIN_SECONDS, JOIN_SECONDS_VARIABLE, Job
+from tpuflow.components.launch.job import (
+    ATTEMPT_FOLDER,
+    JOIN_SECONDS,
+    JOIN_SECONDS_VARIABLE,
+    RESTARTED_FILE,
+    Job,
+)
 from tpuflow.components.launch.peers import Peers
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import Interrupted
@@ -19,6 +27,7 @@ class Host(Manifest):
 
     address: str
     ports: tuple[int, int, int]  # free ones, for PyTorch, JAX and TensorFlow
+    start: str = ""  # tells a restarted worker's record from the first, whose ports may be the same
 
 
 class Meeting(NamedTuple):
@@ -32,19 +41,43 @@ def meet(job: Job, peers: Peers | None) -> Meeting:
         [storage.join(folder, str(number)) for number in range(count)],
         _this_host(peers, count),
     )
-    if peers:
-        me.write(uris[own := peers.host])
-    else:  # the platform has not numbered them
-        own = next(number for number, uri in enumerate(uris) if storage.create(uri, me.to_bytes()))
+    # Where the platform has not numbered the hosts, each takes the first number that is free.
+    numbers = [peers.host] if peers else range(count)
+    own = next((number for number in numbers if storage.create(uris[number], me.to_bytes())), None)
+    if own is None:
+        storage.write(job.uri(ATTEMPT_FOLDER, RESTARTED_FILE), b"")
+        raise Interrupted("This worker was restarted alone, so the whole job must start again.")
     seconds = int(os.environ.get(JOIN_SECONDS_VARIABLE, JOIN_SECONDS))
     began = time.monotonic()
-    while (present := sum(map(str.isdigit, storage.children(folder)))) < count:
+    while (present := _count(folder)) < count:
         if (waited := time.monotonic() - began) > seconds:
             raise Interrupted(f"Only {present} of {count} hosts had started after {seconds} s.")
-        progress.mark("waiting for the other hosts")
-        time.sleep(min(5, 0.05 + waited / 10))
+        _pause(waited)
     with ThreadPoolExecutor(16) as pool:
         return Meeting(list(pool.map(Host.read, uris)), own)
+
+
+def part(job: Job, meeting: Meeting, is_stopped: Callable[[], bool]) -> bool:
+    """Wait for all hosts to finish, since Vertex ends a job, as a success, with its first host.
+
+    Return False if the job is stopped first.
+    """
+    folder, began = job.uri(ATTEMPT_FOLDER, "finished"), time.monotonic()
+    storage.write(storage.join(folder, str(meeting.own)), b"")
+    while _count(folder) < len(meeting.hosts):
+        if is_stopped():
+            return False
+        _pause(time.monotonic() - began)
+    return True
+
+
+def _count(folder: str) -> int:
+    return sum(map(str.isdigit, storage.children(folder)))
+
+
+def _pause(waited: float) -> None:
+    progress.mark("waiting for the other hosts")
+    time.sleep(min(5, 0.05 + waited / 10))
 
 
 def _this_host(peers: Peers | None, count: int) -> Host:
@@ -55,4 +88,4 @@ def _this_host(peers: Peers | None, count: int) -> Host:
     else:
         address = socket.gethostbyname(socket.gethostname())
     pytorch, jax, tensorflow = free_ports(address, 3)
-    return Host(address=address, ports=(pytorch, jax, tensorflow))
+    return Host(address=address, ports=(pytorch, jax, tensorflow), start=secrets.token_hex(8))

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from pydantic import Field
+
+import tpuflow
 from tpuflow.components.handoffs import Run
 from tpuflow.components.registry import Model
 from tpuflow.core import storage
 from tpuflow.core.errors import Interrupted, StartAgain
 from tpuflow.core.failure import Failure
-from tpuflow.core.labels import JOB_LABEL, label, run_labels
+from tpuflow.core.labels import JOB_LABEL, child_labels, label
 from tpuflow.core.manifests import Manifest, fingerprint
 
 WORKER_MODULE = "tpuflow.components.launch.worker"
@@ -16,6 +19,7 @@ PULSE_FILE = "pulse.json"
 COMMAND = "command"  # the kind of job that runs the user's own program
 OUTPUT_FOLDER = "output"  # in the run's, for that program
 ATTEMPT_FOLDER = "attempt"  # in the job's, for what its hosts tell each other
+RESTARTED_FILE = "restarted"  # in that, once the platform has restarted one of them
 JOIN_SECONDS = 1800  # nodes of one slice can come up minutes apart
 COORDINATOR_PORT = 8482
 JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
@@ -40,6 +44,7 @@ class Job(Manifest):
     model: Model | None = None
     to_predict: str = ""
     champion: str = ""
+    version: str = Field(default_factory=lambda: tpuflow.__version__)  # which workers must have
 
     @property
     def child_name(self) -> str:
@@ -50,7 +55,9 @@ class Job(Manifest):
 
     @property
     def labels(self) -> dict[str, str]:
-        return run_labels(self.run.settings.name, self.run.run_id) | {JOB_LABEL: self.child_name}
+        settings = self.run.settings
+        shared = child_labels(settings.name, settings.storage, self.run.run_id)
+        return shared | {JOB_LABEL: self.child_name}
 
     @property
     def child_command(self) -> list[str]:

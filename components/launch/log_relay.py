@@ -5,12 +5,15 @@ import io
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import TextIO
 
 from tpuflow.components.launch.job import Job
 from tpuflow.core import progress, storage
 
 SEND_SECONDS = 10
+PASS_SECONDS, LAST_PASS_SECONDS = 5, 120
+AT_ONCE = 32
 MAX_HELD_CHARACTERS = 200_000
 
 
@@ -49,9 +52,16 @@ class Sender:
             self.send()
 
 
-def relay(job: Job) -> None:
-    for name in storage.children(job.uri("log")):
-        if name[0].isdigit():
-            for line in storage.read(job.uri("log", name)).decode().splitlines():
-                progress.note(f"[worker {name.partition('-')[2]}] {line}")
-            storage.remove(job.uri("log", name))
+def relay(job: Job, seconds: float = PASS_SECONDS) -> None:
+    """Pass on the oldest lines. What is left after `seconds` waits, for the job needs renewing."""
+    deadline, folder = time.monotonic() + seconds, job.uri("log")
+    names = [name for name in storage.children(folder) if name[0].isdigit()]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        for start in range(0, len(names), AT_ONCE):
+            uris = [storage.join(folder, name) for name in names[start : start + AT_ONCE]]
+            for name, content in zip(names[start:], pool.map(storage.read, uris), strict=False):
+                for line in content.decode().splitlines():
+                    progress.note(f"[worker {name.partition('-')[2]}] {line}")
+            list(pool.map(storage.remove, uris))
+            if time.monotonic() > deadline:
+                return

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, cast
 from tpuflow.components.launch.job import Job
 from tpuflow.components.step import TARGET_VARIABLE
 from tpuflow.core.errors import InputError, suggest
+from tpuflow.core.failure import Explanation
 from tpuflow.core.progress import EVENTS_VARIABLE
 from tpuflow.core.settings import Settings
 
@@ -17,13 +18,18 @@ PLATFORMS = {
     "vertex": ("vertex", "CLOUD_ML_JOB_ID"),
 }
 TARGETS = tuple(PLATFORMS)
+# A step's log says these of its child job, and `Client` reads them there.
+WAITING, RUNNING = "Waiting: ", "The workers are running"
 
 
 @dataclass(frozen=True)
 class Sighting:
-    """`lost` is an end that another try may avoid, such as preemption; `failed` is not."""
+    """`lost` is an end that another try may avoid, such as preemption; `failed` is not.
 
-    phase: Literal["waiting", "running", "succeeded", "lost", "failed"]
+    `stockout` is the end of a job that never started, on a platform that has no queue for it.
+    """
+
+    phase: Literal["waiting", "running", "succeeded", "stockout", "lost", "failed"]
     detail: str = ""
     work: str = ""  # the `Job.work` and `Run.execution` that it was created for
     execution: str = ""
@@ -53,6 +59,8 @@ class Child(Protocol):
 class Platform(Protocol):
     """A package with these functions. Only `child` and `cancel_children` contact anything."""
 
+    STEP_HOURS: float  # after which the platform cancels a step
+
     def check(self, settings: Settings) -> None:
         """Refuse an accelerator, or a kind of capacity, that the platform does not offer."""
 
@@ -68,6 +76,9 @@ class Platform(Protocol):
 
     def cancel_children(self, settings: Settings, run_id: str) -> int: ...
 
+    def record_failure(self, explanation: Explanation) -> None:
+        """From within a step, leave it where the platform's API will show it."""
+
 
 def check_target(target: str) -> None:
     if target not in PLATFORMS:
@@ -76,6 +87,16 @@ def check_target(target: str) -> None:
 
 def platform(target: str) -> Platform:
     return cast(Platform, importlib.import_module(f"{__package__}.{PLATFORMS[target][0]}"))
+
+
+def overlong(target: str, hours: float) -> str:
+    """Say what becomes of a job that may take so long, if the platform would cut it short."""
+    if not target or hours <= (limit := platform(target).STEP_HOURS):
+        return ""
+    return (
+        f"It may take {hours:,.0f} hours, and {target.title()} cancels a step after {limit:g}, "
+        "waiting included. Then submit again with the same run id, or choose a larger accelerator."
+    )
 
 
 def implied_target(settings: Settings) -> str:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from typing import IO
 
@@ -15,6 +16,8 @@ from tpuflow.components.launch import job as protocol
 from tpuflow.components.launch import peers, pulse
 from tpuflow.components.launch.addresses import free_ports, with_port
 from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.platforms import current_target
+from tpuflow.components.launch.restarts import Restarts
 from tpuflow.components.launch.run_lock import still_going
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Interrupted, StartAgain, Stopped, TpuflowError
@@ -57,12 +60,20 @@ def platform_here(slice_: Accelerator, rehearse: bool) -> str:
 def launch(job: Job) -> None:
     if pulse.child_is_alive(job):
         raise still_going(job.run)
+    # On a platform nobody is at hand to run it again, so the step restarts workers that it loses.
+    restarts, asked_to_stop = Restarts(job) if current_target() else None, threading.Event()
     while True:
-        with contextlib.suppress(StartAgain):
-            return _launch_once(job)
+        try:
+            return _launch_once(job, asked_to_stop)
+        except StartAgain:
+            continue
+        except Interrupted as loss:
+            if not restarts or asked_to_stop.is_set():
+                raise
+            restarts.count(str(loss))
 
 
-def _launch_once(job: Job) -> None:
+def _launch_once(job: Job, asked_to_stop: threading.Event) -> None:
     slice_ = job.run.settings.hardware
     platform = platform_here(slice_, REHEARSE_VARIABLE in os.environ)
     with contextlib.ExitStack() as stack:
@@ -88,6 +99,7 @@ def _launch_once(job: Job) -> None:
 
         def pass_on(*_: object) -> None:
             """A step that is told to stop lets its workers save first."""
+            asked_to_stop.set()
             for worker in workers:
                 worker.terminate()
 
@@ -122,7 +134,7 @@ def _explain(job: Job, host: int, code: int, log: IO[bytes] | None) -> TpuflowEr
 
 
 def _again(job: Job) -> str:
-    return f"Run again with the run id {job.run.run_id} to go on."
+    return "" if current_target() else f"Run again with the run id {job.run.run_id} to go on."
 
 
 def _tail(log: IO[bytes] | None) -> str:

@@ -5,17 +5,24 @@ import signal
 import time
 from collections.abc import Iterator
 
-from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.launch import heartbeat, log_relay, pulse
-from tpuflow.components.launch.job import JOIN_SECONDS, OUTPUT_FOLDER, PULSE_FILE, Job
-from tpuflow.components.launch.platforms import Child, Sighting
+from tpuflow.components.launch.job import (
+    ATTEMPT_FOLDER,
+    JOIN_SECONDS,
+    PULSE_FILE,
+    RESTARTED_FILE,
+    Job,
+)
+from tpuflow.components.launch.platforms import RUNNING, WAITING, Child, Sighting
+from tpuflow.components.launch.restarts import Restarts
 from tpuflow.core import progress, storage
-from tpuflow.core.errors import InputError, Stopped, TpuflowError
+from tpuflow.core.errors import GaveUp, InputError, Stopped, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.5, 15
 OUTAGE_SECONDS = 1800  # the workers go on while a control plane is upgraded
 REMINDER_SECONDS = 600
+FIRST_STOCKOUT_SECONDS, LAST_STOCKOUT_SECONDS = 30, 900
 
 
 def supervise(job: Job, child: Child, knows_last_end: bool) -> None:
@@ -57,42 +64,41 @@ def _start(job: Job, child: Child) -> None:
 def _tidy(job: Job, child: Child) -> None:
     try:
         child.remove()
+        log_relay.relay(job, log_relay.LAST_PASS_SECONDS)
         storage.remove(job.uri(PULSE_FILE))
     except (ServiceError, OSError) as error:
         progress.note(f"The job was not removed, and will end by itself. {error}")
 
 
 def _see_through(job: Job, child: Child) -> None:
-    limit, restarts, achieved = job.run.settings.launch.max_restarts, 0, _achieved(job)
-    again = f"Start again with the run id {job.run.run_id} to go on."
-    while (ended := _wait(job, child)).phase != "succeeded":
+    restarts, waiting_since, pause = Restarts(job), time.monotonic(), FIRST_STOCKOUT_SECONDS
+    while (ended := _wait(job, child, waiting_since)).phase != "succeeded":
         if ended.phase == "failed":
-            raise TpuflowError(f"The job {job.child_name} failed. {again}\n{ended.detail}")
-        before, achieved = achieved, _achieved(job)
-        restarts = restarts + 1 if achieved == before else 1
-        if restarts > limit:
-            raise TpuflowError(
-                f"The job {job.child_name} was lost, and launch.max_restarts allows no more than "
-                f"{limit} restarts with no progress between. {again}\n{ended.detail}"
-            )
-        progress.note(f"Restarting the job, which was lost: {ended.detail}")
+            raise TpuflowError(f"The job {job.child_name} failed.\n{ended.detail}")
+        if ended.phase == "stockout":
+            progress.note(f"{WAITING}{ended.detail} The next try is in {pause:g} s.")
+            time.sleep(min(pause, _patience(job, waiting_since, ended)))
+            _patience(job, waiting_since, ended)
+            pause = min(LAST_STOCKOUT_SECONDS, 2 * pause)
+        else:
+            restarts.count(ended.detail)
+            waiting_since, pause = time.monotonic(), FIRST_STOCKOUT_SECONDS
         _start(job, child)
 
 
-def _achieved(job: Job) -> object:
-    """Half a checkpoint is no progress, or a save that always hangs would be tried for ever."""
-    run = job.run
-    saved = [found.step for found in checkpoints(run)]
-    written = (
-        storage.walk(run.uri(OUTPUT_FOLDER)) if storage.children(run.uri(OUTPUT_FOLDER)) else ()
-    )
-    return saved, storage.children(run.layout.predictions(run.run_id)), set(written)
+def _patience(job: Job, waiting_since: float, seen: Sighting) -> float:
+    """Return how many more seconds the job may wait, or give up."""
+    settings = job.run.settings
+    if (left := waiting_since + settings.launch.wait_hours * 3600 - time.monotonic()) <= 0:
+        raise GaveUp(
+            f"Gave up waiting for {settings.accelerator} after {settings.launch.wait_hours:g} "
+            f"hours: {seen.detail}\nRaise launch.wait_hours, or choose other capacity."
+        )
+    return left
 
 
-def _wait(job: Job, child: Child) -> Sighting:
-    hours = job.run.settings.launch.wait_hours
-    waiting_since = said_at = time.monotonic()
-    said, watchdog = "", None
+def _wait(job: Job, child: Child, waiting_since: float) -> Sighting:
+    said, said_at, watchdog = "", time.monotonic(), None
     for seen in _sightings(job, child):
         now = time.monotonic()
         if not seen.active:
@@ -101,12 +107,9 @@ def _wait(job: Job, child: Child) -> Sighting:
             waiting_since, watchdog = now, watchdog or pulse.Watchdog(job, JOIN_SECONDS)
             if stall := watchdog.finding():
                 return Sighting("lost", stall)
-        elif now - waiting_since > hours * 3600:
-            raise TpuflowError(
-                f"Gave up waiting for {job.run.settings.accelerator} after {hours:g} hours: "
-                f"{seen.detail}\nRaise launch.wait_hours, or choose other capacity."
-            )
-        text = f"Waiting: {seen.detail}" if seen.phase == "waiting" else "The workers are running"
+        else:
+            _patience(job, waiting_since, seen)
+        text = f"{WAITING}{seen.detail}" if seen.phase == "waiting" else RUNNING
         if text != said or (seen.phase == "waiting" and now - said_at > REMINDER_SECONDS):
             progress.note(text)
             said, said_at = text, now
@@ -121,6 +124,7 @@ def _sightings(job: Job, child: Child) -> Iterator[Sighting]:
             child.renew()
             log_relay.relay(job)
             failure = job.first_failure()
+            is_stale = storage.is_file(job.uri(ATTEMPT_FOLDER, RESTARTED_FILE))
         except (ServiceError, OSError) as error:
             lasting = isinstance(error, ServiceError) and not error.may_pass
             if lasting or time.monotonic() - answered > OUTAGE_SECONDS:
@@ -129,6 +133,8 @@ def _sightings(job: Job, child: Child) -> Iterator[Sighting]:
             if failure and not (seen and seen.preempted):  # which may well be what it met
                 raise failure.error()
             answered = time.monotonic()
+            if seen and is_stale:
+                seen = Sighting("lost", "The platform restarted a worker without its peers.")
             yield seen or Sighting("failed", "It was deleted or cancelled.")
         time.sleep(delay)
         delay = min(LAST_POLL_SECONDS, delay * 1.1)

@@ -24,6 +24,7 @@ from tpuflow.components.launch.job import (
 from tpuflow.components.launch.keeper import SAVE_SECONDS
 from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.launch.peers import Peers, find_peers
+from tpuflow.components.step import check_version
 from tpuflow.core import lifeline, progress
 from tpuflow.core.errors import InputError, Interrupted
 from tpuflow.core.failure import Failure
@@ -50,6 +51,7 @@ def main(job_uri: str, is_child: bool) -> NoReturn:
     # As a container's first process, a worker would otherwise be deaf to it.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(Interrupted.exit_status))
     try:
+        check_version(job.version)
         slice_ = job.run.settings.hardware
         os.environ.setdefault("JAX_PLATFORMS", JAX_PLATFORMS[slice_.platform])
         peers = find_peers(slice_)

@@ -4,7 +4,7 @@ from kfp.dsl import Artifact, Dataset, Input, Markdown, Output
 
 
 def plan(
-    run: Input[Artifact], dataset: Input[Dataset], planned: Output[Artifact], page: Output[Markdown]
+    run: Input[Artifact], dataset: Input[Dataset], planned: Output[Artifact], plan: Output[Markdown]
 ) -> None:
     """Checks with the TPU compiler that the run fits, and settles what its settings leave open.
 
@@ -18,6 +18,6 @@ def plan(
         from tpuflow.core import storage
 
         result = work.plan(Run.read(run.path), Prepared.read(dataset.path))
-        storage.write(page.path, work.as_markdown(result).encode())
+        storage.write(plan.path, work.as_markdown(result).encode())
         work.go_ahead(result)
         result.write(planned.path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from tpuflow.components.launch import platforms
 from tpuflow.components.plan import prices, search, slices, traits
 from tpuflow.components.plan.advice import advice
 from tpuflow.components.plan.alternatives import alternatives
@@ -70,6 +71,8 @@ def make_plan(
             finding.settings, workload, target, compiler if confirms_all else None
         )
     compared = slices.best_of_each(settings, workload, hardware.left_open("auto"), "")
+    if overlong := platforms.overlong(target, figures.ranges["hours"][1]):
+        remarks.append(overlong)
     return Plan(
         **dict(figures.model_copy(update={"fits": not lacking})),
         refusal=_shortage(lacking, finding) if lacking else objection,

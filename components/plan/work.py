@@ -4,7 +4,7 @@ from tpuflow.components.handoffs import Prepared, Run
 from tpuflow.components.launch.platforms import current_target
 from tpuflow.components.plan import text
 from tpuflow.components.resolve import checks
-from tpuflow.core import progress
+from tpuflow.core import progress, storage
 from tpuflow.core.dataset import Dataset
 from tpuflow.core.errors import InputError
 
@@ -39,9 +39,15 @@ def go_ahead(run: Run) -> None:
     """Refuse a run that its plan rules out."""
     if not run.plan:
         return
+    target = current_target()
+    if run.plan.refusal and target:
+        # A platform keeps no output of a step that fails, apart from its log.
+        storage.write(page := run.uri("plan.md"), text.as_markdown(run.plan).encode())
+        progress.note(text.as_text(run.plan))
+        raise InputError(f"{text.refusal(run.plan)}\nThe whole plan is in the log, and in {page}")
     if run.plan.refusal:
         raise InputError(text.refusal(run.plan))
-    if target := current_target():
+    if target:
         checks.check_for_target(
             run.settings, "sweep" if run.pipeline == "trial" else "train", target
         )

@@ -3,12 +3,13 @@
 from kfp.dsl import Artifact, Dataset, Input, Model, Output
 
 
+# On a real Kubeflow, kfp builds an input from its annotation, and cannot if that has `| None`.
 def predict(
     run: Input[Artifact],
     dataset: Input[Dataset],
     predictions: Output[Dataset],
-    model: Input[Model] = None,  # type: ignore[assignment]
-    verdict: Input[Artifact] = None,  # type: ignore[assignment]
+    model: Input[Model] = None,
+    verdict: Input[Artifact] = None,
 ) -> None:
     """Predicts every row once, into Parquet. With a verdict, it waits for the promotion."""
     from tpuflow.components.step import step

@@ -20,7 +20,7 @@ def divide(run: Input[Artifact]) -> list:
     """Finds how many tasks the data that is not yet prepared is worth."""
     from tpuflow.components.step import step
 
-    with step("divide"):
+    with step("find-unprepared-data"):
         from tpuflow.components.handoffs import Run
         from tpuflow.components.prepare import fanning
 
@@ -31,7 +31,7 @@ def shard(run: Input[Artifact], share: str) -> None:
     """Prepares one share of the data, such as 2/4."""
     from tpuflow.components.step import step
 
-    with step(f"shard {share}"):
+    with step(f"prepare-share {share}"):
         from tpuflow.components.handoffs import Run
         from tpuflow.components.prepare import fanning
 

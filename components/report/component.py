@@ -3,16 +3,17 @@
 from kfp.dsl import HTML, Artifact, Dataset, Input, Metrics, Model, Output
 
 
+# On a real Kubeflow, kfp builds an input from its annotation, and cannot if that has `| None`.
 def report(
     run: Input[Artifact],
     dataset: Input[Dataset],
-    page: Output[HTML],
-    predictions: Input[Dataset] = None,  # type: ignore[assignment]
-    training: Input[Artifact] = None,  # type: ignore[assignment]
-    model: Input[Model] = None,  # type: ignore[assignment]
-    metrics: Input[Metrics] = None,  # type: ignore[assignment]
-    verdict: Input[Artifact] = None,  # type: ignore[assignment]
-    trials: Input[Artifact] = None,  # type: ignore[assignment]
+    report: Output[HTML],
+    predictions: Input[Dataset] = None,
+    training: Input[Artifact] = None,
+    model: Input[Model] = None,
+    metrics: Input[Metrics] = None,
+    verdict: Input[Artifact] = None,
+    trials: Input[Artifact] = None,
 ) -> None:
     """Writes the run's summary and its HTML report."""
     from tpuflow.components.step import step
@@ -32,4 +33,4 @@ def report(
             handoffs.Verdict.read(verdict.path) if verdict else None,
             handoffs.Swept.read(trials.path) if trials else None,
         )
-        storage.copy(summary.report, page.path)
+        storage.copy(summary.report, report.path)

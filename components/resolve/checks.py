@@ -202,6 +202,10 @@ def check_batch(settings: Settings) -> None:
 def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
     """Refuse what would work on this machine, but not on the platform."""
     check_places(settings, pipeline, target)
+    # These reach Kubeflow's database as they are. All other text is escaped on its way.
+    for key in ("experiment", "volumes", "secret_files") if target == "kubeflow" else ():
+        if max(str(getattr(settings.kubeflow, key)), default="") > "\uffff":
+            raise InputError(f"kubeflow.{key}: Kubeflow cannot store an emoji. Take it out.")
     for job in child_jobs(settings, pipeline):
         if job.is_open:
             offers.check_any_offered(job, target)

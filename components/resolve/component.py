@@ -19,6 +19,7 @@ def resolve(
     learning_rate: float = -1.0,
     seed: int = -1,
     command: str = "",
+    run_name: str = "",
 ) -> None:
     """Merges and checks the settings, and fingerprints the data.
 
@@ -30,14 +31,18 @@ def resolve(
         run_id: The run to resume. Empty starts a new one.
         default_run_id: The id of a new run. Empty makes one up.
         overrides: Further settings, as KEY=VALUE with spaces between.
+        run_name: The run's name in the UI. A new run's id then starts with it.
     """
     fields = dict(locals())
     from tpuflow.components.step import step
 
     with step("resolve"):
         from tpuflow.components.resolve import checks, form, work
+        from tpuflow.components.resolve.as_typed import as_typed
 
         checks.check_pipeline(pipeline)
-        merged = form.merge(settings, pipeline, fields, overrides)
-        chosen = form.unshield(run_id.strip()) or default_run_id or form.new_run_id()
+        fields = as_typed(fields)
+        merged = form.merge(settings, pipeline, fields, fields["overrides"])
+        chosen = form.run_id_for(run_id, default_run_id, run_name)
         work.resolve(merged, pipeline, chosen).write(run.path)
+        run.metadata.update(run_id=chosen)

@@ -38,8 +38,12 @@ FIELDS = {
     },
 }
 
-# KFP replaces these wherever they stand in a parameter, so text that holds one is escaped.
-_REWRITTEN = re.compile(r"python3|/kfp-workspace|\{\{|\$\(|\$\$")
+# KFP replaces these wherever they stand in a parameter, and its database refuses characters
+# beyond U+FFFF, so text that holds one is escaped.
+_REWRITTEN = re.compile(r"python3|/kfp-workspace|\{\{|\[\[|\$\(|\$\$|[\U00010000-\U0010ffff]")
+_UNSAFE = re.compile(r"[%{$\U00010000-\U0010ffff]|(?<=\[)\[|(?<=python)3|/(?=kfp)")
+# What Kubeflow itself adds to the name of a run from the UI's form, and of one from a schedule.
+_NAME_NOISE = re.compile(r"^run of |(-[0-9a-f]{12})? \([0-9a-f]{5}\)$|(?<=\d)-\d{6,10}$")
 _ESCAPED = "escaped:"
 _UNSET = ("", -1)  # not None, which kfp.local cannot pass for a number
 
@@ -48,10 +52,20 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
+def run_id_for(given: str, platform_id: str, run_name: str) -> str:
+    """The step and the client each work this out, so it depends on nothing else."""
+    if given := unshield(given.strip()):
+        return given
+    if not (platform_id and run_name):
+        return platform_id or new_run_id()
+    words = re.findall("[a-z0-9]+", _NAME_NOISE.sub("", run_name.lower()))
+    return f"{'-'.join(words)[:60].rstrip('-') or 'run'}-{platform_id.replace('-', '')[:10]}"
+
+
 def shield(text: str) -> str:
     if not _REWRITTEN.search(text) and not text.startswith(_ESCAPED):
         return text
-    return _ESCAPED + re.sub(r"[%{$]|(?<=python)3|/(?=kfp)", lambda m: f"%{ord(m[0]):X}", text)
+    return _ESCAPED + _UNSAFE.sub(lambda found: "%" + found[0].encode().hex("%").upper(), text)
 
 
 def unshield(text: str) -> str:
@@ -70,6 +84,11 @@ def defaults(settings: Settings, pipeline: str) -> dict[str, Any]:
             value = value[name]
         values[field] = shield(value) if isinstance(value, str) else value
     return values
+
+
+def storage_in(parameters: Mapping[str, Any] | None, default: str) -> str:
+    """Return the storage that a run's form names."""
+    return unshield(str((parameters or {}).get("storage", "")).strip()).rstrip("/") or default
 
 
 def merge(document: str, pipeline: str, form: Mapping[str, Any], extra: str) -> Settings:

@@ -7,7 +7,7 @@ def trials(run: Input[Artifact], dataset: Input[Dataset]) -> list:
     """Lists the trials, once the data is prepared."""
     from tpuflow.components.step import step
 
-    with step("trials"):
+    with step("list-trials"):
         from tpuflow.components.handoffs import Run
         from tpuflow.components.sweep import work
 
@@ -18,7 +18,7 @@ def trial(run: Input[Artifact], number: str) -> None:
     """Trains one trial, as a run of its own. If that fails, it records why."""
     from tpuflow.components.step import step
 
-    with step(f"trial {number}"):
+    with step(f"train-trial {number}"):
         from tpuflow.components.handoffs import Run
         from tpuflow.components.sweep import work
 
@@ -29,17 +29,17 @@ def pick(
     run: Input[Artifact],
     table: Output[Artifact],
     best_run: Output[Artifact],
-    dataset: Output[Dataset],
+    best_dataset: Output[Dataset],
     training: Output[Artifact],
     model: Output[Model],
 ) -> None:
     """Picks the trial that is best on validation."""
     from tpuflow.components.step import step
 
-    with step("pick"):
+    with step("pick-best-trial"):
         from tpuflow.components.handoffs import Run
         from tpuflow.components.sweep import work
 
-        outputs = (table, best_run, dataset, training, model)
+        outputs = (table, best_run, best_dataset, training, model)
         for result, output in zip(work.pick(Run.read(run.path)), outputs, strict=True):
             result.write(output.path)

@@ -9,6 +9,7 @@ from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Stopped, TpuflowError
 from tpuflow.core.failure import Failure
 from tpuflow.core.manifests import Manifest
+from tpuflow.core.service_calls import ServiceError
 from tpuflow.models.catalogue import judged_metric
 
 
@@ -42,7 +43,9 @@ def run_trial(sweep: Run, number: int) -> None:
         trained = train(run, prepared)
         ending = Ending(results=(run, prepared, trained, export(run, trained)))
     except Exception as error:
-        if isinstance(error, Stopped | StillGoing):  # of the whole sweep, and not of this trial
+        # These are of the whole step, and not of this trial.
+        is_outage = isinstance(error, ServiceError) and error.may_pass
+        if is_outage or isinstance(error, Stopped | StillGoing):
             raise
         ending = Ending(failure=(failure := Failure.of(error)))
         progress.note(f"Failed: {failure.message}")

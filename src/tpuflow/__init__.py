@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tpuflow.backends.contract import RemoteRun, Schedule, Upload
     from tpuflow.components.predict.in_process import LoadedModel, load_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Client",
     "InputError",

@@ -1,18 +1,24 @@
 """Child jobs on Kubernetes: a JobSet, or an Indexed Job where JobSet is not installed."""
 
+import math
 from typing import Any
 
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.nodes import check, check_place, doubt
 from tpuflow.components.launch.platforms import Child
+from tpuflow.core.failure import Explanation
+from tpuflow.core.labels import child_labels
 from tpuflow.core.settings import Settings
 
 __all__ = ["cancel_children", "check", "check_place", "child", "describe", "doubt"]
+STEP_HOURS = math.inf
+TERMINATION_LOG = "/dev/termination-log"
+TERMINATION_BYTES = 3000  # the kubelet shares 12 KiB among a pod's containers
 
 
 def describe(job: Job) -> dict[str, Any]:
-    return manifests.job_set(job, job.run.settings.kubeflow.service_account)
+    return manifests.job_set(job, manifests.Identity(job.run.settings.kubeflow.service_account))
 
 
 def child(job: Job) -> Child:
@@ -24,4 +30,12 @@ def child(job: Job) -> Child:
 def cancel_children(settings: Settings, run_id: str) -> int:
     from tpuflow.components.launch.kubernetes.cluster import Cluster
 
-    return Cluster(settings).delete_run(settings.name, run_id)
+    labels = child_labels(settings.name, settings.storage, run_id)
+    return Cluster(settings.kubeflow.namespace).delete_labelled(labels)
+
+
+def record_failure(explanation: Explanation) -> None:
+    """Argo copies a container's termination message into the run's record."""
+    with open(TERMINATION_LOG, "r+", encoding="utf-8") as file:  # which only a kubelet makes
+        file.write(explanation.brief(TERMINATION_BYTES))
+        file.truncate()

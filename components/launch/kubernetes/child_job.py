@@ -1,6 +1,7 @@
 """Creates, watches and removes one step's child job."""
 
 import dataclasses
+import functools
 import os
 import time
 
@@ -19,7 +20,7 @@ class ChildJob:
 
     def __init__(self, job: Job) -> None:
         self._job, self._name = job, job.child_name
-        self._cluster = Cluster(job.run.settings)
+        self._cluster = Cluster(job.run.settings.kubeflow.namespace)
         self._kinds = ("jobsets", "jobs") if self._cluster.has_job_sets else ("jobs",)
         self._has_service = False
 
@@ -30,8 +31,12 @@ class ChildJob:
             return None
         self._ensure_service(found)
         notes = found["metadata"].get("annotations", {})
+        hosts = self._job.run.settings.hardware.hosts
+        seen = diagnose(found, pods, hosts)
+        if seen.phase == "waiting" and len(pods) < hosts and not found["spec"].get("suspend"):
+            seen = self._admission() or seen
         return dataclasses.replace(
-            diagnose(found, pods, self._job.run.settings.hardware.hosts),
+            seen,
             work=notes.get(manifests.WORK_NOTE, ""),
             execution=notes.get(manifests.EXECUTION_NOTE, ""),
         )
@@ -51,8 +56,10 @@ class ChildJob:
                 f"accelerator: {slice_.name} needs JobSet, which the cluster lacks or this "
                 "account may not use. Install it and apply deploy/rbac.yaml, or use one slice."
             )
+        if (refused := self._admission()) and not refused.active:
+            raise InputError(refused.detail)
         build = manifests.job_set if self._cluster.has_job_sets else manifests.indexed_job
-        created = self._cluster.create(self._kinds[0], build(self._job, self._service_account()))
+        created = self._cluster.create(self._kinds[0], build(self._job, self._identity))
         self._has_service = False
         self._ensure_service(created)
 
@@ -67,6 +74,14 @@ class ChildJob:
                 return
             time.sleep(1)
 
+    def _admission(self) -> Sighting | None:
+        """What becomes of the job if the cluster does not admit its pods."""
+        objection = self._cluster.objection_to(manifests.trial_pod(self._job, self._identity))
+        if "exceeded quota" in objection:  # until other pods end
+            return Sighting("waiting", objection)
+        refusal = f"The cluster refuses the workers' pods. {objection}"
+        return Sighting("failed", refusal) if objection else None
+
     def _pods(self) -> list[Object]:
         return self._cluster.pods(f"{JOB_LABEL}={self._name}")
 
@@ -78,9 +93,12 @@ class ChildJob:
             )
             self._has_service = True
 
-    def _service_account(self) -> str:
-        """The step's own, unless one is set, so that workers can reach what it can."""
-        if account := self._job.run.settings.kubeflow.service_account:
-            return account
-        own = self._cluster.pod(os.environ["KFP_POD_NAME"])
-        return own["spec"].get("serviceAccountName", "") if own else ""
+    @functools.cached_property
+    def _identity(self) -> manifests.Identity:
+        """The step's own account and user, so that workers can reach what it can."""
+        account = self._job.run.settings.kubeflow.service_account
+        if not account and (own := self._cluster.own_pod()):
+            account = own["spec"].get("serviceAccountName", "")
+        if not os.getuid():
+            return manifests.Identity(account)
+        return manifests.Identity(account, os.getuid(), os.getgid())

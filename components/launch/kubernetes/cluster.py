@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ from kubernetes import client, config
 
 from tpuflow.core import service_calls
 from tpuflow.core.errors import TpuflowError
-from tpuflow.core.labels import JOB_LABEL, run_labels
+from tpuflow.core.labels import JOB_LABEL
 from tpuflow.core.service_calls import Service, ServiceError
-from tpuflow.core.settings import Settings
 
 Object = dict[str, Any]
-GROUPS = {"jobsets": ("jobset.x-k8s.io", "v1alpha2"), "jobs": ("batch", "v1")}
+GROUPS = {
+    "jobsets": ("jobset.x-k8s.io", "v1alpha2"),
+    "jobs": ("batch", "v1"),
+    "workflows": ("argoproj.io", "v1alpha1"),
+}
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PLAIN = {"_preload_content": False, "_request_timeout": service_calls.TIMEOUT_SECONDS}
 
@@ -32,12 +36,14 @@ def _reply_of(error: Exception) -> tuple[int, str] | None:
 API = Service(
     "The Kubernetes API", _reply_of, {403: "If a permission is missing, apply deploy/rbac.yaml."}
 )
+_ADMISSION = Service(API.name, _reply_of, {})
 
 
 class Cluster:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, namespace: str) -> None:
+        """In a step's pod, the namespace is the pod's own."""
         options = client.Configuration()
-        self.namespace = settings.kubeflow.namespace or "kubeflow"
+        self.namespace = namespace or "kubeflow"
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
                 config.load_incluster_config(options)
@@ -82,8 +88,8 @@ class Cluster:
         send = self._objects.delete_namespaced_custom_object
         API.find(lambda: parsed(send, *self._path(plural), name, propagation_policy="Background"))
 
-    def delete_run(self, name: str, run_id: str) -> int:
-        selector = ",".join(map("=".join, run_labels(name, run_id).items()))
+    def delete_labelled(self, labels: Mapping[str, str]) -> int:
+        selector = ",".join(map("=".join, labels.items()))
         deleted = set()
         for plural in ("jobsets", "jobs") if self.has_job_sets else ("jobs",):
             for found in self._list(plural, label_selector=selector):
@@ -105,8 +111,31 @@ class Cluster:
         read = self._core.list_namespaced_pod
         return API.call(lambda: parsed(read, self.namespace, label_selector=selector))["items"]
 
-    def pod(self, name: str) -> Object | None:
+    def own_pod(self) -> Object | None:
+        name = os.environ["KFP_POD_NAME"]
         return API.find(lambda: parsed(self._core.read_namespaced_pod, name, self.namespace))
+
+    def own_workflow(self) -> Object | None:
+        labels = (self.own_pod() or {}).get("metadata", {}).get("labels", {})
+        name = labels.get("workflows.argoproj.io/workflow")
+        return self.get("workflows", name) if name else None
+
+    def log_tail(self, pod: str, container: str, lines: int) -> str:
+        read = functools.partial(self._core.read_namespaced_pod_log, pod, self.namespace, **_PLAIN)
+        content = API.once(lambda: read(container=container, tail_lines=lines).data)
+        return content.decode(errors="replace")
+
+    def objection_to(self, pod: Object) -> str:
+        """Say why admission would refuse a pod. A Job's controller says so only in its events."""
+        send = self._core.create_namespaced_pod
+        try:
+            _ADMISSION.call(lambda: parsed(send, self.namespace, pod, dry_run="All"))
+        except ServiceError as error:
+            if error.may_pass:
+                raise
+            unasked = "cannot create resource" in str(error) or "support dry run" in str(error)
+            return "" if unasked else str(error)
+        return ""
 
     def service(self, name: str) -> Object | None:
         return API.find(lambda: parsed(self._core.read_namespaced_service, name, self.namespace))

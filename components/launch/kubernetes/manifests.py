@@ -4,7 +4,7 @@ Nothing in them restarts a worker. Only the launcher can tell a fault, which mus
 the errors that a preempted host causes in its peers.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpuflow.components.launch import peers
 from tpuflow.components.launch.job import COORDINATOR_PORT, Job
@@ -18,16 +18,25 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 CONTAINER = "worker"
 GRACE_SECONDS = 300
 KEEP_ENDED_SECONDS = 24 * 3600  # for a retried step to learn how its job ended
+IMAGE_USER = 1000
 _REPLICATED_JOB = "w"
+_NODE_POOL = f"{nodes.GKE}/gke-nodepool"
 
 
-def job_set(job: Job, service_account: str) -> Manifest:
+class Identity(NamedTuple):
+    """Who the workers are, to the cluster and to the files on its volumes."""
+
+    account: str
+    user: int = IMAGE_USER
+    group: int = IMAGE_USER
+
+
+def job_set(job: Job, identity: Identity) -> Manifest:
     slice_, name = job.run.settings.hardware, job.child_name
     metadata = _metadata(job)
-    if slice_.platform == "tpu" and slice_.hosts > slice_.slices:  # each slice is a node pool
-        exclusive = "alpha.jobset.sigs.k8s.io/exclusive-topology"
-        metadata["annotations"][exclusive] = f"{nodes.GKE}/gke-nodepool"
-    pod = _pod(job, service_account, f"{name}-{_REPLICATED_JOB}-0-0.{name}")
+    if _slices_are_pools(job):
+        metadata["annotations"]["alpha.jobset.sigs.k8s.io/exclusive-topology"] = _NODE_POOL
+    pod = _pod(job, identity, f"{name}-{_REPLICATED_JOB}-0-0.{name}")
     pod["spec"]["containers"][0]["env"].append(
         _from_annotation(peers.SLICE_VARIABLE, "jobset.sigs.k8s.io/job-index")
     )
@@ -47,11 +56,20 @@ def job_set(job: Job, service_account: str) -> Manifest:
     }
 
 
-def indexed_job(job: Job, service_account: str) -> Manifest:
-    pod = _pod(job, service_account, f"{job.child_name}-0.{job.child_name}")
+def indexed_job(job: Job, identity: Identity) -> Manifest:
+    pod = _pod(job, identity, f"{job.child_name}-0.{job.child_name}")
     pod["spec"]["subdomain"] = job.child_name
+    if _slices_are_pools(job):
+        pod["spec"]["affinity"] = _exclusive_placement(job)
     spec = _job_spec(job, pod) | _lifetime(job)
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(job), "spec": spec}
+
+
+def trial_pod(job: Job, identity: Identity) -> Manifest:
+    """One like the workers', to put before the cluster's admission in a dry run."""
+    pod = _pod(job, identity, job.child_name)
+    pod["metadata"]["name"] = f"{job.child_name}-trial"
+    return {"apiVersion": "v1", "kind": "Pod", **pod}
 
 
 def headless_service(job: Job, job_uid: str) -> Manifest:
@@ -75,6 +93,29 @@ def lease_seconds(job: Job) -> int:
     Once it is gone, that frees the chips of workers that cannot start, and so hear no heartbeat.
     """
     return round(3 * 60 * job.run.settings.launch.heartbeat_minutes) + 30
+
+
+def _slices_are_pools(job: Job) -> bool:
+    slice_ = job.run.settings.hardware
+    return slice_.platform == "tpu" and slice_.hosts > slice_.slices
+
+
+def _exclusive_placement(job: Job) -> Manifest:
+    """Keep a job's pods in one node pool, and other jobs' pods out of it.
+
+    Pods are bound one by one, so two jobs could each get a part of a pool, and neither start.
+    """
+
+    def term(*expressions: Manifest, **scope: Any) -> Manifest:
+        selector = {"matchExpressions": list(expressions)}
+        return {"labelSelector": selector, "topologyKey": _NODE_POOL, **scope}
+
+    ours = {"key": JOB_LABEL, "operator": "In", "values": [job.child_name]}
+    of_tpuflow = [{"key": JOB_LABEL, "operator": "Exists"}, ours | {"operator": "NotIn"}]
+    of_job_sets = [{"key": "jobset.sigs.k8s.io/job-key", "operator": "Exists"}]
+    others = [term(*these, namespaceSelector={}) for these in (of_tpuflow, of_job_sets)]
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    return {"podAffinity": {required: [term(ours)]}, "podAntiAffinity": {required: others}}
 
 
 def _metadata(job: Job) -> Manifest:
@@ -106,7 +147,7 @@ def _job_spec(job: Job, pod: Manifest) -> Manifest:
     }
 
 
-def _pod(job: Job, service_account: str, first_host: str) -> Manifest:
+def _pod(job: Job, identity: Identity, first_host: str) -> Manifest:
     settings = job.run.settings
     slice_, kubeflow = settings.hardware, settings.kubeflow
     volumes = _volumes(settings)
@@ -127,9 +168,16 @@ def _pod(job: Job, service_account: str, first_host: str) -> Manifest:
         "resources": {"requests": chips, "limits": chips},
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes],
         "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
     spec = {
         "restartPolicy": "Never",
+        "securityContext": {  # with the container's, what the `restricted` level asks for
+            "runAsNonRoot": True,
+            "runAsUser": identity.user,
+            "runAsGroup": identity.group,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
         "activeDeadlineSeconds": max(1, round(settings.launch.max_hours * 3600)),
         "terminationGracePeriodSeconds": GRACE_SECONDS,
         "nodeSelector": nodes.node_selector(settings),
@@ -138,8 +186,8 @@ def _pod(job: Job, service_account: str, first_host: str) -> Manifest:
         "volumes": [volume for _, volume in volumes],
         "imagePullSecrets": [{"name": name} for name in kubeflow.image_pull_secrets],
     }
-    if service_account:
-        spec["serviceAccountName"] = service_account
+    if identity.account:
+        spec["serviceAccountName"] = identity.account
     notes = {
         "sidecar.istio.io/inject": "false",
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",

@@ -93,7 +93,7 @@ class SshJob:
                 break  # a host that hears nothing more ends its worker by itself
             time.sleep(0.1)
         self._close()
-        log_relay.relay(self._job)
+        log_relay.relay(self._job, log_relay.LAST_PASS_SECONDS)
         progress.tell_runner("saver gone", pid=os.getpid())
 
     def _order(self, host: int, coordinator: str) -> dict[str, object]:

@@ -1,12 +1,17 @@
 """Child jobs on Vertex AI: a CustomJob."""
 
+import json
+from pathlib import Path
+
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.platforms import Child
 from tpuflow.components.launch.vertex.machines import check, check_place, doubt
 from tpuflow.components.launch.vertex.manifests import custom_job as describe
+from tpuflow.core.failure import Explanation
 from tpuflow.core.settings import Settings
 
 __all__ = ["cancel_children", "check", "check_place", "child", "describe", "doubt"]
+STEP_HOURS = 168
 
 
 def child(job: Job) -> Child:
@@ -19,3 +24,13 @@ def cancel_children(settings: Settings, run_id: str) -> int:
     from tpuflow.components.launch.vertex.child_job import cancel_run
 
     return cancel_run(settings, run_id)
+
+
+def record_failure(explanation: Explanation) -> None:
+    """Vertex shows this file as the task's error. Google's own components write it too."""
+    from kfp.dsl.types import artifact_types
+
+    if folder := getattr(artifact_types, "CONTAINER_TASK_ROOT", None):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        error = {"errorMessage": explanation.brief(4000)}
+        Path(folder, "executor_error.json").write_text(json.dumps(error))

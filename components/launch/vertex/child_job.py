@@ -10,13 +10,15 @@ from tpuflow.components.launch.platforms import Sighting
 from tpuflow.components.launch.vertex import manifests
 from tpuflow.components.launch.vertex.connection import API, Connection, label_filter, message
 from tpuflow.core import progress
-from tpuflow.core.labels import JOB_LABEL, run_labels
+from tpuflow.core.labels import JOB_LABEL, child_labels
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.core.settings import Settings
 
 CANCEL_SECONDS = 600
+ERROR_SECONDS = 120  # Vertex sets a failed job's error about a minute after its end
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
 _EXIT = re.compile(r"non-zero status of (\d+)")
+_STOCKOUT = re.compile(r"resources are insufficient|insufficient resources", re.I)
 _PASSING = re.compile(r"stockout|preempt|insufficient|unavailable|internal error|maintenance", re.I)
 _PASSING_CODES = (10, 13, 14)  # ABORTED, INTERNAL and UNAVAILABLE
 
@@ -29,6 +31,7 @@ class ChildJob:
     def __init__(self, job: Job) -> None:
         self._job, self._jobs = job, Connection(job.run.settings.vertex, "Job")
         self._name = ""
+        self._seen_failed: dict[str, float] = {}
 
     def look(self) -> Sighting | None:
         if self._name:
@@ -41,8 +44,9 @@ class ChildJob:
         if not found:
             return None
         self._name = found.name
+        awaited = Sighting("waiting", "the job has failed, and Vertex has yet to say why")
         return dataclasses.replace(
-            _diagnose(found),
+            awaited if self._error_is_due(found) else _diagnose(found),
             work=found.labels.get(manifests.WORK_LABEL, ""),
             execution=found.labels.get(manifests.EXECUTION_LABEL, ""),
         )
@@ -67,14 +71,33 @@ class ChildJob:
                 return
             time.sleep(2)
 
+    def _error_is_due(self, found: Any) -> bool:
+        if _state(found) != "FAILED" or found.error.message:
+            return False
+        seen = self._seen_failed.setdefault(found.name, time.time())
+        ended = min(seen, found.end_time.timestamp()) if found.end_time else seen
+        return time.time() - ended < ERROR_SECONDS
+
     def _all(self) -> list[Any]:
         wanted = label_filter({JOB_LABEL: self._job.child_name})
         return list(self._jobs.list("custom_jobs", filter=wanted))
 
 
 def cancel_run(settings: Settings, run_id: str) -> int:
-    jobs, wanted = Connection(settings.vertex, "Job"), run_labels(settings.name, run_id)
-    return _cancel(jobs, list(jobs.list("custom_jobs", filter=label_filter(wanted))))
+    jobs = Connection(settings.vertex, "Job")
+    return _cancel(jobs, _of_run(jobs, settings, run_id))
+
+
+def awaited_by(settings: Settings, run_id: str) -> str:
+    """Say what the newest job of a run waits for, if it waits."""
+    found = _of_run(Connection(settings.vertex, "Job"), settings, run_id)
+    seen = _diagnose(max(found, key=lambda job: job.create_time)) if found else None
+    return seen.detail if seen and seen.phase in ("waiting", "stockout") else ""
+
+
+def _of_run(jobs: Connection, settings: Settings, run_id: str) -> list[Any]:
+    wanted = label_filter(child_labels(settings.name, settings.storage, run_id))
+    return list(jobs.list("custom_jobs", filter=wanted))
 
 
 def _cancel(jobs: Connection, found: list[Any]) -> int:
@@ -103,6 +126,11 @@ def _diagnose(found: Any) -> Sighting:
     if state not in _ENDED:
         why = "quota" if state == "QUEUED" else "machines"
         return Sighting("waiting", text or f"Vertex has the job {state.lower()}, for want of {why}")
+    # Only a lack of quota queues a job. A spot job that has started says STOCKOUT when preempted.
+    if _STOCKOUT.search(text) or ("stockout" in text.lower() and not found.start_time):
+        return Sighting("stockout", text)
+    if not text and state == "FAILED":  # a worker that meets a fault leaves a record of it
+        return Sighting("lost", "It failed, and Vertex did not say why.")
     if exited := _EXIT.search(text):
         lost = not is_fault(int(exited[1])) and "memory" not in text
     else:

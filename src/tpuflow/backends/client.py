@@ -15,21 +15,22 @@ from tpuflow.backends import cron as crons
 from tpuflow.backends import doctor
 from tpuflow.backends.contract import (
     BACKENDS,
-    RECENT_RUNS,
     Backend,
     Compiled,
     RemoteRun,
     Schedule,
     Upload,
+    resuming,
 )
+from tpuflow.backends.doctor import images
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import platforms
 from tpuflow.components.launch.job import Job
-from tpuflow.components.library import STEPS
 from tpuflow.components.resolve import checks, form
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.core.settings import Settings
 from tpuflow.core.settings_file import load_settings
 from tpuflow.pipelines import compiler
 
@@ -56,13 +57,13 @@ class Client:
 
     def upload(self, pipeline: str = "train") -> Upload:
         """Make the pipeline available in the platform's UI, without starting it."""
-        return self._backend.upload(self._compile(pipeline))
+        return self._backend.upload(self._compile(self._pinned(pipeline), pipeline))
 
     def submit(
         self, pipeline: str = "train", run_id: str = "", *, skip_checks: bool = False
     ) -> RemoteRun:
         """Start a run, after the doctor's quick checks. The id of an earlier run resumes it."""
-        compiled = self._compile(pipeline)
+        compiled = self._compile(self._pinned(pipeline, skip_checks), pipeline)
         if run_id:
             checks.check_name("run id", run_id)
             if going := self._going(run_id):
@@ -76,9 +77,9 @@ class Client:
 
     def preview(self, pipeline: str = "train", run_id: str = "") -> dict[str, Any]:
         """Return the `request` that `submit` would send and the child `job`, contacting nothing."""
-        compiled, run_id = self._compile(pipeline), run_id or form.new_run_id()
+        settings, job = self._checked(pipeline), None
+        compiled, run_id = self._compile(settings, pipeline), run_id or form.new_run_id()
         checks.check_name("run id", run_id)
-        settings, job = self._settings.for_pipeline(pipeline), None
         if not settings.on_cpu and not settings.is_open:  # else there is none, or none as yet
             run = Run(run_id=run_id, execution="dry-run", pipeline=pipeline, settings=settings)
             planned = Job(kind=checks.job_kinds(pipeline)[0], run=run, dataset="")
@@ -87,18 +88,21 @@ class Client:
 
     def runs(self, limit: int = 20) -> list[RemoteRun]:
         """Return the latest runs, newest first."""
-        return list(map(_tidy, itertools.islice(self._backend.runs(), limit)))
+        return list(itertools.islice(self._own_runs(), limit))
 
     def run(self, run_id: str) -> RemoteRun:
         """Find the latest run with this run id, or the one with this id on the platform."""
+        return self._explained(self._find(run_id))
+
+    def _find(self, run_id: str) -> RemoteRun:
         checks.check_name("run id", run_id)
         found = self._backend.run(run_id)
-        if not found and (same := list(self._with_run_id(run_id))):
+        if not found and (same := list(self._own_runs(run_id))):
             listed = next((run for run in same if run.going), same[0])
             found = self._backend.run(listed.id)  # a list leaves out the steps
         if not found:
             raise InputError(f"There is no run {run_id!r}. `tpuflow runs list` shows the ids.")
-        return _tidy(found)
+        return found
 
     def wait(self, run_id: str) -> RemoteRun:
         """Follow a run until it ends, and return it."""
@@ -106,8 +110,10 @@ class Client:
         delay, answered = float(FIRST_POLL_SECONDS), time.monotonic()
         while not run.ended:
             going = [name for name, state in run.steps.items() if state == "running"]
-            if (text := f"{run.state}: {', '.join(going)}".removesuffix(": ")) != said:
-                progress.note(said := text)
+            text = f"{run.state}: {', '.join(going)}".removesuffix(": ")
+            text += f"\nWaiting: {run.waiting_for}" if run.waiting_for else ""
+            if text != said:
+                progress.note(progress.printable(said := text))
             time.sleep(delay)
             delay = min(LAST_POLL_SECONDS, delay * 1.2)
             try:
@@ -118,24 +124,25 @@ class Client:
                 continue
             if not found:
                 raise TpuflowError(f"The run {run.run_id} has been deleted.")
-            run, answered = _tidy(found), time.monotonic()
+            run, answered = self._explained(found), time.monotonic()
         return run
 
     def cancel(self, run_id: str) -> RemoteRun:
         """Stop a run, and free the chips of its child jobs."""
-        run = self.run(run_id)
+        run = self._find(run_id)
         try:
             if run.going:
                 self._backend.cancel(run.id)
         except ServiceError:
-            if self.run(run.id).going:  # else it ended, or our first request got through
+            if self._find(run.id).going:  # else it ended, or our first request got through
                 raise
-        going = self._going(run.run_id)
+        going = self._going(run.run_id, run.storage)
         # If the run id has been used again, the jobs are that run's.
         if going and going.id != run.id:
             return self.run(run.id)
         try:
-            count = platforms.platform(self._target).cancel_children(self._settings, run.run_id)
+            settings = self._settings.model_copy(update={"storage": run.storage})
+            count = platforms.platform(self._target).cancel_children(settings, run.run_id)
         except TpuflowError as error:
             count = 0
             progress.note(f"Cannot look for its jobs. {error}")
@@ -149,9 +156,12 @@ class Client:
 
     def schedule(self, cron: str, timezone: str = "UTC", pipeline: str = "train") -> Schedule:
         """Create the pipeline's one schedule, or replace it. A paused one stays paused."""
-        timing, compiled = _timing(cron, timezone), self._compile_to_repeat(pipeline)
+        timing, compiled = (
+            _timing(cron, timezone),
+            self._to_repeat(self._pinned(pipeline), pipeline),
+        )
         self._backend.schedule_request(compiled, timing)  # refuses before anything is sent
-        old = self._backend.schedules(compiled.name)
+        old = self._own_schedules(pipeline)
         if [schedule.revision for schedule in old] == [compiled.revision(timing)]:
             return old[0]
         for schedule in old:
@@ -166,12 +176,14 @@ class Client:
         self, cron: str, timezone: str = "UTC", pipeline: str = "train"
     ) -> dict[str, Any]:
         """Return the `request` that `schedule` would send, contacting nothing."""
-        timing, compiled = _timing(cron, timezone), self._compile_to_repeat(pipeline)
+        timing, compiled = (
+            _timing(cron, timezone),
+            self._to_repeat(self._checked(pipeline), pipeline),
+        )
         return {"request": self._backend.schedule_request(compiled, timing)}
 
     def schedules(self) -> list[Schedule]:
-        names = (compiler.pipeline_name(self._settings, pipeline) for pipeline in checks.PIPELINES)
-        return [schedule for name in names for schedule in self._backend.schedules(name)]
+        return [found for pipeline in checks.PIPELINES for found in self._own_schedules(pipeline)]
 
     def pause_schedule(self, pipeline: str = "train") -> Schedule:
         return self._set_paused(pipeline, True)
@@ -186,14 +198,32 @@ class Client:
             self._backend.delete_schedule(schedule.id)
         return schedule
 
-    def _with_run_id(self, run_id: str) -> Iterator[RemoteRun]:
-        yield from self._backend.runs(run_id)
-        # A run from the UI or a schedule has its run id only as a parameter, if at all.
-        recent = itertools.islice(self._backend.runs(), RECENT_RUNS)
-        yield from (run for run in recent if run.run_id == run_id)
+    def _own_runs(self, run_id: str = "", storage: str = "") -> Iterator[RemoteRun]:
+        """Staging and production may share a name and a run id, but not a storage."""
+        wanted = storage or self._settings.storage
+        return (run for run in self._backend.runs(run_id) if run.storage == wanted)
 
-    def _going(self, run_id: str) -> RemoteRun | None:
-        return next((run for run in self._with_run_id(run_id) if run.going), None)
+    def _going(self, run_id: str, storage: str = "") -> RemoteRun | None:
+        return next((run for run in self._own_runs(run_id, storage) if run.going), None)
+
+    def _explained(self, run: RemoteRun) -> RemoteRun:
+        if run.state == "cancelled":
+            return dataclasses.replace(run, advice=resuming(run))
+        try:
+            return self._backend.explained(run) if run.going or run.state == "failed" else run
+        except TpuflowError as error:
+            if run.going:
+                return run
+            steps = ", ".join(name for name, state in run.steps.items() if state == "failed")
+            said = f"The step {steps} failed." if steps else "The run failed."
+            said = f"{said} {run.error or f'Its cause cannot be read. {error}'}"
+            return dataclasses.replace(run, error=said, advice="Read the step's log in the UI.")
+
+    def _own_schedules(self, pipeline: str) -> list[Schedule]:
+        found = self._backend.schedules(compiler.pipeline_name(self._settings, pipeline))
+        for other in (each for each in found if each.storage != self._settings.storage):
+            progress.note(f"Another {other.name}, for the storage {other.storage}, is left alone")
+        return [each for each in found if each.storage == self._settings.storage]
 
     def _set_paused(self, pipeline: str, paused: bool) -> Schedule:
         for schedule in self._schedules_of(pipeline):
@@ -203,25 +233,31 @@ class Client:
 
     def _schedules_of(self, pipeline: str) -> list[Schedule]:
         checks.check_pipeline(pipeline)
-        name = compiler.pipeline_name(self._settings, pipeline)
-        if not (found := self._backend.schedules(name)):
+        if not (found := self._own_schedules(pipeline)):
+            name = compiler.pipeline_name(self._settings, pipeline)
             raise InputError(f"There is no schedule {name}. `tpuflow schedule` makes one.")
         return found
 
-    def _compile_to_repeat(self, pipeline: str) -> Compiled:
+    def _to_repeat(self, settings: Settings, pipeline: str) -> Compiled:
         if pipeline == "predict" and not self._settings.predict.source:
             progress.note(
                 "Warning: there is no predict.source, so each run predicts the test split of "
                 "data.source. Set it, with predict.incremental for only the new files."
             )
-        return self._compile(pipeline)
+        return self._compile(settings, pipeline)
 
-    def _compile(self, pipeline: str) -> Compiled:
+    def _checked(self, pipeline: str) -> Settings:
         settings = self._settings.for_pipeline(pipeline)
         checks.check_settings(settings, pipeline)
-        doctor.check_image_named(settings)
+        images.check_image_named(settings)
         checks.check_for_target(settings, pipeline, self._target)
         doctor.check_model(settings, pipeline)
+        return settings
+
+    def _pinned(self, pipeline: str, skip_checks: bool = False) -> Settings:
+        return images.pinned(self._checked(pipeline), pipeline, self._target, skip_checks)
+
+    def _compile(self, settings: Settings, pipeline: str) -> Compiled:
         with tempfile.TemporaryDirectory() as folder:
             compiler.compile_pipeline(settings, pipeline, self._target, Path(folder, "p.yaml"))
             text = Path(folder, "p.yaml").read_text("utf-8")
@@ -237,8 +273,3 @@ def _timing(text: str, timezone: str) -> crons.Cron:
             "skip the run or start it twice."
         )
     return cron
-
-
-def _tidy(run: RemoteRun) -> RemoteRun:
-    """Leave out the platform's own tasks, and put the steps in order."""
-    return dataclasses.replace(run, steps={s: run.steps[s] for s in STEPS if s in run.steps})

@@ -1,11 +1,13 @@
 """What a platform that takes compiled pipelines must offer."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from tpuflow.backends.cron import Cron
+from tpuflow.components.library import TASK_NAMES
+from tpuflow.core.failure import Explanation
 from tpuflow.core.manifests import fingerprint
 
 BACKENDS = {
@@ -45,7 +47,10 @@ class RemoteRun:
     created: str
     link: str
     steps: dict[str, str]
-    error: str
+    error: str  # which step failed, and why
+    storage: str = ""
+    advice: str = ""  # what to do about a run that has failed or was cancelled
+    waiting_for: str = ""
 
     @property
     def going(self) -> bool:
@@ -54,6 +59,23 @@ class RemoteRun:
     @property
     def ended(self) -> bool:
         return self.state in ("succeeded", "failed", "cancelled")
+
+
+def failed_as(run: RemoteRun, why: Explanation) -> RemoteRun:
+    which = f"The step {why.step} failed.\n" if why.step else ""
+    advice = resuming(run) if why.may_pass else why.advice
+    return replace(run, error=which + why.cause, advice=advice)
+
+
+def resuming(run: RemoteRun) -> str:
+    return f"Submit again, with the same settings and --run-id {run.run_id}"
+
+
+def steps_of(tasks: Iterable[tuple[str, State]]) -> dict[str, str]:
+    """In order, without the platform's own tasks. A loop's step has its most telling state."""
+    rank = ("failed", "cancelling", "running", "cancelled", "pending", "succeeded")
+    states = dict(sorted(tasks, key=lambda task: -rank.index(task[1])))
+    return {name: states[name] for name in TASK_NAMES.values() if name in states}
 
 
 @dataclass(frozen=True)
@@ -65,6 +87,7 @@ class Schedule:
     paused: bool
     link: str
     revision: str  # the same for the same pipeline and times
+    storage: str = ""
 
 
 class Backend(Protocol):
@@ -79,9 +102,12 @@ class Backend(Protocol):
     def submit(self, pipeline: Compiled, run_id: str) -> RemoteRun: ...
 
     def runs(self, run_id: str = "") -> Iterator[RemoteRun]:
-        """Yield this model's runs, or those that were submitted with one run id, newest first."""
+        """Yield this model's runs, or those that have one run id, newest first."""
 
     def run(self, platform_id: str) -> RemoteRun | None: ...
+
+    def explained(self, run: RemoteRun) -> RemoteRun:
+        """Add why a failed run failed, or what a run that is going waits for."""
 
     def cancel(self, platform_id: str) -> None: ...
 

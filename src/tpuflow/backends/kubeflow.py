@@ -3,6 +3,7 @@
 import datetime
 import functools
 import itertools
+import re
 import secrets
 import tempfile
 import urllib.parse
@@ -13,8 +14,18 @@ from typing import Any
 import yaml
 
 from tpuflow.backends import cron as crons
-from tpuflow.backends.contract import RECENT_RUNS, Compiled, RemoteRun, Schedule, State, Upload
+from tpuflow.backends.contract import (
+    RECENT_RUNS,
+    Compiled,
+    RemoteRun,
+    Schedule,
+    State,
+    Upload,
+    steps_of,
+)
 from tpuflow.backends.kubeflow_connection import Connection
+from tpuflow.backends.kubeflow_diagnosis import Diagnosis
+from tpuflow.components.resolve import form
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
 
@@ -37,7 +48,11 @@ _UNASSIGNED = "(the server assigns this)"
 
 class Kubeflow:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings.kubeflow
+        self._settings, self._name, self._storage = (
+            settings.kubeflow,
+            settings.name,
+            settings.storage,
+        )
         self._experiment_name = settings.kubeflow.experiment or settings.name
 
     def run_request(self, pipeline: Compiled, run_id: str) -> Object:
@@ -48,7 +63,7 @@ class Kubeflow:
         converted = crons.convert(cron, zone, datetime.datetime.now(datetime.UTC))
         return self._request(pipeline, "") | {
             "display_name": pipeline.name,
-            "description": f"revision {pipeline.revision(cron)}",
+            "description": f"revision {pipeline.revision(cron)} of {self._name}",
             "trigger": {"cron_schedule": {"cron": f"0 {converted}"}},  # seconds come first
             "mode": "ENABLE",
             "no_catchup": True,
@@ -65,12 +80,23 @@ class Kubeflow:
         return self._run(self._create("run", body))
 
     def runs(self, run_id: str = "") -> Iterator[RemoteRun]:
-        return map(self._run, self._listed("run", run_id))
+        yield from map(self._run, self._listed("run", run_id))
+        if run_id:
+            # A run from the UI or a schedule has another name, and may be in any experiment.
+            method, order = "run_service_list_runs", "created_at desc"
+            everyones = self._api.list(
+                "run", method, namespace=self._settings.namespace, sort_by=order
+            )
+            recent = map(self._run, itertools.islice(everyones, RECENT_RUNS))
+            yield from (run for run in recent if run.run_id == run_id)
 
     def run(self, platform_id: str) -> RemoteRun | None:
         api = self._api
         found = api.service.find(lambda: api.send("run", "run_service_get_run", platform_id))
         return self._run(found) if found else None
+
+    def explained(self, run: RemoteRun) -> RemoteRun:
+        return Diagnosis(self._api, run).explained()
 
     def cancel(self, platform_id: str) -> None:
         self._api.call("run", "run_service_terminate_run", platform_id)
@@ -83,7 +109,7 @@ class Kubeflow:
         """Look in every experiment, so that changing the experiment moves the schedule."""
         method, namespace = "recurring_run_service_list_recurring_runs", self._settings.namespace
         found = self._api.list("recurring_run", method, named=name, namespace=namespace)
-        return list(map(self._schedule, found))
+        return [self._schedule(each) for each in found if self._owner(each) == self._name]
 
     def set_paused(self, schedule_id: str, paused: bool) -> None:
         if not paused and not self._active_run(schedule_id):
@@ -110,6 +136,11 @@ class Kubeflow:
         api.service.find(
             lambda: api.send("recurring_run", method, schedule_id, propagation_policy="ORPHAN")
         )
+
+    def _owner(self, schedule: Object) -> str:
+        """The models `a_b` and `a-b` have pipelines of one name."""
+        named = re.match(r"revision \w+ of (\S+)", schedule.get("description", ""))
+        return named[1] if named else self._name
 
     def _recurring_run(self, schedule_id: str) -> Object:
         return self._api.call(
@@ -224,15 +255,17 @@ class Kubeflow:
         ):
             state = "cancelled"
         parameters = found.get("runtime_config", {}).get("parameters", {})
+        given, name = str(parameters.get("run_id", "")), found.get("display_name", "")
         return RemoteRun(
             id=found["run_id"],
-            run_id=parameters.get("run_id") or found["run_id"],
+            run_id=form.run_id_for(given, found["run_id"], name),
             state=state,
             created=found.get("created_at", ""),
             link=self._link(f"runs/details/{found['run_id']}"),
-            steps={
-                t.get("display_name", ""): _STATES.get(t.get("state"), "pending") for t in tasks
-            },
+            steps=steps_of(
+                (t.get("display_name", ""), _STATES.get(t.get("state"), "pending")) for t in tasks
+            ),
+            storage=form.storage_in(parameters, self._storage),
             error=found.get("error", {}).get("message", ""),
         )
 
@@ -245,5 +278,8 @@ class Kubeflow:
             timezone=self._settings.timezone,
             paused=found.get("status") == "DISABLED",
             revision=found.get("description", "").removeprefix("revision ").partition(" ")[0],
+            storage=form.storage_in(
+                found.get("runtime_config", {}).get("parameters"), self._storage
+            ),
             link=self._link(f"recurringrun/details/{found['recurring_run_id']}"),
         )

@@ -4,8 +4,9 @@ import contextlib
 import json
 import os
 import sys
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import kfp
@@ -14,12 +15,15 @@ from kfp.client import KF_PIPELINES_SA_TOKEN_ENV, KF_PIPELINES_SA_TOKEN_PATH
 from kfp.client.set_volume_credentials import ServiceAccountTokenVolumeCredentials
 
 from tpuflow.core import service_calls
-from tpuflow.core.errors import InputError
+from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.core.plain_http import may_carry_secrets
 from tpuflow.core.platform_settings import KubeflowSettings
 from tpuflow.core.service_calls import Service
 
 TOKEN_VARIABLE, COOKIE_VARIABLE = "TPUFLOW_KUBEFLOW_TOKEN", "TPUFLOW_KUBEFLOW_COOKIE"
 PAGE_SIZE = 100
+TAIL_SECONDS = 15
+_PLAIN = {"_preload_content": False, "_request_timeout": service_calls.TIMEOUT_SECONDS}
 _SIGN_IN = (
     f"Put a fresh bearer token in {TOKEN_VARIABLE} or a session cookie in {COOKIE_VARIABLE}, or "
     "set kubeflow.iap_client_id."
@@ -61,21 +65,48 @@ class Connection:
         self.service = Service(f"Kubeflow at {self.host}", _reply_of, _FIXES)
 
     def send(self, api: str, method: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+        given = {name: value for name, value in options.items() if value} | _PLAIN
+
+        def request() -> Any:
+            return getattr(getattr(self._client, f"_{api}_api"), method)(*arguments, **given)
+
+        return self._parsed(self._signed_in(request))
+
+    def get(self, path: str) -> dict[str, Any]:
+        """Read from a path that the generated API lacks."""
+        return self.service.once(lambda: self._parsed(self._open(path)))
+
+    def tail(self, path: str, size: int) -> str:
+        """Return the end of a text, which the server can only send whole."""
+
+        def read() -> str:
+            reply, end, deadline = self._open(path), b"", time.monotonic() + TAIL_SECONDS
+            for chunk in reply.stream(size):
+                end = (end + chunk)[-size:]
+                if time.monotonic() > deadline:
+                    reply.close()
+                    raise TpuflowError(f"{path} is too long to read.")
+            return end.decode(errors="replace")
+
+        return self.service.once(read)
+
+    def _open(self, path: str) -> Any:
+        def request() -> Any:
+            call = self._client._run_api.api_client.call_api
+            return call(f"/{path}", "GET", auth_settings=["Bearer"], **_PLAIN)
+
+        return self._signed_in(request)
+
+    def _signed_in(self, request: Callable[[], Any]) -> Any:
         try:
-            return self._send(api, method, *arguments, **options)
+            return request()
         except kfp_server_api.ApiException as error:
             if error.status != 401 or not self._kubeflow.iap_client_id:
                 raise
         self._client = _connect(self._kubeflow)  # IAP's tokens last an hour
-        return self._send(api, method, *arguments, **options)
+        return request()
 
-    def _send(self, api: str, method: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-        reply = getattr(getattr(self._client, f"_{api}_api"), method)(
-            *arguments,
-            **{name: value for name, value in options.items() if value},
-            _preload_content=False,
-            _request_timeout=service_calls.TIMEOUT_SECONDS,
-        )
+    def _parsed(self, reply: Any) -> dict[str, Any]:
         content = reply.data
         try:
             return json.loads(content)
@@ -112,6 +143,14 @@ def _connect(kubeflow: KubeflowSettings) -> kfp.Client:
     token, cookie = _secret(TOKEN_VARIABLE).removeprefix("Bearer "), _secret(COOKIE_VARIABLE)
     token_file = os.environ.get(KF_PIPELINES_SA_TOKEN_ENV) or KF_PIPELINES_SA_TOKEN_PATH
     in_cluster = not cookie and os.path.isfile(token_file)
+    signs_in = token or cookie or in_cluster or kubeflow.iap_client_id
+    if signs_in and host.startswith("http://") and not may_carry_secrets(host):
+        raise InputError(
+            f"kubeflow.host: {host} is plain HTTP, so your token or cookie would travel in clear. "
+            "Use https://, or localhost through `kubectl port-forward`."
+        )
+    # Else the client takes a host such as httpd.example.com for one with a scheme.
+    host = f"https://{host}" if host and "://" not in host else host
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
         try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 import secrets
 from collections.abc import Iterator
@@ -9,8 +10,18 @@ from typing import Any
 
 import yaml
 
-from tpuflow.backends.contract import Compiled, RemoteRun, Schedule, State, Upload
+from tpuflow.backends.contract import (
+    RECENT_RUNS,
+    Compiled,
+    RemoteRun,
+    Schedule,
+    State,
+    Upload,
+    failed_as,
+    steps_of,
+)
 from tpuflow.backends.cron import Cron
+from tpuflow.components.launch.vertex.child_job import awaited_by
 from tpuflow.components.launch.vertex.connection import (
     API,
     Connection,
@@ -19,8 +30,10 @@ from tpuflow.components.launch.vertex.connection import (
     parent_of,
 )
 from tpuflow.components.launch.vertex.manifests import encryption, identity
+from tpuflow.components.resolve import form
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.core.failure import Explanation
 from tpuflow.core.labels import NAME_LABEL, label, run_labels
 from tpuflow.core.settings import Settings
 
@@ -33,6 +46,7 @@ _STATES: dict[str, State] = {
     "FAILED": "failed",
     "CANCELLED": "cancelled",
 }
+_PASSING = re.compile(r"internal error|insufficient|unavailable|status of 42\b", re.I)
 _REVISION_LABEL = "tpuflow-schedule"
 # Vertex labels each run with the number that its steps are given as the job's id.
 _JOB_ID_LABEL = "vertex-ai-pipelines-run-billing-id"
@@ -40,7 +54,7 @@ _JOB_ID_LABEL = "vertex-ai-pipelines-run-billing-id"
 
 class Vertex:
     def __init__(self, settings: Settings) -> None:
-        self._name, self._vertex = settings.name, settings.vertex
+        self._settings, self._name, self._vertex = settings, settings.name, settings.vertex
         self._root = storage.join(settings.storage, "pipelines")
         if not (self._vertex.project and self._vertex.region):
             raise InputError(
@@ -92,7 +106,10 @@ class Vertex:
 
     def runs(self, run_id: str = "") -> Iterator[RemoteRun]:
         query = {"filter": label_filter(self._labels(run_id)), "order_by": "create_time desc"}
-        return map(self._run, self._jobs.list("pipeline_jobs", **query))
+        yield from map(self._run, self._jobs.list("pipeline_jobs", **query))
+        if run_id:  # a run from the console or a schedule has no label for it
+            recent = itertools.islice(self.runs(), RECENT_RUNS)
+            yield from (run for run in recent if run.run_id == run_id)
 
     def run(self, platform_id: str) -> RemoteRun | None:
         if not re.fullmatch(r"[a-z][-a-z0-9]{0,127}", platform_id):
@@ -100,6 +117,23 @@ class Vertex:
         name = f"{self._jobs.parent}/pipelineJobs/{platform_id}"
         found = API.find(lambda: self._jobs.send("get_pipeline_job", name=name))
         return self._run(found) if found else None
+
+    def explained(self, run: RemoteRun) -> RemoteRun:
+        if run.going:
+            settings = self._settings.model_copy(update={"storage": run.storage})
+            return dataclasses.replace(run, waiting_for=awaited_by(settings, run.run_id))
+        found = self._jobs.call(
+            "get_pipeline_job", name=f"{self._jobs.parent}/pipelineJobs/{run.id}"
+        )
+        failed = [task for task in found.job_detail.task_details if task.state.name == "FAILED"]
+        for task in failed:
+            if own := Explanation.within(task.error.message):
+                return failed_as(run, own)
+        # A loop, and the pipeline itself, are tasks too, and fail after their step.
+        task = max(failed, key=lambda task: task.task_name in run.steps, default=None)
+        step, said = (task.task_name, task.error.message) if task else ("", "")
+        cause = said or run.error or "Its log in the console says why."
+        return failed_as(run, Explanation(step, cause, bool(_PASSING.search(cause))))
 
     def cancel(self, platform_id: str) -> None:
         name = f"{self._jobs.parent}/pipelineJobs/{platform_id}"
@@ -120,7 +154,12 @@ class Vertex:
 
     def schedules(self, name: str) -> list[Schedule]:
         found = self._timers.list("schedules", filter=f'display_name="{name}"')
-        return list(map(self._schedule, found))
+        ours = label(self._name)  # the models `a_b` and `a-b` have pipelines of one name
+        return [
+            self._schedule(each)
+            for each in found
+            if each.create_pipeline_job_request.pipeline_job.labels.get(NAME_LABEL, ours) == ours
+        ]
 
     def set_paused(self, schedule_id: str, paused: bool) -> None:
         name = f"{self._timers.parent}/schedules/{schedule_id}"
@@ -162,13 +201,15 @@ class Vertex:
             state=_STATES.get(found.state.name.removeprefix("PIPELINE_STATE_"), "pending"),
             created=f"{found.create_time:%Y-%m-%dT%H:%M:%SZ}" if found.create_time else "",
             link=self._link(f"runs/{job_id}"),
-            steps={task.task_name: _STATES.get(task.state.name, "pending") for task in tasks},
+            steps=steps_of((t.task_name, _STATES.get(t.state.name, "pending")) for t in tasks),
+            storage=form.storage_in(values, self._settings.storage),
             error=found.error.message,
         )
 
     def _schedule(self, found: Any) -> Schedule:
         schedule_id = found.name.rpartition("/")[2]
         zoned = re.fullmatch(r"(?:CRON_)?TZ=(\S+) (.*)", found.cron)
+        job = found.create_pipeline_job_request.pipeline_job
         return Schedule(
             id=schedule_id,
             name=found.display_name,
@@ -176,5 +217,6 @@ class Vertex:
             timezone=zoned[1] if zoned else "UTC",
             paused=found.state.name == "PAUSED",
             link=self._link(f"schedules/{schedule_id}"),
-            revision=found.create_pipeline_job_request.pipeline_job.labels.get(_REVISION_LABEL, ""),
+            revision=job.labels.get(_REVISION_LABEL, ""),
+            storage=form.storage_in(job.runtime_config.parameter_values, self._settings.storage),
         )

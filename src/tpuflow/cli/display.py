@@ -1,6 +1,5 @@
 """Shows a local run: a bar on a terminal, occasional lines in a log, and a closing summary."""
 
-import re
 import textwrap
 import time
 from typing import Any, Self
@@ -10,13 +9,9 @@ from rich.console import Console
 from tabulate import tabulate
 
 from tpuflow.components.report.summary import Summary
+from tpuflow.core.progress import printable
 
 LOG_SECONDS = 10
-
-
-def printable(text: str) -> str:
-    """File and class names may hold control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 class Display:

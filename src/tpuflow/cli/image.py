@@ -19,6 +19,10 @@ def image_command(
     code: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Your modules, and a requirements.txt.")
     ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Other files of --code to put in, such as '*.yaml'."),
+    ] = None,
     push: Annotated[bool, typer.Option(help="Push the image once it is built.")] = True,
     base: Annotated[str, typer.Option(metavar="IMAGE", help="Another base image.")] = "",
     builder: Annotated[
@@ -32,9 +36,13 @@ def image_command(
 ) -> None:
     """Build and push the image that the settings name."""
     key = "gpu_image" if variant == "gpu" else "image"
-    if not (tag := getattr(load_settings(config, assignments or ()), key)):
+    settings = load_settings(config, assignments or ())
+    if include and not code:
+        raise InputError("--include: names files within --code. Give that too.")
+    if not (tag := getattr(settings, key)):
         raise InputError(f"{key}: is needed. Name it as in registry.example.com/tpuflow:1.")
     extra = [*(builder_option or ()), *([f"--build-arg=BASE={base}"] if base else ())]
-    build.build_image(tag, variant, code, builder, extra, push)
+    own = build.Code(code, include or (), settings.storage) if code else None
+    build.build_image(tag, variant, own, builder, extra, push)
     result = {"image": tag, "variant": variant, "pushed": push}
     options.show(result, f"Built {'and pushed ' * push}{tag}", as_json)

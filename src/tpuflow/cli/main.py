@@ -11,7 +11,6 @@ import tpuflow
 from tpuflow.cli import checkpoints, models, runs, schedules
 from tpuflow.cli.clean import clean_command
 from tpuflow.cli.compile import compile_command
-from tpuflow.cli.display import printable
 from tpuflow.cli.doctor import doctor_command
 from tpuflow.cli.image import image_command
 from tpuflow.cli.init import init_command
@@ -21,6 +20,7 @@ from tpuflow.cli.schema import schema_command
 from tpuflow.cli.submit import submit_command, upload_command
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.failure import Failure
+from tpuflow.core.progress import printable
 
 _CTRL_C = 130  # as Typer reports it
 _UsageError: Any = typer.BadParameter.__base__  # for which it has no public name

@@ -10,9 +10,9 @@ import typer
 import yaml
 from tabulate import tabulate
 
-from tpuflow.cli.display import printable
 from tpuflow.core import locations, storage
 from tpuflow.core.offline import offline_environment
+from tpuflow.core.progress import printable
 from tpuflow.core.settings import Settings
 from tpuflow.core.settings_file import load_settings
 

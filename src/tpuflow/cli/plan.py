@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
-from tpuflow.cli.display import printable
 from tpuflow.components.launch import platforms
 from tpuflow.components.plan import text
 from tpuflow.core.errors import InputError
+from tpuflow.core.progress import printable
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
 
 

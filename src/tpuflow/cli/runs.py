@@ -72,11 +72,12 @@ def show_run(run: RemoteRun, as_json: bool) -> None:
     rows = [("run id", run.run_id), ("state", run.state)]
     rows += [(f"step {name}", state) for name, state in run.steps.items()]
     rows += [("error", run.error)] if run.error else []
-    if run.state in ("failed", "cancelled"):
-        rows.append(("to go on", f"submit again with --run-id {run.run_id}"))
+    rows += [("waiting for", run.waiting_for)] if run.waiting_for else []
+    rows += [("to go on", run.advice)] if run.advice else []
     options.show_table(_fields(run), [*rows, ("link", run.link)], as_json)
 
 
 def _fields(run: RemoteRun) -> dict[str, Any]:
     """A key `error` means a failure, in every command's JSON."""
-    return {key: value for key, value in dataclasses.asdict(run).items() if value or key != "error"}
+    optional = ("error", "advice", "waiting_for")
+    return {k: value for k, value in dataclasses.asdict(run).items() if value or k not in optional}

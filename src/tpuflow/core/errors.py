@@ -8,6 +8,7 @@ class TpuflowError(Exception):
     """A failure with a known cause, shown without a traceback."""
 
     exit_status = 1
+    may_pass = False  # whether the same run again may succeed, with nothing changed
 
 
 class InputError(TpuflowError):
@@ -16,10 +17,17 @@ class InputError(TpuflowError):
     exit_status = 2
 
 
+class GaveUp(TpuflowError):
+    """The chips could not be had or kept. The same run goes on once they can."""
+
+    may_pass = True
+
+
 class Interrupted(TpuflowError):
     """A worker was told to leave. The same job again goes on from where it was."""
 
     exit_status = 42
+    may_pass = True
 
 
 class Stopped(Interrupted):

@@ -1,17 +1,20 @@
 """Carries an error from the process that met it to the one that shows it."""
 
 import errno
+import re
 import tempfile
 import traceback
-from typing import Self
+from typing import NamedTuple, Self
 
-from tpuflow.core.errors import InputError, TpuflowError, causes
+from tpuflow.core.errors import GaveUp, InputError, TpuflowError, causes
 from tpuflow.core.manifests import Manifest
 
 NO_SPACE = (
     "No space left on the disk of {}. Make room, as with `tpuflow clean`, and run again with the "
     "same run id."
 )
+_RESUME = "Submit again, with the same settings and run id."
+_MEND = "Mend the cause first. Unchanged, the run would fail in the same way."
 
 
 class Failure(Manifest):
@@ -19,11 +22,12 @@ class Failure(Manifest):
 
     message: str
     exit_status: int
+    may_pass: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
         if isinstance(error, TpuflowError):
-            return cls(message=str(error), exit_status=error.exit_status)
+            return cls(message=str(error), exit_status=error.exit_status, may_pass=error.may_pass)
         if full := next((cause for cause in causes(error) if _is_full(cause)), None):
             place = getattr(full, "filename", None) or f"storage or {tempfile.gettempdir()}"
             return cls(message=NO_SPACE.format(place), exit_status=1)
@@ -35,7 +39,40 @@ class Failure(Manifest):
 
     def error(self) -> TpuflowError:
         kind = InputError if self.exit_status == InputError.exit_status else TpuflowError
-        return kind(self.message)
+        return (GaveUp if self.may_pass else kind)(self.message)
+
+
+class Explanation(NamedTuple):
+    """Why a step failed on a platform. A person and `Client` read the same text."""
+
+    step: str
+    cause: str
+    may_pass: bool
+
+    @property
+    def advice(self) -> str:
+        return _RESUME if self.may_pass else _MEND
+
+    def text(self) -> str:
+        return f"The step {self.step} failed.\n{self.cause}\nTo go on: {self.advice}"
+
+    def brief(self, limit: int) -> str:
+        """At most `limit` bytes, with no character that Kubeflow's database refuses."""
+        cause = re.sub(r"[^\t\n -\ud7ff\ue000-\uffff]", lambda m: ascii(m[0])[1:-1], self.cause)
+        gap = b"\n...\n"
+        half = (limit - len(self._replace(cause="").text().encode()) - len(gap)) // 2
+        if len(content := cause.encode()) > 2 * half + len(gap):
+            cause = (content[:half] + gap + content[-half:]).decode(errors="ignore")
+        return self._replace(cause=cause).text()
+
+    @classmethod
+    def within(cls, text: str) -> Self | None:
+        """Find the last one in a platform's message or in a log."""
+        found = re.findall(r"The step ([^\n]+?) failed\.\n(.*?)\nTo go on: ([^\n]*)", text, re.S)
+        if not found:
+            return None
+        step, cause, advice = found[-1]
+        return cls(step, cause, advice.startswith(_RESUME))
 
 
 def _is_full(error: BaseException) -> bool:

@@ -5,6 +5,7 @@ import re
 from tpuflow.core.manifests import fingerprint
 
 NAME_LABEL, RUN_LABEL, JOB_LABEL = "tpuflow-name", "tpuflow-run", "tpuflow-job"
+STORAGE_LABEL = "tpuflow-storage"
 
 
 def label(text: str, limit: int = 63) -> str:
@@ -17,3 +18,8 @@ def label(text: str, limit: int = 63) -> str:
 
 def run_labels(name: str, run_id: str) -> dict[str, str]:
     return {NAME_LABEL: label(name), RUN_LABEL: label(run_id)}
+
+
+def child_labels(name: str, storage: str, run_id: str) -> dict[str, str]:
+    """Staging and production may share a name and a run id, and must not cancel each other."""
+    return run_labels(name, run_id) | {STORAGE_LABEL: fingerprint(storage)[:16]}

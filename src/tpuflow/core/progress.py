@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 import time
 from typing import Any
@@ -58,6 +59,11 @@ def tell_runner(kind: str, **fields: Any) -> None:
 
 def note(text: str) -> None:
     emit("note", text)
+
+
+def printable(text: str) -> str:
+    """File and class names may hold control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 class Progress:

@@ -23,11 +23,7 @@ _MAYBE_DONE = (NO_REPLY, 500, 502, 504)
 class ServiceError(TpuflowError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
-        self.status = status
-
-    @property
-    def may_pass(self) -> bool:
-        return self.status in _NOT_DONE + _MAYBE_DONE
+        self.status, self.may_pass = status, status in _NOT_DONE + _MAYBE_DONE
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,12 @@
 ARG BASE=docker.io/library/ubuntu:24.04
 FROM ${BASE}
 
+# PyTorch/XLA needs Python's shared library, which the package python3 does not bring.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ca-certificates python3 python3-venv \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        "libpython$(python3 -c 'import sysconfig; print(sysconfig.get_python_version())')" \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 PYTHONUTF8=1

@@ -8,19 +8,27 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError, suggest
+from tpuflow.image import code_files
 
 VARIANTS = ("tpu", "cpu", "gpu")
 BUILDERS = ("docker", "podman", "buildah")
-MAX_CODE_BYTES = 200 * 2**20
+NAMES_SHOWN = 30
 _REFERENCE = re.compile(r"[A-Za-z0-9][\w.:-]*(/[a-z0-9][a-z0-9._-]*)*(:\w[\w.-]{0,127})?")
-# Hidden files are left out because they often hold secrets, as `.env` does.
-_NOT_CODE = shutil.ignore_patterns(".*", "__pycache__", "*.pyc", "venv", "tpuflow-storage")
+_NOT_CODE = shutil.ignore_patterns(".*", "__pycache__", "*.pyc", "tpuflow-storage")
+
+
+class Code(NamedTuple):
+    folder: Path
+    includes: Sequence[str] = ()
+    storage: str = "tpuflow-storage"
 
 
 def build_image(
-    tag: str, variant: str, code: Path | None, builder: str, extra: Sequence[str], push: bool
+    tag: str, variant: str, code: Code | None, builder: str, extra: Sequence[str], push: bool
 ) -> None:
     if variant not in VARIANTS:
         raise InputError(f"--variant: there is no {variant!r:.80}. {suggest(variant, VARIANTS)}")
@@ -38,7 +46,7 @@ def build_image(
         _run(tool, "push", tag)
 
 
-def write_context(folder: Path, code: Path | None) -> None:
+def write_context(folder: Path, code: Code | None) -> None:
     # In an editable install, these packages lie apart.
     for name in ("tpuflow", "tpuflow.components", "tpuflow.models", "tpuflow.pipelines"):
         source = Path(importlib.import_module(name).__path__[0])
@@ -54,22 +62,19 @@ def write_context(folder: Path, code: Path | None) -> None:
         path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
 
 
-def _copy_code(code: Path, target: Path) -> None:
-    if not code.is_dir():
-        raise InputError(f"--code: {code} is not a folder. Name the one that holds your modules.")
-    copied = 0
+def _copy_code(code: Code, target: Path) -> None:
+    files, left_out = code_files.select(*code)
+    for path in files:
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(code.folder / path, target / path)
+    progress.note(f"Into the image: {_some(list(map(str, files)))}")
+    if left_out:
+        progress.note(f"Left out, unless --include names them: {_some(left_out)}")
 
-    def copy(source: str, destination: str) -> None:
-        nonlocal copied
-        copied += Path(source).stat().st_size
-        if copied > MAX_CODE_BYTES:
-            raise InputError(
-                f"--code: {code} holds over {MAX_CODE_BYTES >> 20} MiB. Name a folder with only "
-                "your code, and keep data in storage."
-            )
-        shutil.copy(source, destination)
 
-    shutil.copytree(code, target, ignore=_NOT_CODE, copy_function=copy, dirs_exist_ok=True)
+def _some(names: Sequence[str]) -> str:
+    more = f", and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return progress.printable(", ".join(names[:NAMES_SHOWN])) + more
 
 
 def _choose(builder: str) -> str:

@@ -7,16 +7,17 @@ from collections.abc import Callable
 
 from tpuflow.backends.contract import BACKENDS
 from tpuflow.backends.doctor.findings import Checks, Finding, examine
-from tpuflow.backends.doctor.storage import check_storage
+from tpuflow.backends.doctor.images import check_images
+from tpuflow.backends.doctor.storage import check_retention, check_storage
 from tpuflow.components.launch import platforms
 from tpuflow.components.resolve import checks, offers
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.core.settings import Settings
+from tpuflow.core.storage import is_local
 from tpuflow.models.catalogue import MODELS
 from tpuflow.models.spec import model_config
-from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE
 
 QUICK_SECONDS, THOROUGH_SECONDS = 10, 45
 
@@ -27,16 +28,9 @@ def diagnose(settings: Settings, pipeline: str, target: str) -> dict[str, Findin
     check_model(settings, pipeline)
     if not target:
         why = "Name kubeflow.host or vertex.project, or give --target."
-        local = {"storage": functools.partial(check_storage, settings, target)}
-        return examine(local, THOROUGH_SECONDS) | {"platform": Finding("not checked", why)}
+        local = examine(_storage_checks(settings, target), THOROUGH_SECONDS)
+        return local | {"platform": Finding("not checked", why)}
     platforms.check_target(target)
-    jobs = [job for job in checks.child_jobs(settings, pipeline) if not job.is_open]
-
-    def images() -> str:
-        check_image_named(settings)
-        for job in jobs:
-            checks.check_image(job)
-        return f"{settings.image} is named. Whether it can be pulled is not checked."
 
     def places() -> str:
         checks.check_places(settings, pipeline, target)
@@ -45,7 +39,7 @@ def diagnose(settings: Settings, pipeline: str, target: str) -> dict[str, Findin
     # Submitting finds these by itself.
     own: Checks = {
         "credentials": functools.partial(_credentials, settings, target),
-        "image": functools.partial(_unless_refused, images),
+        "image": functools.partial(check_images, settings, pipeline, target),
         "locations": functools.partial(_unless_refused, places),
     }
     return examine({**own, **_quick_checks(settings, pipeline, target)}, THOROUGH_SECONDS)
@@ -70,21 +64,16 @@ def before_submitting(settings: Settings, pipeline: str, target: str) -> None:
         raise InputError("\n".join([*failed, "To submit all the same, add --skip-checks."]))
 
 
-def check_image_named(settings: Settings) -> None:
-    if settings.image in ("", PLACEHOLDER_IMAGE):
-        raise InputError(
-            "image: is needed on a platform, and a placeholder will not do. Name one, and build "
-            "it with `tpuflow image`."
-        )
-
-
 def _quick_checks(settings: Settings, pipeline: str, target: str) -> Checks:
     """Each target has a module here, with `checks(settings, jobs)` and `job_checks(job)`."""
     module, jobs = (
         importlib.import_module(f"{__name__}.{target}"),
         checks.child_jobs(settings, pipeline),
     )
-    found = {"storage": lambda: check_storage(settings, target), **module.checks(settings, jobs)}
+    found = {**_storage_checks(settings, target), **module.checks(settings, jobs)}
+    # A command has no plan to tell how long it takes, so only its limit can.
+    if overlong := platforms.overlong(target, settings.launch.max_hours):
+        found["duration"] = lambda: Finding("warning", f"launch.max_hours: {overlong}")
     for job in jobs:
         own: Checks = {"accelerator": functools.partial(_offered, job, target)}
         if not job.is_open:
@@ -94,6 +83,13 @@ def _quick_checks(settings: Settings, pipeline: str, target: str) -> Checks:
     return found
 
 
+def _storage_checks(settings: Settings, target: str) -> Checks:
+    found = {"storage": functools.partial(check_storage, settings, target)}
+    if is_local(settings.storage):
+        return found
+    return found | {"deleted files": functools.partial(check_retention, settings)}
+
+
 def _offered(job: Settings, target: str) -> Finding:
     try:
         if job.is_open:
@@ -101,7 +97,7 @@ def _offered(job: Settings, target: str) -> Finding:
             return Finding("not checked", "The run chooses it, so its quota and nodes are unknown.")
         platforms.platform(target).check(job)
     except InputError as error:
-        return _refusal(error)
+        return Finding.of_refusal(error)
     if doubt := platforms.platform(target).doubt(job):
         return Finding("warning", doubt, "Choose one of those regions, or another accelerator.")
     return Finding("ok", f"{job.hardware.name} is offered.")
@@ -113,7 +109,7 @@ def _credentials(settings: Settings, target: str) -> Finding:
     except (InputError, ServiceError) as error:
         if isinstance(error, ServiceError) and error.may_pass:
             raise
-        return _refusal(error)
+        return Finding.of_refusal(error)
     return Finding("ok", "This account may list runs.")
 
 
@@ -121,10 +117,4 @@ def _unless_refused(check: Callable[[], str]) -> Finding:
     try:
         return Finding("ok", check())
     except InputError as error:
-        return _refusal(error)
-
-
-def _refusal(error: Exception) -> Finding:
-    """An error's message gives its cause, and then its fix."""
-    cause, stop, fix = str(error).partition(". ")
-    return Finding("failed", cause + stop.strip(), fix)
+        return Finding.of_refusal(error)

@@ -13,6 +13,12 @@ class Finding(NamedTuple):
     detail: str
     fix: str = ""
 
+    @classmethod
+    def of_refusal(cls, error: Exception) -> "Finding":
+        """An error's message gives its cause, and then its fix."""
+        cause, stop, fix = str(error).partition(". ")
+        return cls("failed", cause + stop.strip(), fix)
+
     @property
     def text(self) -> str:
         return f"{self.detail} {self.fix}".strip()

@@ -44,6 +44,19 @@ def check_storage(settings: Settings, target: str) -> Finding:
     return Finding("ok", f"This account can write to {place}.")
 
 
+def check_retention(settings: Settings) -> Finding:
+    """Training replaces its checkpoints all the time, so what a bucket keeps of them adds up."""
+    if not _has_account(scheme := storage.scheme(settings.storage)):
+        return Finding("not checked", f"This machine shows no credentials for {scheme}://.")
+    if not (kept := storage.retention(settings.storage)):
+        return Finding("ok", "The bucket does not keep them.")
+    detail = (
+        f"The bucket has {kept.policy}, so each checkpoint that is replaced is still billed. "
+        "A week of 96 GB saved every 30 minutes is 32 TB."
+    )
+    return Finding("warning", detail, kept.fix)
+
+
 def _has_account(scheme: str) -> bool:
     """Without one, a client would probe a cloud's metadata address, which is slow off a cloud."""
     variables, files = _SIGNS[scheme]

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from tpuflow.core.errors import InputError
-from tpuflow.core.storage.base import File, Store
+from tpuflow.core.storage.base import File, Retention, Store
 
 STORES = {
     "": "tpuflow.core.storage.folder:Folder",
@@ -99,6 +99,10 @@ def walk(uri: str, skip: str = "") -> Iterator[File]:
 
 def remove(uri: str) -> None:
     _store(uri).remove(uri)
+
+
+def retention(uri: str) -> Retention | None:
+    return _store(uri).retention(uri)
 
 
 def copy(source: str, target: str) -> None:

@@ -11,6 +11,13 @@ class File(NamedTuple):
     modified: int = 0  # in nanoseconds, where there is no version
 
 
+class Retention(NamedTuple):
+    """How a bucket keeps what has been deleted, and how to stop that."""
+
+    policy: str
+    fix: str
+
+
 class Store(Protocol):
     def exists(self, uri: str) -> bool: ...
 
@@ -38,3 +45,5 @@ class Store(Protocol):
 
     def remove(self, uri: str) -> None:
         """Remove a file or a folder, if it is there."""
+
+    def retention(self, uri: str) -> Retention | None: ...

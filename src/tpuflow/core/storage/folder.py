@@ -55,6 +55,9 @@ class Folder:
         else:
             Path(uri).unlink(missing_ok=True)
 
+    def retention(self, uri: str) -> None:
+        return None
+
 
 def _walk(folder: str, prefix: str, closed: frozenset[str]) -> Iterator[File]:
     # Links are followed, as datasets are often assembled from them, but never back up the tree.

@@ -5,6 +5,7 @@ import os
 import fsspec.config
 from gcsfs.core import GCSFileSystem
 
+from tpuflow.core.storage.base import Retention
 from tpuflow.core.storage.bucket import Bucket
 
 
@@ -21,3 +22,14 @@ class Gcs(Bucket):
         os.environ.setdefault("EPATH_USE_TF", "false")
         fsspec.config.conf.setdefault("gcs", options)
         super().__init__(GCSFileSystem(**options))
+
+    def retention(self, uri: str) -> Retention | None:
+        name = self._files.split_path(uri)[0]
+        bucket = self._files.call("GET", "b/{}", name, json_out=True)
+        update = f"Run `gcloud storage buckets update gs://{name}"
+        if seconds := int(bucket.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+            policy = f"soft delete for {seconds / 86400:g} days"
+            return Retention(policy, f"{update} --clear-soft-delete`.")
+        if bucket.get("versioning", {}).get("enabled"):
+            return Retention("versioning", f"{update} --no-versioning`, or expire old versions.")
+        return None

@@ -2,6 +2,7 @@
 
 from s3fs import S3FileSystem
 
+from tpuflow.core.storage.base import Retention
 from tpuflow.core.storage.bucket import Bucket
 
 
@@ -11,3 +12,9 @@ class S3(Bucket):
     def __init__(self) -> None:
         # No cache of listings, because other hosts write too.
         super().__init__(S3FileSystem(use_listings_cache=False))
+
+    def retention(self, uri: str) -> Retention | None:
+        found = self._files.call_s3("get_bucket_versioning", Bucket=self._files.split_path(uri)[0])
+        if found.get("Status") != "Enabled":
+            return None
+        return Retention("versioning", "Suspend it, or expire old versions with a lifecycle rule.")

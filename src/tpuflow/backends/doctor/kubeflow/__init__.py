@@ -1,0 +1,41 @@
+"""The checks of a Kubeflow cluster, made through kubectl's context."""
+
+from collections.abc import Callable, Sequence
+
+from tpuflow.backends.doctor.findings import Checks, Finding
+from tpuflow.backends.doctor.kubeflow import steps, workers
+from tpuflow.backends.doctor.kubeflow.view import looking
+from tpuflow.core import locations, storage
+from tpuflow.core.settings import Settings
+
+
+def checks(settings: Settings, jobs: Sequence[Settings]) -> Checks:
+    kubeflow = settings.kubeflow
+    found: dict[str, Callable[[], Finding]] = {
+        "retries": looking(settings, steps.retries),
+        "Pod Security": looking(settings, steps.pod_security),
+    }
+    if kubeflow.service_account:
+        found["service account"] = looking(settings, steps.rights)
+    if kubeflow.volumes or kubeflow.secrets or kubeflow.secret_files or kubeflow.image_pull_secrets:
+        found["volumes and secrets"] = looking(settings, steps.mounts, kubeflow)
+    if "gs" in map(storage.scheme, locations.places(settings).values()):
+        found["Workload Identity"] = looking(settings, steps.identity, settings)
+    if jobs:
+        joins = any(not job.is_open and job.hardware.slices > 1 for job in jobs)
+        found["RBAC"] = looking(settings, workers.rights, joins)
+        found["JobSet"] = looking(settings, workers.job_sets, joins)
+    if jobs and kubeflow.queue:
+        found["queue"] = looking(settings, workers.queue, kubeflow.queue)
+    return found
+
+
+def job_checks(job: Settings) -> Checks:
+    return {
+        "nodes": looking(job, workers.nodes_for, job),
+        "quota": looking(job, workers.quota, job),
+    }
+
+
+def node_holding(settings: Settings, image: str) -> Callable[[], Finding]:
+    return looking(settings, steps.loaded_image, image)

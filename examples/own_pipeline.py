@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import yaml
-from kfp import compiler, dsl, local
+from kfp import compiler, dsl, kubernetes, local
 
 import tpuflow.components
 
@@ -20,6 +20,19 @@ def enough_rows(dataset: dsl.Input[dsl.Dataset], least: int) -> None:
         raise SystemExit(f"Only {rows:.0f} rows to train on, and {least} are needed")
 
 
+def give_access(task: dsl.PipelineTask, kubeflow: dict) -> None:
+    """Mount the volumes and secrets that the settings name, as tpuflow's own pipelines do."""
+    for claim, path in kubeflow.get("volumes", {}).items():
+        kubernetes.mount_pvc(task, claim, path)
+    for secret, keys in kubeflow.get("secrets", {}).items():
+        names = [keys] if isinstance(keys, str) else keys
+        kubernetes.use_secret_as_env(task, secret, {name: name for name in names}, optional=None)
+    for secret, path in kubeflow.get("secret_files", {}).items():
+        kubernetes.use_secret_as_volume(task, secret, path)
+    if logins := kubeflow.get("image_pull_secrets"):
+        kubernetes.set_image_pull_secrets(task, [logins] if isinstance(logins, str) else logins)
+
+
 def make_pipeline(settings: str, image: str, target: str) -> dsl.base_component.BaseComponent:
     steps = tpuflow.components.load(image=image, target=target)
     check = dsl.component(enough_rows, base_image=image, install_kfp_package=False)
@@ -29,12 +42,18 @@ def make_pipeline(settings: str, image: str, target: str) -> dsl.base_component.
         # Uncached, so that it looks at the data anew on every run.
         resolved = steps.resolve(settings=settings, run_id=run_id).set_caching_options(False)
         run = resolved.output
-        dataset = steps.prepare(run=run).output
+        prepared = steps.prepare(run=run)
+        dataset = prepared.output
         checked = check(dataset=dataset, least=least_rows)
-        run = steps.plan(run=run, dataset=dataset).after(checked).outputs["planned"]
-        training = steps.train(run=run, dataset=dataset).output
-        model = steps.checkpoint(run=run, training=training).output
-        return steps.evaluate(run=run, dataset=dataset, model=model).outputs["metrics"]
+        planned = steps.plan(run=run, dataset=dataset).after(checked)
+        run = planned.outputs["planned"]
+        trained = steps.train(run=run, dataset=dataset)
+        exported = steps.checkpoint(run=run, training=trained.output)
+        evaluated = steps.evaluate(run=run, dataset=dataset, model=exported.output)
+        if target == "kubeflow":
+            for task in (resolved, prepared, checked, planned, trained, exported, evaluated):
+                give_access(task, yaml.safe_load(settings).get("kubeflow", {}))
+        return evaluated.outputs["metrics"]
 
     return pipeline
 

@@ -39,7 +39,7 @@ def compiled_once(tmp_path_factory):
 def pytest_runtest_makereport(item):
     """What the other tiers need is installed for them, so only the quick tier may skip."""
     report = yield
-    if report.skipped and any(map(item.get_closest_marker, ("full", "compiler"))):
+    if report.skipped and any(map(item.get_closest_marker, ("full", "compiler", "kubeflow"))):
         report.outcome = "failed"
     return report
 

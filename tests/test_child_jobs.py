@@ -8,6 +8,7 @@ from support.vertex_server import check_custom_job
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import peers
 from tpuflow.components.launch.job import Job
+from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.diagnosis import diagnose
 from tpuflow.components.launch.platforms import platform
 from tpuflow.components.resolve.work import resolve
@@ -163,3 +164,33 @@ def test_a_fault_is_told_from_a_loss(state, disrupted, phase, detail):
     pod = {"metadata": {"name": "p", "creationTimestamp": "2020-01-01T00:00:00Z"}, "status": status}
     seen = diagnose(job, [pod], 1)
     assert seen.phase == phase and detail in seen.detail
+
+
+def test_two_indexed_jobs_cannot_each_take_a_part_of_one_node_pool():
+    def pod_of(run_id, accelerator="v5e-16"):
+        settings = settings_for("gs://b/photos", "gs://b/s", *PLACE, f"accelerator={accelerator}")
+        run = Run(run_id=run_id, execution="e", pipeline="train", settings=settings)
+        job = Job(kind="train", run=run, dataset="")
+        return manifests.indexed_job(job, manifests.Identity("a"))["spec"]["template"]
+
+    def selects(kind, pod, labels):
+        def holds(key, operator, values=()):
+            is_in = labels.get(key) in values
+            return {"In": is_in, "NotIn": not is_in, "Exists": key in labels}[operator]
+
+        terms = pod["spec"]["affinity"][kind]["requiredDuringSchedulingIgnoredDuringExecution"]
+        assert {term["topologyKey"] for term in terms} == {f"{GKE}gke-nodepool"}
+        expressions = (term["labelSelector"]["matchExpressions"] for term in terms)
+        return any(all(holds(**each) for each in these) for these in expressions)
+
+    first = pod_of("one")
+    own, other = first["metadata"]["labels"], pod_of("two")["metadata"]["labels"]
+    neighbours = [own, other, {"jobset.sigs.k8s.io/job-key": "x"}, {"app": "a-daemon"}]
+    assert [selects("podAffinity", first, it) for it in neighbours] == [True, False, False, False]
+    assert [selects("podAntiAffinity", first, it) for it in neighbours] == [
+        False,
+        True,
+        True,
+        False,
+    ]
+    assert "affinity" not in pod_of("one", "v5e-4")["spec"]  # whose pool has room for many jobs

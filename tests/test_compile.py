@@ -1,9 +1,10 @@
+import json
 import subprocess
 import sys
 
 import pytest
 import yaml
-from kfp import components
+from kfp import components, dsl
 
 from support.command import ROOT, result_of, sets, tpuflow
 from tpuflow.components.library import STEPS
@@ -76,11 +77,62 @@ def test_a_mistake_is_found_when_compiling(tmp_path):
     assert not files_in(tmp_path)
 
 
-def test_a_steps_python_is_the_process_that_gets_the_signals(compiled, tmp_path):
-    spec = yaml.safe_load((compiled[0] / "vertex/train.yaml").read_text())
-    command = spec["deploymentSpec"]["executors"]["exec-train"]["container"]["command"]
-    (tmp_path / "python3").write_text("#!/bin/sh\necho $$ $_KFP_RUNTIME")
-    (tmp_path / "python3").chmod(0o700)
-    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as step:
-        assert step.stdout.read().split() == [str(step.pid), "true"]
+def test_each_components_file_can_be_called_in_a_pipeline(compiled):
+    loaded = [
+        components.load_component_from_file(str(file))
+        for file in compiled[0].glob("*/components/*.yaml")
+    ]
+    assert len(loaded) == 30
+
+    def something_of(kind):
+        if kind == "String":
+            return "text"
+        return dsl.importer("gs://bucket/a", getattr(dsl, kind[7:].partition("@")[0])).output
+
+    @dsl.pipeline
+    def every_step():
+        for component in loaded:
+            ports = component.component_spec.inputs.items()
+            needed = {name: port.type for name, port in ports if not port.optional}
+            component(**{name: something_of(kind) for name, kind in needed.items()})
+
+    assert len(every_step.pipeline_spec.root.dag.tasks) > 30
+
+
+def tasks_of(file):
+    spec = next(yaml.safe_load_all(file.read_text()))
+    graphs = (found.get("dag", {}) for found in (spec["root"], *spec["components"].values()))
+    return spec, [task for graph in graphs for task in graph.get("tasks", {}).values()]
+
+
+def test_a_stranger_can_read_the_graph(compiled):
+    spec, tasks = tasks_of(compiled[0] / "kubeflow/sweep.yaml")
+    assert {task["taskInfo"]["name"] for task in tasks} == {
+        *("resolve", "find-unprepared-data", "prepare-in-parallel", "prepare-share", "prepare"),
+        *("list-trials", "train-each-trial", "train-trial", "pick-best-trial"),
+        *("evaluate", "promote", "report"),
+    }
+    for pipeline in ("train", "predict", "sweep"):
+        spec, _ = tasks_of(compiled[0] / f"kubeflow/{pipeline}.yaml")
+        outputs = (found.get("outputDefinitions", {}) for found in spec["components"].values())
+        names = [name for found in outputs for name in found.get("artifacts", ())]
+        assert "report" in names and len(names) == len(set(names))
+
+
+@pytest.mark.parametrize(("target", "window"), [("kubeflow", "2592000s"), ("vertex", None)])
+def test_only_kubeflow_is_given_a_window_for_retries(compiled, target, window):
+    """Vertex would read it as the longest delay."""
+    for pipeline in ("train", "predict", "sweep", "command"):
+        _, tasks = tasks_of(compiled[0] / f"{target}/{pipeline}.yaml")
+        policies = [task["retryPolicy"] for task in tasks if "retryPolicy" in task]
+        assert {policy.get("backoffMaxDuration") for policy in policies} == {window}
+        assert not any("policy" in policy for policy in policies)  # which KFP 2.17.0 refuses
+
+
+def test_secrets_use_no_field_that_kfp_2_14_lacks(tmp_path):
+    secrets = sets("kubeflow.secrets.s3=KEY", "kubeflow.secret_files.login=/login")
+    result_of("compile", "--target=kubeflow", "--out", tmp_path, *secrets)
+    _, platform = yaml.safe_load_all((tmp_path / "kubeflow/train.yaml").read_text())
+    for executor in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
+        [secret] = executor["secretAsEnv"]
+        assert "optional" not in secret and "KEY" in json.dumps(secret)

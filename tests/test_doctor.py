@@ -1,6 +1,7 @@
 import json
 import threading
 
+import botocore.session
 import pytest
 import yaml
 
@@ -132,3 +133,24 @@ def test_storage_is_tried(config, gs):
 
     assert (state(f"{gs}/doctor"), state("gs://absent/x")) == ("ok", "failed")
     assert (state(config.parent / "new"), state(config / "under-a-file")) == ("ok", "failed")
+
+
+@pytest.mark.full
+def test_a_bucket_that_keeps_deleted_checkpoints_is_named(config, gs, s3):
+    def found(place):
+        settings = load_settings(config, [f"storage={place}/a", "accelerator=cpu-1"])
+        return diagnose(settings, "train", "")["deleted files"]
+
+    # The emulator's buckets have Google's default policy.
+    assert "soft delete for 7 days" in found(gs).detail and "--clear-soft-delete" in found(gs).fix
+    assert found(s3).state == "ok"
+    client = botocore.session.get_session().create_client("s3")
+    client.create_bucket(Bucket="versioned")
+    client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
+    assert found("s3://versioned").state == "warning"
+
+
+def test_a_job_that_may_outlast_vertexs_seven_days_is_warned_of(config, quotas, vertex, capsys):
+    for hours, is_warned in ((168, False), (169, True)):
+        tpuflow.Client(config, "vertex", [*vertex.settings, f"launch.max_hours={hours}"]).submit()
+        assert ("cancels a step after 168" in capsys.readouterr().err) == is_warned

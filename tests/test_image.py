@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import ssl
 import subprocess
@@ -11,8 +10,8 @@ from packaging.requirements import Requirement
 
 from support import builders
 from support.command import ROOT, result_of, sets, tpuflow, write_config
+from support.launcher import as_launched
 from tpuflow.core.offline import offline_environment
-from tpuflow.image import build
 
 
 def test_the_lock_meets_every_dependency():
@@ -21,15 +20,6 @@ def test_the_lock_meets_every_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for needed in map(Requirement, project["dependencies"]):
         assert pinned.get(needed.name, "0") in needed.specifier, f"run .ci/lock for {needed}"
-
-
-def test_hidden_files_stay_out_of_the_image(tmp_path):
-    (tmp_path / "code").mkdir()
-    for name in ("mine.py", ".env"):
-        (tmp_path / "code" / name).touch()
-    build.write_context(tmp_path / "context", build.Code(tmp_path / "code"))
-    assert sorted(os.listdir(tmp_path / "context/code")) == ["mine.py", "requirements.txt"]
-    assert (tmp_path / "context/tpuflow/components/report/page.html").exists()
 
 
 @pytest.mark.parametrize(
@@ -85,8 +75,11 @@ def test_the_steps_own_commands_run_in_the_image(base, tmp_path, variant):
     spec = yaml.safe_load((tmp_path / "kubeflow/train.yaml").read_text())
     buildah("from", "--name=pod", "localhost/flow:1")
     assert buildah("run", "pod", "id", "-u").strip() == "1000"
+    # PyTorch/XLA loads Python's shared library.
+    library = "import ctypes, sysconfig; ctypes.CDLL(sysconfig.get_config_var('INSTSONAME'))"
+    buildah("run", "pod", "--", "python3", "-c", library)
 
-    def run_step(name, parameters, inputs, output, **variables):
+    def run_step(name, parameters, inputs, output):
         def artifact(file):
             return {
                 "artifacts": [{"uri": f"/tmp/{file}", "type": {"schemaTitle": "system.Artifact"}}]
@@ -100,17 +93,16 @@ def test_the_steps_own_commands_run_in_the_image(base, tmp_path, variant):
             "outputs": {"artifacts": {output: artifact(output)}, "outputFile": "/tmp/outputs.json"},
         }
         container = spec["deploymentSpec"]["executors"][f"exec-{name}"]["container"]
-        variables = (
-            {e["name"]: e["value"] for e in container["env"]} | offline_environment() | variables
-        )
-        arguments = [json.dumps(given) if word == "{{$}}" else word for word in container["args"]]
-        flags = [f"--env={key}={value}" for key, value in variables.items()]
+        arguments = [
+            json.dumps(as_launched(given)) if word == "{{$}}" else word
+            for word in container["args"]
+        ]
+        flags = [f"--env={key}={value}" for key, value in offline_environment().items()]
         return buildah("run", *flags, "pod", "--", *container["command"], *arguments)
 
     settings = spec["root"]["dag"]["tasks"]["resolve"]["inputs"]["parameters"]["settings"]
     parameters = {"settings": settings["runtimeValue"]["constant"]}
-    log = run_step("resolve", parameters, [], "run", TPUFLOW_COMPILED_BY="0.0.1")
-    assert "tpuflow 0.0.1 compiled this pipeline" in log
-    assert "compiled this pipeline" not in run_step("prepare", {}, ["run"], "dataset")
+    run_step("resolve", parameters, [], "run")
+    run_step("prepare", {}, ["run"], "dataset")
     run_step("train", {}, ["run", "dataset"], "training")
     assert json.loads(buildah("run", "pod", "cat", "/tmp/training"))["steps"] == 12

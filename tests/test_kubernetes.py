@@ -1,9 +1,12 @@
+import json
+
 import pytest
 
 import tpuflow
 from support.cluster import Namespace, api_server
-from support.command import result_of, sets
+from support.command import ROOT, result_of, sets
 from support.kfp_server import KfpServer
+from support.launcher import expanded
 from support.nodes import Kubelet
 from support.runs import settings_for, whole_run
 from support.servers import eventually
@@ -14,11 +17,13 @@ from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.nodes import node_selector
+from tpuflow.components.resolve.as_typed import as_typed
 from tpuflow.core import hardware
 from tpuflow.core.settings_file import load_settings
 
 pytestmark = pytest.mark.full
 STEPS = ("train.steps=120", "checkpoint.every_steps=20", "model.options.depth=1")
+RESTRICTED = "pod-security.kubernetes.io/enforce=restricted"
 RUNNER = manifests.Identity("pipeline-runner")
 without_job_sets = pytest.mark.parametrize("namespace", ["plain"], indirect=True)
 
@@ -68,6 +73,8 @@ def test_the_job_for_every_slice_is_accepted_under_the_shipped_rbac(namespace, s
     ]
     assert len(cases) > 50
 
+    namespace.kubectl("label", "namespace", namespace.name, RESTRICTED)
+
     def create(plural, body, query="&dryRun=All"):
         reply = namespace.request(
             "POST", plural, f"?fieldValidation=Strict{query}", body, namespace.token
@@ -86,6 +93,7 @@ def test_the_job_for_every_slice_is_accepted_under_the_shipped_rbac(namespace, s
         spec = replicated["template"]["spec"]
         create("jobs", {"metadata": {"name": job.child_name}, "spec": spec})
         create("jobs", manifests.indexed_job(job, RUNNER))
+        create("pods", {"metadata": {"name": "worker"}, "spec": spec["template"]["spec"]})
         [chips] = spec["template"]["spec"]["containers"][0]["resources"]["limits"].values()
         assert replicated["replicas"] * spec["parallelism"] * int(chips) == slice_.chips
         assert len(f"{job.child_name}-w-{slice_.slices}-{spec['parallelism']}-abcde") <= 63
@@ -270,6 +278,11 @@ def test_the_doctor_finds_what_a_cluster_lacks(namespace, settings, plain, monke
         }
         assert namespace.server.request("POST", "api/v1/nodes", node).ok
 
+    assert failed() == {"nodes", "volumes and secrets"}
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    for name in ("data", "work"):
+        body = {"metadata": {"name": name}, "spec": claim}
+        assert namespace.request("POST", "persistentvolumeclaims", body=body).ok
     assert failed() == {"nodes"} and found()["RBAC"].state == found()["JobSet"].state == "ok"
     add_node("first")
     add_node("second", key="team", value="ml")
@@ -290,4 +303,63 @@ def test_the_doctor_finds_what_a_cluster_lacks(namespace, settings, plain, monke
 
     other = Namespace(plain)
     joined = ("accelerator=2xv5e-16", "train.batch_size=32", f"kubeflow.namespace={other.name}")
-    assert failed(*joined, kubeconfig=plain.admin) == {"JobSet", "nodes"}
+    assert failed(*joined, kubeconfig=plain.admin) == {"JobSet", "nodes", "volumes and secrets"}
+
+
+@without_job_sets
+def test_a_pod_that_the_cluster_refuses_fails_the_step_at_once(namespace, settings, tmp_path):
+    step, environment = TrainStep(settings(), tmp_path), namespace.step_environment("step")
+    limits = {"limits": [{"type": "Container", "max": {"google.com/tpu": "1"}}]}
+    rule = {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "few"}, "spec": limits}
+    namespace.server.kubectl("-n", namespace.name, "create", "-f", "-", given=json.dumps(rule))
+    assert step.finish(environment) == 2 and not namespace.list("jobs")
+    assert "refuses the workers' pods" in step.log and "maximum google.com/tpu usage" in step.log
+
+
+def test_the_doctor_checks_what_steps_need(namespace, settings, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", namespace.server.admin)
+
+    def found(name, *changes):
+        with KfpServer() as server:
+            return diagnose(settings(server.settings[0], *changes), "train", "kubeflow")[name]
+
+    own = ("service account", "kubeflow.service_account=mine")
+    assert "no service account mine" in found(*own).detail
+    namespace.kubectl("create", "serviceaccount", "mine")
+    lacking = found(*own)
+    assert lacking.state == "failed" and "--role pipeline-runner" in lacking.fix
+    assert "get configmaps" in lacking.detail and "create workflowtaskresults" in lacking.detail
+    argos = ("create,patch workflowtaskresults.argoproj.io", "get workflows.argoproj.io")
+    namespace.grant("mine", "get configmaps", "get pods", *argos)
+    eventually(lambda: "may not get the secret" in found(*own).detail)
+    namespace.grant("mine", "get secrets")
+    eventually(lambda: found(*own).state == "ok")
+
+    stock = "workflowDefaults={spec: {templateDefaults: {retryStrategy: {retryPolicy: OnError}}}}"
+    argo = ("configmap", "workflow-controller-configmap")
+    namespace.kubectl("create", *argo, f"--from-literal={stock}")
+    assert found("retries").state == "warning" and "argo-retries.yaml" in found("retries").fix
+    namespace.kubectl("patch", *argo, f"--patch-file={ROOT}/deploy/argo-retries.yaml")
+    assert found("retries").state == found("Pod Security").state == "ok"
+    namespace.kubectl("label", "namespace", namespace.name, RESTRICTED)
+    assert "defaultSecurityContextRunAsNonRoot" in found("Pod Security").fix
+    absent = found("volumes and secrets", "kubeflow.secrets.s3=KEY")
+    assert absent.state == "failed" and "claim data" in absent.detail and "s3" in absent.detail
+
+
+def test_what_is_typed_into_the_run_form_is_recovered(plain, monkeypatch):
+    namespace = Namespace(plain, "kubeflow")
+    typed = {"data_source": "a$$b$(HOME).csv", "storage": "/s/{{workflow.name}}", "model": "$$x"}
+    argument = {"name": "runtime-config", "value": json.dumps({"parameterValues": typed})}
+    spec = {"templates": [{"dag": {"tasks": [{"arguments": {"parameters": [argument]}}]}}]}
+    workflow = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "spec": spec}
+    namespace.server.install("Workflow")
+    assert namespace.request("POST", "workflows", body=workflow | {"metadata": {"name": "w"}}).ok
+    namespace.grant("pipeline-runner", "get workflows.argoproj.io")
+    for name, value in namespace.step_environment("step").items():
+        monkeypatch.setenv(name, value)
+    namespace.kubectl("label", "pod", "step", "workflows.argoproj.io/workflow=w")
+    # A pipeline of the user's own has passed another model than its form's.
+    received = {"data_source": expanded(typed["data_source"]), "storage": "/s/w", "model": "cnn"}
+    assert received["data_source"] == "a$b/.csv"
+    eventually(lambda: as_typed(received) == typed | {"model": "cnn"}, 10)

@@ -17,9 +17,12 @@ def run_example(folder, *arguments):
 
 
 def test_it_compiles_for_both_targets(photos, tmp_path):
+    config = write_config(tmp_path, photos, "kubeflow.volumes.shared=/data")
     for target in ("kubeflow", "vertex"):
-        run_example(tmp_path, write_config(tmp_path, photos), target).check_returncode()
-        tasks = yaml.safe_load((tmp_path / f"{target}.yaml").read_text())["root"]["dag"]["tasks"]
+        run_example(tmp_path, config, target).check_returncode()
+        spec, *platform = yaml.safe_load_all((tmp_path / f"{target}.yaml").read_text())
+        assert str(platform).count("'pvcMount'") == (7 if target == "kubeflow" else 0)
+        tasks = spec["root"]["dag"]["tasks"]
         assert tasks["enough-rows"]["dependentTasks"] == ["prepare"]
         assert "enough-rows" in tasks["plan"]["dependentTasks"]
         assert "plan" in tasks["train"]["dependentTasks"]

@@ -379,3 +379,14 @@ def test_generation_is_compiled_too_and_train_is_handed_the_choice(llama):
     assert predict.fits and predict.bytes_per_chip > plan.memory["weights"] / 2
     train = planned_settings(settings, plan).train
     assert (train.remat, train.accumulation) == (plan.remat, plan.accumulation)
+
+
+@pytest.mark.parametrize(
+    ("target", "steps", "is_warned"),
+    [("vertex", 10**6, True), ("vertex", 100, False), ("kubeflow", 10**6, False)],
+)
+def test_a_run_that_would_outlast_a_step_of_vertex_is_warned_of(
+    llama, no_libtpu, target, steps, is_warned
+):
+    plan = make_plan(*llama(f"train.steps={steps}"), target)
+    assert ("cancels a step after 168" in text.as_text(plan)) == is_warned

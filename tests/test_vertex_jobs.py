@@ -13,6 +13,11 @@ from tpuflow.core import storage
 pytestmark = pytest.mark.full
 ON_VERTEX = {"CLOUD_ML_JOB_ID": "1", "TPUFLOW_TARGET": "vertex"}
 NEW_JOB = "POST .*/customJobs"
+PREEMPTED = {
+    "state": "JOB_STATE_FAILED",
+    "startTime": "2026-01-01T00:00:00Z",
+    "error": {"code": 8, "message": "STOCKOUT"},
+}
 
 
 @pytest.fixture
@@ -63,7 +68,7 @@ def test_adopting_restarting_and_cancelling(server, photos, tmp_path):
     with step.started(ON_VERTEX) as launcher:
         eventually(lambda: "Adopting" in step.log)
         assert len(server.jobs) == 1
-        server.jobs[0] |= {"state": "JOB_STATE_FAILED", "error": {"code": 8, "message": "STOCKOUT"}}
+        server.jobs[0] |= PREEMPTED
         eventually(lambda: "Created the job" in step.log)
         launcher.terminate()
         assert launcher.wait(60) != 0
@@ -101,3 +106,12 @@ def test_other_settings_replace_a_job_only_once_its_launcher_is_gone(server, pho
     with third.started(ON_VERTEX):
         eventually(lambda: "Waiting" in third.log)
     assert [job["state"] for job in server.jobs] == ["JOB_STATE_CANCELLED", "JOB_STATE_PENDING"]
+
+
+def test_a_commands_first_host_waits_for_those_that_still_write(server, gs, tmp_path):
+    line = f"test $TPUFLOW_HOST = 0 || sleep 5; touch {tmp_path}/done-$TPUFLOW_HOST"
+    changes = (*TWO_HOSTS, *server.settings, f"command={line}")
+    settings = settings_for("", f"{gs}/{secrets.token_hex(4)}", *changes)
+    with VertexNodes(server, tmp_path):
+        run_pipeline(settings, "vertex", ON_VERTEX, tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("done-*")) == ["done-0", "done-1"]

@@ -16,19 +16,21 @@ PATHS = {
     "pods": "api/v1",
     "services": "api/v1",
     "secrets": "api/v1",
+    "persistentvolumeclaims": "api/v1",
     "jobs": "apis/batch/v1",
+    "workflows": "apis/argoproj.io/v1alpha1",
     "jobsets": "apis/jobset.x-k8s.io/v1alpha2",
 }
-ANY_JOB_SET = """
+ANY_KIND = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: jobsets.jobset.x-k8s.io}
+metadata: {name: %(plural)s.%(group)s}
 spec:
-  group: jobset.x-k8s.io
+  group: %(group)s
   scope: Namespaced
-  names: {kind: JobSet, plural: jobsets}
+  names: {kind: %(kind)s, plural: %(plural)s}
   versions:
-    - name: v1alpha2
+    - name: %(version)s
       served: true
       storage: true
       subresources: {status: {}}
@@ -69,18 +71,20 @@ class ApiServer:
             method, f"{self.url}/{path}", json=body, headers=headers, verify=self.certificate
         )
 
-    def install_job_sets(self):
-        packed = contract("jobset-crd-*.yaml.gz")
-        definition = gzip.decompress(packed.read_bytes()).decode() if packed else ANY_JOB_SET
+    def install(self, kind, packed=None):
+        """Without a packed definition, the kind takes any fields."""
+        _, group, version = PATHS[plural := f"{kind.lower()}s"].split("/")
+        loose = ANY_KIND % {"kind": kind, "plural": plural, "group": group, "version": version}
+        definition = gzip.decompress(packed.read_bytes()).decode() if packed else loose
         self.kubectl("create", "-f", "-", given=definition)
-        eventually(lambda: self.request("GET", f"{PATHS['jobsets']}/jobsets").ok)
+        eventually(lambda: self.request("GET", f"{PATHS[plural]}/{plural}").ok)
 
 
 class Namespace:
     """One where steps run as `pipeline-runner`, with no rights but those in deploy/."""
 
-    def __init__(self, server):
-        self.server, self.name = server, f"team-{secrets.token_hex(3)}"
+    def __init__(self, server, name=""):
+        self.server, self.name = server, name or f"team-{secrets.token_hex(3)}"
         server.kubectl("create", "namespace", self.name)
         self.kubectl("apply", "-f", str(ROOT / "deploy/rbac.yaml"))
         self.kubectl("create", "serviceaccount", "pipeline-runner")
@@ -103,6 +107,18 @@ class Namespace:
 
     def set_status(self, plural, found, status):
         self.request("PATCH", plural, f"/{found['metadata']['name']}/status", {"status": status})
+
+    def grant(self, account, *rights):
+        """Each right is such as `get,list pods`."""
+        for right in rights:
+            name, (verbs, kind) = f"role-{secrets.token_hex(4)}", right.split()
+            plural, _, group = kind.partition(".")
+            rule = {"apiGroups": [group], "resources": [plural], "verbs": verbs.split(",")}
+            role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "rules": [rule]}
+            role = json.dumps(role | {"metadata": {"name": name}})
+            self.server.kubectl("-n", self.name, "create", "-f", "-", given=role)
+            subject = f"--serviceaccount={self.name}:{account}"
+            self.kubectl("create", "rolebinding", name, f"--role={name}", subject)
 
     def step_environment(self, pod):
         """Make a step's pod, and return what KFP would give the process in it."""
@@ -153,6 +169,6 @@ def api_server(folder, job_sets):
     with start("etcd", store), start("kube-apiserver", api):
         eventually(lambda: server.request("GET", "readyz").ok, ignoring=[OSError])
         if job_sets:  # before the garbage collector starts, which is slow to notice new kinds
-            server.install_job_sets()
+            server.install("JobSet", contract("jobset-crd-*.yaml.gz"))
         with start("kube-controller-manager", controllers):
             yield server

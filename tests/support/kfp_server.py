@@ -1,10 +1,14 @@
-"""Stands in for the Kubeflow Pipelines API server, held to its published schema."""
+"""Stands in for the Kubeflow Pipelines API server, held to its published schema.
+
+Like the real one, it gives a failed run no message. The causes are in its Argo workflow.
+"""
 
 import email
 import functools
 import json
 import re
 import uuid
+import zlib
 
 import jsonschema
 import kfp_server_api
@@ -57,7 +61,7 @@ class KfpServer(Loopback):
     def __init__(self):
         super().__init__()
         self.items = {kind: [] for kind in KINDS}
-        self.specs = {}
+        self.specs, self.nodes, self.logs = {}, {}, {}
         self.settings = [f"kubeflow.host={self.url}/pipeline", "kubeflow.namespace=team"]
 
     @property
@@ -73,10 +77,35 @@ class KfpServer(Loopback):
         tasks = [{"display_name": name, "state": state} for name in ("train-driver", "train")]
         self.runs[-1]["run_details"] = {"task_details": tasks}
 
+    def add_pod(self, path, phase, message="", log=""):
+        """Add to the last run's workflow a pod such as `train(0).executor(0)`."""
+        nodes, name = self.nodes.setdefault(self.runs[-1]["run_id"], {}), f"flow(0).root(0).{path}"
+        number = zlib.crc32(name.encode())
+        template = "system-container-impl" if "executor" in path else "system-container-driver"
+        nodes[f"flow-{number}"] = {
+            "id": f"flow-{number}",
+            "name": name,
+            "type": "Pod",
+            "templateName": template,
+            "phase": phase,
+            "message": message,
+            "finishedAt": f"00:{len(nodes):02}",
+        }
+        self.logs[f"flow-{template}-{number}"] = log
+
     def error(self, status, message):
         return {"code": 2, "message": message}
 
     def answer(self, request):
+        if old := re.fullmatch(r"/pipeline/apis/v1beta1/runs/([^/]+)", request.path):
+            nodes = self.nodes.get(self._get("runs", old[1])["run_id"], {})
+            names = {"name": "flow", "namespace": "team"}
+            workflow = json.dumps({"metadata": names, "status": {"nodes": nodes}})
+            return {"pipeline_runtime": {"workflow_manifest": workflow}}
+        if request.path.startswith("/pipeline/apis/v1alpha1/"):  # with the status 200
+            return {"error_message": "Failed to read logs due to error opening log stream"}
+        if request.path == "/pipeline/k8s/pod/logs":  # the UI's server has this one
+            return self.logs[request.query["podname"]].encode()
         if not request.path.startswith(PREFIX):
             raise Refusal(404, "Not Found")
         reply = self._route(request, *request.path.removeprefix(PREFIX).split("/"))
@@ -129,6 +158,11 @@ class KfpServer(Loopback):
             assert set(body["runtime_config"]["parameters"]) <= set(
                 spec.root.input_definitions.parameters
             )
+            if (
+                max(json.dumps([body, json_format.MessageToDict(spec)], ensure_ascii=False))
+                > "\uffff"
+            ):
+                raise Refusal(500, "Error 1366 (HY000): Incorrect string value")
             body |= {"state": "PENDING"} if kind == "runs" else {"status": f"{body['mode']}D"}
         elif any(item["display_name"] == body["display_name"] for item in self.items[kind]):
             raise Refusal(409, "already exists")
@@ -140,7 +174,9 @@ class KfpServer(Loopback):
         header = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode()
         [file] = email.message_from_bytes(header + request.body).get_payload()
         assert file.get_filename().endswith(".yaml")
-        document = next(yaml.safe_load_all(file.get_payload(decode=True)))
+        document, *platform = yaml.safe_load_all(file.get_payload(decode=True))
+        if re.search(r'"keyToEnv": \[[^]]*\], "optional"', json.dumps(platform, sort_keys=True)):
+            raise Refusal(400, 'unknown field "optional"')  # as before 2.15
         pipeline = self._get("pipelines", request.query["pipelineid"])
         fields = {"display_name": request.query["name"], "pipeline_id": pipeline["pipeline_id"]}
         version = self._create("versions", fields)

@@ -67,7 +67,8 @@ class Loopback:
             self.requests.append(request)
             status, reply = self._outcome(request)
         if status != "silence":
-            content = b"<html>Log in</html>" if status == "page" else json.dumps(reply).encode()
+            content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            content = b"<html>Log in</html>" if status == "page" else content
             handler.send_response(200 if status == "page" else status)
             handler.send_header("Content-Length", str(len(content)))
             handler.end_headers()

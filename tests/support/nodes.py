@@ -193,7 +193,7 @@ class VertexNodes(Playing):
                         f"The replica exited with a non-zero status of {max(filter(None, codes))}."
                     )
                     job |= {"state": "JOB_STATE_FAILED", "error": {"code": 3, "message": message}}
-                elif job["state"] == "JOB_STATE_RUNNING" and set(codes) == {0}:
+                elif job["state"] == "JOB_STATE_RUNNING" and codes[0] == 0:  # whatever the rest do
                     job["state"] = "JOB_STATE_SUCCEEDED"
                 if job["state"] != "JOB_STATE_RUNNING":
                     for process in own:

@@ -88,6 +88,23 @@ def s3_server(folder):
 
 
 @contextlib.contextmanager
+def image_registry(folder, user, password):
+    """Give the host of a Docker registry that asks for this login."""
+    host = f"127.0.0.1:{free_port()}"
+    subprocess.run(["htpasswd", "-Bbc", folder / "users", user, password], check=True)
+    config = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(folder / "images")}},
+        "http": {"addr": host},
+        "auth": {"htpasswd": {"realm": "tests", "path": str(folder / "users")}},
+    }
+    (folder / "registry.yaml").write_text(json.dumps(config))
+    with running(folder, "docker-registry", "serve", "registry.yaml"):
+        eventually(lambda: urllib.request.urlopen(f"http://{host}/"), 60, [OSError])
+        yield host
+
+
+@contextlib.contextmanager
 def gcs_emulator(folder):
     """Give the environment that reaches an emulator with one bucket."""
     port = free_port()

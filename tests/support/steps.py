@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+from support import launcher
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
 from tpuflow.core import storage
@@ -25,18 +26,21 @@ train(*(types.SimpleNamespace(path=f"{sys.argv[1]}/{name}") for name in ("run", 
 """
 
 
-def attempt_pipeline(settings, target, environment, folder, run_id="one"):
-    compile_pipeline(
-        settings, "command" if settings.command else "train", target, folder / "train.yaml"
-    )
-    runner = [sys.executable, "-P", "-m", "tpuflow.backends.kfp_local", folder / "train.yaml"]
-    command, variables = [*runner, json.dumps({"run_id": run_id})], os.environ | environment
-    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=400)
+def attempt_compiled(path, environment, **form):
+    command = [sys.executable, "-P", launcher.__file__, path, json.dumps(form)]
+    variables = os.environ | environment
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
 
 
-def run_pipeline(settings, target, environment, folder, run_id="one"):
+def attempt_pipeline(settings, target, environment, folder, run_id="one", pipeline="", **form):
+    pipeline = pipeline or ("command" if settings.command else "train")
+    compile_pipeline(settings, pipeline, target, folder / "pipeline.yaml")
+    return attempt_compiled(folder / "pipeline.yaml", environment, run_id=run_id, **form)
+
+
+def run_pipeline(settings, target, environment, folder, run_id="one", **more):
     """Return the log and the summary."""
-    done = attempt_pipeline(settings, target, environment, folder, run_id)
+    done = attempt_pipeline(settings, target, environment, folder, run_id, **more)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout, json.loads(storage.read(f"{settings.storage}/runs/{run_id}/summary.json"))
 

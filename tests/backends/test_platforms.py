@@ -1,57 +1,19 @@
-import inspect
 import json
+import re
+import socket
 import subprocess
 
 import pytest
 
 import tpuflow
 from support.command import COMMAND, result_of, sets
-from support.kfp_server import KfpServer
 from support.servers import eventually, free_port
-from support.vertex_server import VertexServer
-from tpuflow.backends import client as client_module
-from tpuflow.core import service_calls
+from tpuflow.components.resolve import form
+from tpuflow.core.plain_http import may_carry_secrets
 
-CONFIG = """
-name: Flowers_2
-storage: gs://bucket/tpuflow
-accelerator: v5e-16
-data: {source: "gs://bucket/photos"}
-model: {name: vit}
-image: flow:1
-"""
-SERVERS = {"kubeflow": KfpServer, "vertex": VertexServer}
 NEW_RUN, NEW_SCHEDULE = "POST .*/(runs|pipelineJobs)", "POST .*/(recurringruns|schedules)"
 on_kubeflow = pytest.mark.parametrize("target", ["kubeflow"])
 on_vertex = pytest.mark.parametrize("target", ["vertex"])
-
-
-@pytest.fixture(params=SERVERS)
-def target(request):
-    return request.param
-
-
-@pytest.fixture
-def config(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-cluster"))
-    monkeypatch.setattr(service_calls, "DELAYS", (0.001, 0.002, 0.003, 0.004))
-    monkeypatch.setattr(client_module, "FIRST_POLL_SECONDS", 0.01)
-    # KFP reads the source of the whole stack, which under pytest is deep, to name one caller.
-    monkeypatch.setattr(inspect, "stack", lambda *_: [(None, "", 0, "caller")] * 2)
-    (tmp_path / "flowers.yaml").write_text(CONFIG)
-    return tmp_path / "flowers.yaml"
-
-
-@pytest.fixture
-def server(target):
-    with SERVERS[target]() as started:
-        yield started
-
-
-@pytest.fixture
-def connect(config, target, server):
-    return lambda *changes: tpuflow.Client(config, target, [*server.settings, *changes])
 
 
 @pytest.mark.full
@@ -291,9 +253,9 @@ def test_the_other_commands(config, server, connect):
     assert "/pipelines/details/" in result_of("upload", config, *options)["link"]
     connect().submit(run_id="one")
     assert result_of("runs", "cancel", config, "one", *options)["state"] == "cancelled"
-    assert result_of("runs", "list", config, *options)["runs"] == [
-        result_of("runs", "show", config, "one", *options)
-    ]
+    shown = result_of("runs", "show", config, "one", *options)
+    assert "--run-id one" in shown.pop("advice")
+    assert result_of("runs", "list", config, *options)["runs"] == [shown]
     assert len(result_of("schedule", config, "--cron", "@daily", *options)["next"]) == 3
     assert result_of("schedules", "pause", config, *options)["paused"]
     assert result_of("schedules", "list", config, *options)["schedules"][0]["paused"]
@@ -306,14 +268,13 @@ def test_a_schedule_is_not_replaced_under_its_run(connect, server):
     first = client.schedule("0 3 * * *")
     fired = {"recurring_run_id": first.id, "state": "RUNNING", "run_id": "fired"}
     server.runs.append(
-        fired
-        | {"display_name": "runofflowers", "experiment_id": server.schedules[0]["experiment_id"]}
+        fired | {"display_name": "nightly", "experiment_id": server.schedules[0]["experiment_id"]}
     )
     for action in (lambda: client.schedule("0 4 * * *"), client.delete_schedule):
         with pytest.raises(tpuflow.InputError, match="has a run going, fired"):
             action()
-    with pytest.raises(tpuflow.InputError, match="fired is still running"):
-        client.submit(run_id="fired")
+    with pytest.raises(tpuflow.InputError, match="nightly-fired is still running"):
+        client.submit(run_id="nightly-fired")
     assert client.schedules() == [first]
     server.finish("SUCCEEDED")
     client.pause_schedule()
@@ -335,3 +296,53 @@ def test_an_expired_iap_token_is_renewed(connect, server, monkeypatch):
     server.fail(".*", 401)
     assert connect("kubeflow.iap_client_id=app").runs() == []
     assert server.requests[-1].headers["Authorization"] == "Bearer new"
+
+
+@pytest.mark.full
+def test_staging_and_production_of_one_name_stay_apart(connect, server):
+    production, staging = connect(), connect("storage=gs://bucket/staging")
+    kept = production.schedule("0 3 * * *")
+    staging.schedule("0 4 * * *")
+    assert [found.cron for found in staging.schedules()] == ["0 4 * * *"]
+    runs = [client.submit(run_id="one") for client in (production, staging)]
+    assert staging.cancel("one").id == runs[1].id
+    staging.delete_schedule()
+    assert production.schedules() == [kept] and production.runs() == runs[:1]
+
+
+@on_kubeflow
+def test_text_that_kubeflow_would_refuse_or_rewrite_arrives_as_typed(connect, server):
+    source = "gs://bucket/a$$b$(HOME) {{workflow.name}} [[Index]] \N{ROCKET}.csv"
+    connect(f"data.source={source}", "kubeflow.secrets.s3=KEY").submit()
+    sent = server.runs[0]["runtime_config"]["parameters"]["data_source"]
+    assert not re.search(r"\$\$|\$\(|\{\{|\[\[", sent) and form.unshield(sent) == source
+    with pytest.raises(tpuflow.InputError, match=r"kubeflow\.experiment: .* emoji"):
+        connect("kubeflow.experiment=\N{ROCKET}").submit()
+
+
+@on_kubeflow
+@pytest.mark.parametrize(
+    ("name", "run_id"),
+    [
+        ("Run of flowers-2-train-0123456789ab (5f3c2)", "flowers-2-train-1b4e28ba2f"),
+        ("Bigger batches, ü!", "bigger-batches-1b4e28ba2f"),
+        ("runofflowers2trainx7k2p-12-3489021734", "runofflowers2trainx7k2p-12-1b4e28ba2f"),
+    ],
+)
+def test_a_run_from_the_ui_or_a_schedule_has_an_id_that_can_be_read(connect, server, name, run_id):
+    platform_id = "1b4e28ba-2fa1-11d2-883f-0016d3cca427"
+    server.runs.append({"run_id": platform_id, "display_name": name, "experiment_id": "default"})
+    assert connect().run(run_id).id == platform_id
+
+
+@on_kubeflow
+@pytest.mark.parametrize("variable", ["TPUFLOW_KUBEFLOW_TOKEN", "TPUFLOW_KUBEFLOW_COOKIE"])
+def test_no_token_travels_in_clear(connect, monkeypatch, variable):
+    monkeypatch.setenv(variable, "s3cret")
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it would connect"))
+    for host in ("kubeflow.test", "192.0.2.1:80", "localhost.test", "localhost@kubeflow.test"):
+        with pytest.raises(tpuflow.InputError, match=r"plain HTTP|holds a password"):
+            connect(f"kubeflow.host=http://{host}/pipeline").runs()
+    for host in ("localhost:8080", "[::1]", "ml-pipeline.kubeflow.svc.cluster.local:8888"):
+        assert may_carry_secrets(f"http://{host}")

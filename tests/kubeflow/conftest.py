@@ -1,0 +1,66 @@
+"""The tier that runs on a real Kubeflow Pipelines. docs/contributing.md says how to name one."""
+
+import os
+import secrets
+import shlex
+
+import pytest
+
+from support.command import result_of, sets
+from support.data import csv_text, customers
+from support.real_kubeflow import Project, results_of
+from tpuflow.core import overrides, storage
+
+SETTINGS = """
+name: churn
+accelerator: cpu-2
+data: {source: customers.csv, label: plan, id: code}
+model: {name: mlp}
+train: {steps: 6000, batch_size: 32, log_every: 100}
+checkpoint: {every_steps: 500}
+predict: {source: new.csv}
+"""
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "churn.yaml").write_text(SETTINGS)
+    (folder / "customers.csv").write_text(csv_text(customers(600)))
+    (folder / "new.csv").write_text(csv_text(customers(50, first=600)))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def local(folder):
+    """The summary and the predictions of the same run on this machine."""
+    plain = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    summary = result_of("run", folder / "churn.yaml", *sets(f"storage={folder}/s"), env=plain)
+    return summary, results_of(summary["predictions"])
+
+
+@pytest.fixture(scope="session")
+def new_project(folder):
+    """Make one with a storage of its own. What it leaves there is removed at the end."""
+    host, given = (os.environ.get(f"TPUFLOW_TEST_{key}", "") for key in ("KUBEFLOW", "SETTINGS"))
+    assert host, "Name the server in TPUFLOW_TEST_KUBEFLOW, as docs/contributing.md says"
+    bucket = dict(overrides.parse(shlex.split(given))).get("storage")
+    assert bucket, "Name a storage and an image in TPUFLOW_TEST_SETTINGS"
+    root = storage.join(bucket, f"test-{secrets.token_hex(4)}")
+    for name in ("customers.csv", "new.csv"):
+        storage.copy(str(folder / name), f"{root}/data/{name}")
+    common = [f"kubeflow.host={host}", *shlex.split(given)]
+    common += [f"data.source={root}/data/customers.csv", f"predict.source={root}/data/new.csv"]
+
+    def make(*changes):
+        place = f"storage={root}/{secrets.token_hex(4)}"
+        return Project(folder / "churn.yaml", [*common, place, *changes])
+
+    yield make
+    storage.remove(root)
+
+
+@pytest.fixture(scope="session")
+def trained(new_project):
+    (project := new_project()).run("first")
+    return project

@@ -125,7 +125,6 @@ def test_the_example_of_a_pipeline_of_ones_own(new_project, local, tmp_path):
     )
     run = project.client.wait(started.run_id)
     assert run.state == "succeeded", run.error
-    project.changed(f"predict.model={project.settings.storage}/runs/own/model").run(
-        "new", "predict"
-    )
+    [version] = storage.children(f"{project.settings.storage}/models/churn")
+    project.changed(f"predict.model={version}").run("new", "predict")
     assert_same_results(project.summary("new")["predictions"], local[1])

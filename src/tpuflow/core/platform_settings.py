@@ -102,7 +102,7 @@ class KubeflowSettings(Record):
     ca_cert: str = ""
     """A file with the API's certificate authority."""
     service_account: OptionalName = ""
-    """For steps and workers. Add it to `deploy/rbac.yaml`."""
+    """For steps and workers. It needs [two roles](kubeflow.md#2-permissions)."""
     queue: OptionalName = ""
     """A Kueue queue. `deploy/kueue.yaml` makes a plain one, and one for `flex-start`."""
     volumes: dict[Name, MountPath] = {}

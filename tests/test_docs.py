@@ -19,7 +19,11 @@ from tpuflow.cli.main import main
 from tpuflow.core import reference, yaml_text
 from tpuflow.core.settings_file import settings_from
 
-PAGES = [*sorted(ROOT.glob("*.md"))[::-1], *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
+PAGES = [
+    *sorted(ROOT.glob("*.md"))[::-1],
+    *sorted(ROOT.glob("docs/*.md")),
+    ROOT / "benchmarks/README.md",
+]
 
 
 def blocks(page, language):

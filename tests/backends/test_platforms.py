@@ -4,11 +4,13 @@ import socket
 import subprocess
 
 import pytest
+from kfp import dsl
 
 import tpuflow
-from support.command import COMMAND, result_of, sets
+from support.command import COMMAND, result_of, sets, write_config
 from support.servers import eventually, free_port
 from tpuflow.components.resolve import form
+from tpuflow.components.resolve.component import resolve
 from tpuflow.core.plain_http import may_carry_secrets
 
 NEW_RUN, NEW_SCHEDULE = "POST .*/(runs|pipelineJobs)", "POST .*/(recurringruns|schedules)"
@@ -326,13 +328,27 @@ def test_text_that_kubeflow_would_refuse_or_rewrite_arrives_as_typed(connect, se
     [
         ("Run of flowers-2-train-0123456789ab (5f3c2)", "flowers-2-train-1b4e28ba2f"),
         ("Bigger batches, ü!", "bigger-batches-1b4e28ba2f"),
-        ("runofflowers2trainx7k2p-12-3489021734", "runofflowers2trainx7k2p-12-1b4e28ba2f"),
+        ("flowers-2-trainx7k2p-12-3489021734", "flowers-2-trainx7k2p-12-1b4e28ba2f"),
     ],
 )
-def test_a_run_from_the_ui_or_a_schedule_has_an_id_that_can_be_read(connect, server, name, run_id):
+def test_a_run_from_the_ui_or_a_schedule_has_one_id_for_the_client_and_the_steps(
+    connect, server, photos, tmp_path, name, run_id
+):
     platform_id = "1b4e28ba-2fa1-11d2-883f-0016d3cca427"
     server.runs.append({"run_id": platform_id, "display_name": name, "experiment_id": "default"})
     assert connect().run(run_id).id == platform_id
+    # A scheduled run's steps are given no name, but its workflow has the one that the UI shows.
+    names = (
+        {"run_name": name, "workflow_name": "a-x7k2p"} if " " in name else {"workflow_name": name}
+    )
+    run = dsl.Artifact(uri=str(tmp_path / "run"))
+    resolve(
+        run,
+        settings=write_config(tmp_path, photos).read_text(),
+        default_run_id=platform_id,
+        **names,
+    )
+    assert run.metadata["run_id"] == run_id
 
 
 @on_kubeflow

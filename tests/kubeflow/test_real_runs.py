@@ -94,7 +94,8 @@ def test_train_on_a_volume_between_two_commands(new_project, local):
     def copy(source, target):
         code = "import sys; from tpuflow.core import storage; storage.copy_folder(*sys.argv[1:])"
         line = json.dumps(["python", "-c", code, source, target])
-        project.changed(f"command={line}").run(f"copy-{secrets.token_hex(4)}", "command")
+        copying = project.changed(f"command={line}", "data.source=")
+        copying.run(f"copy-{secrets.token_hex(4)}", "command")
 
     project.kubectl("create", "-f", "-", given=json.dumps(claim | {"spec": spec}))
     try:

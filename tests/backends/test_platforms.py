@@ -342,12 +342,7 @@ def test_a_run_from_the_ui_or_a_schedule_has_one_id_for_the_client_and_the_steps
         {"run_name": name, "workflow_name": "a-x7k2p"} if " " in name else {"workflow_name": name}
     )
     run = dsl.Artifact(uri=str(tmp_path / "run"))
-    resolve(
-        run,
-        settings=write_config(tmp_path, photos).read_text(),
-        default_run_id=platform_id,
-        **names,
-    )
+    resolve(write_config(tmp_path, photos).read_text(), run, default_run_id=platform_id, **names)
     assert run.metadata["run_id"] == run_id
 
 

@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import sys
 import tempfile
 import threading
@@ -27,7 +28,7 @@ from tpuflow.components.predict.work import predict
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
 from tpuflow.components.train.work import train
-from tpuflow.core import overrides, storage
+from tpuflow.core import overrides
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.settings_file import settings_from
@@ -49,7 +50,8 @@ def started(folder: Path, pipeline: str, run_id: str, *changes: str) -> tuple:
 
 
 def predicted(folder: Path, run_id: str, *changes: str) -> pa.Table:
-    storage.remove(str(folder / "results"))  # or one run would copy another's predictions
+    # Or one run would copy another's predictions.
+    shutil.rmtree(folder / "results", ignore_errors=True)
     return pq.read_table(predict(*started(folder, "predict", run_id, *changes), None).uri)
 
 

@@ -5,9 +5,11 @@ from typing import Literal
 from pydantic import JsonValue
 
 from tpuflow.components.plan.result import Plan
+from tpuflow.core import ownership
 from tpuflow.core.dataset import Card
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record
+from tpuflow.core.ownership import Owned
 from tpuflow.core.settings import Settings
 from tpuflow.models.contracts import Measures
 
@@ -46,10 +48,32 @@ class Run(Manifest):
     own_code: dict[str, str] = {}  # those of the user's, by setting
     plan: Plan | None = None  # whose choices the settings then hold
     unplanned: Settings | None = None  # the settings before that
+    snapshots: str = ""  # the folder of its sources' listings
+    edition: str = ""  # such as `@2000`, where a finished run has trained on, to predict anew
+    is_rehearsal: bool = False  # which keeps all that it makes in its own folder
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.settings.storage)
+        return Layout(self.settings.storage, self.snapshots)
+
+    @property
+    def folder(self) -> Owned:
+        return Owned(ownership.RUN, self.uri())
+
+    @property
+    def predictions(self) -> Owned:
+        shared = self.layout.predictions(self.run_id)
+        uri = self.uri("predictions") if self.is_rehearsal else shared
+        return Owned(ownership.PREDICTIONS, uri + self.edition)
+
+    def model_uri(self, version: str) -> str:
+        shared = self.layout.models(self.settings.name, version)
+        return self.uri("models", version) if self.is_rehearsal else shared
+
+    def result(self, kind: str, key: str) -> str:
+        """Where to look for what has been worked out before, and to leave it for later runs."""
+        shared = self.layout.result(kind, name := f"{key}.json")
+        return self.uri("results", kind, name) if self.is_rehearsal else shared
 
     def uri(self, *path: str) -> str:
         return self.layout.run(self.run_id, *path)

@@ -1,11 +1,12 @@
 """Stored models, and the numbered promotions that say which of them is the champion."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from tpuflow.core import locations, storage
+from tpuflow.core import locations, ownership, storage
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record, fingerprint
@@ -14,6 +15,7 @@ from tpuflow.models.spec import ModelSpec
 
 MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"
 EVALUATION_FILE = "evaluation.json"
+_VERSION = re.compile(r"[^.].*-[0-9a-f]{8}")
 
 
 class Model(Record):
@@ -24,6 +26,8 @@ class Model(Record):
     arrays: str  # the URI of the Orbax folder
     is_safetensors: bool = False  # or else of a folder of those
     lookups: str = ""  # the URI of the folder that its preprocessing names
+    uri: str = ""  # of its folder in the registry, which for a checkpoint is yet to be written
+    probe: tuple[float, ...] = ()
 
     @property
     def identity(self) -> str:
@@ -41,7 +45,6 @@ class Lineage(Record):
 
 class ModelManifest(Manifest):
     FORMAT = "model"
-    SEALED = True
 
     spec: ModelSpec
     checksums: dict[str, int]
@@ -49,6 +52,7 @@ class ModelManifest(Manifest):
     step: int
     lineage: Lineage = Lineage()
     safetensors: str = ""  # the folder of a Hugging Face model's weights: a URI, or a neighbour
+    probe: tuple[float, ...] = ()  # a user's own model's outputs for fixed inputs
 
 
 class Evaluation(Manifest):
@@ -79,7 +83,21 @@ def open_model(uri: str) -> Model:
         arrays=weights if "/" in weights else storage.join(uri.rpartition("/")[0], weights),
         is_safetensors=bool(found.safetensors),
         lookups=storage.join(uri, LOOKUPS_FOLDER),
+        uri=uri,
+        probe=found.probe,
     )
+
+
+def damage_of(uri: str) -> str:
+    """Read all of a stored model's weights, and say what is wrong with them, if anything."""
+    from tpuflow.components.engine import damage, slabs  # which import JAX
+
+    try:
+        model = open_model(uri)
+        slabs.verify(model.arrays, {"weights": model.checksums})
+    except (damage.DamagedArrays, InputError) as error:
+        return str(error)
+    return ""
 
 
 @dataclass(frozen=True)
@@ -104,11 +122,7 @@ class Registry:
 
     def versions(self) -> dict[str, ModelManifest]:
         """Oldest first."""
-        names = [
-            name
-            for name in storage.children(self.uri())
-            if name != "champion.json" and name[0] != "."
-        ]
+        names = [name for name in storage.children(self.uri()) if _VERSION.fullmatch(name)]
         with ThreadPoolExecutor(16) as pool:
             manifests = pool.map(ModelManifest.find, (self.uri(n, MODEL_FILE) for n in names))
         found = [(name, each) for name, each in zip(names, manifests, strict=True) if each]
@@ -126,6 +140,12 @@ class Registry:
         """Record a promotion, unless another run took its number first."""
         record = self.uri("promotions", f"{promotion.number:08}.json")
         return storage.create(record, promotion.to_bytes())
+
+    def check_free(self) -> None:
+        """Refuse a name under which somebody else keeps a champion.json."""
+        uri = self.uri("champion.json")
+        if storage.is_file(uri) and not ownership.is_record(uri) and not _records_in(self.uri()):
+            raise InputError(f"name: {uri} exists, and tpuflow did not write it. Choose another.")
 
     def publish(self) -> None:
         """Copy the last promotion to champion.json, again if another lands meanwhile."""
@@ -149,7 +169,7 @@ class Registry:
                 "pipeline first, or name a version or a model's folder."
             )
         if not storage.exists(self.uri(wanted, MODEL_FILE)):
-            versions = set(storage.children(self.uri())) - {"promotions", "champion.json"}
+            versions = filter(_VERSION.fullmatch, storage.children(self.uri()))
             raise InputError(
                 f"{key}: {self.uri()} has no version {wanted!r:.80}. "
                 f"{suggest(wanted, ['champion', *sorted(versions)[-20:]])}"
@@ -159,4 +179,5 @@ class Registry:
 
 def _records_in(models: str) -> list[str]:
     folder = storage.join(models, "promotions")
-    return [storage.join(folder, name) for name in storage.children(folder) if name[0].isdigit()]
+    names = (name for name in storage.children(folder) if re.fullmatch(r"\d{8}\.json", name))
+    return [storage.join(folder, name) for name in names]

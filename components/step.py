@@ -47,7 +47,10 @@ def _report(name: str, error: Exception) -> int:
         progress.emit("failure", failure.message, exit_status=failure.exit_status)
         return failure.exit_status
     is_outage = failure.may_pass if isinstance(error, ServiceError) else is_loss(error)
-    explanation = Explanation(name, failure.message, failure.may_pass or is_outage)
+    cause = failure.message
+    if target == "kubeflow" and "Unable to locate credentials" in cause:
+        cause += " A step has none of your own credentials: name a secret in kubeflow.secrets."
+    explanation = Explanation(name, cause, failure.may_pass or is_outage)
     progress.note(explanation.text())
     with contextlib.suppress(OSError):  # the log has it too
         platforms.platform(target).record_failure(explanation)

@@ -1,9 +1,9 @@
-# Fashion-MNIST from the TFDS catalogue. Its builder needs tpuflow's `tensorflow` extra.
+# Fashion-MNIST from Debian's package dataset-fashion-mnist. With a network and tpuflow's
+# `tensorflow` extra, `source: tfds:fashion_mnist` and no `manual_dir` download it instead.
 name: fashion-mnist
 accelerator: cpu-1
 data:
-  source: tfds:fashion_mnist
-  # Where Debian's dataset-fashion-mnist puts the files. Without this folder, TFDS downloads them.
+  source: tfds:fashion_mnist.py
   manual_dir: /usr/share/datasets/fashion-mnist
   validation_share: 0.05
 model:

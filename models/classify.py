@@ -1,5 +1,6 @@
 """The task `classify`: one class for each row."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuflow.core.schema import LABEL, Preprocessing
+from tpuflow.core.spellings import plain_label
 from tpuflow.models.contracts import MASK, Arrays, Confusion, Forward, Measures, Task, results
 from tpuflow.models.inputs import Inputs
 
@@ -26,7 +28,7 @@ class Classify(Task):
         self.signature = self.inputs.signature(len(preprocessing.classes))
 
     def encode(self, rows: pa.Table) -> Arrays:
-        labels = pc.index_in(rows[LABEL], self._classes).fill_null(UNKNOWN).to_numpy()
+        labels = self._numbers(rows).fill_null(UNKNOWN).to_numpy()
         return self.inputs.encode(rows) | {LABEL: labels.astype(np.int32)}
 
     def model_inputs(self, batch: Arrays) -> Arrays:
@@ -77,7 +79,24 @@ class Classify(Task):
             "prediction": self._classes.take(outputs["index"]),
             "score": pa.array(outputs["score"], pa.float32()),
         }
-        return results(rows, answers)
+        spelled = pc.coalesce(self._classes.take(self._numbers(rows)), rows[LABEL])
+        return results(rows.set_column(rows.column_names.index(LABEL), LABEL, spelled), answers)
+
+    def _numbers(self, rows: pa.Table) -> pa.ChunkedArray:
+        """The number of each row's class, also where its file spells that otherwise."""
+        labels = rows[LABEL]
+        if (numbers := pc.index_in(labels, self._classes)).null_count == labels.null_count:
+            return numbers
+        distinct = pc.unique(labels).drop_null()
+        found = [self._by_spelling.get(plain_label(name)) for name in distinct.to_pylist()]
+        return pc.coalesce(numbers, pa.array(found, pa.int32()).take(pc.index_in(labels, distinct)))
+
+    @functools.cached_property
+    def _by_spelling(self) -> dict[str, int | None]:
+        numbers: dict[str, int | None] = {}
+        for number, name in enumerate(map(plain_label, self.preprocessing.classes)):
+            numbers[name] = None if name in numbers else number
+        return numbers
 
     def _logits(self, forward: Forward, batch: Arrays) -> jax.Array:
         return forward(self.inputs.scale(batch)).astype(jnp.float32)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
-from tpuflow.core.molecules import ATOM_FIELDS, BOND_KINDS
+from tpuflow.core.molecules import ATOM_FIELDS, PLAIN_BONDS
 from tpuflow.core.schema import MOLECULE
 from tpuflow.core.settings import Count, Share
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
@@ -22,10 +22,10 @@ class GnnConfig(ModelConfig):
 
 
 class Exchange(nnx.Module):
-    def __init__(self, config: GnnConfig, *, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: GnnConfig, bond_kinds: int, *, dtype: Any, rngs: nnx.Rngs) -> None:
         width = config.width
         self.norm = nnx.LayerNorm(width, dtype=dtype, rngs=rngs)
-        self.up = nnx.Linear((1 + len(BOND_KINDS)) * width, width, dtype=dtype, rngs=rngs)
+        self.up = nnx.Linear((1 + bond_kinds) * width, width, dtype=dtype, rngs=rngs)
         self.down = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
 
@@ -49,7 +49,10 @@ class Gnn(nnx.Module):
         width, layer = config.width, {"dtype": dtype, "rngs": rngs}
         start = nnx.initializers.normal(len(ATOM_FIELDS) ** -0.5)
         self.embed = nnx.Linear(sum(ATOM_FIELDS.values()), width, kernel_init=start, **layer)
-        self.exchanges = nnx.List([Exchange(config, **layer) for _ in range(config.depth)])
+        self.bond_kinds = signature.inputs[MOLECULE].vocabulary or PLAIN_BONDS
+        self.exchanges = nnx.List(
+            [Exchange(config, self.bond_kinds, **layer) for _ in range(config.depth)]
+        )
         self.norm = nnx.LayerNorm(width, **layer)
         self.readout = nnx.Linear(2 * width, width, **layer)
         self.head = nnx.Linear(width, signature.outputs, **layer)
@@ -65,7 +68,7 @@ class Gnn(nnx.Module):
         atoms, (ends, kinds) = self.embed(jnp.concatenate(coded, -1)), jnp.split(bonds, 2, -1)
         # As matrices, for a TPU multiplies much faster than it gathers.
         ends = jax.nn.one_hot(ends, atoms.shape[1], dtype=atoms.dtype)
-        kinds = jax.nn.one_hot(kinds - 1, len(BOND_KINDS), dtype=atoms.dtype)
+        kinds = jax.nn.one_hot(kinds - 1, self.bond_kinds, dtype=atoms.dtype)
         bonds = jnp.einsum("ribk,ribj->rikj", kinds, ends)
         for exchange in self.exchanges:
             atoms = exchange(atoms, bonds)

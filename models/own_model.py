@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx, traverse_util
 from pydantic import ConfigDict, model_validator
 
-from tpuflow.core import progress, user_code
+from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import CATEGORIES
@@ -24,6 +25,7 @@ KEY = "model.name"
 MODES = {"train": True, "training": True, "is_training": True}
 MODES |= {"deterministic": False, "use_running_average": False}
 TRIAL_ROWS = 3
+PROBE_ROWS, PROBE_OUTPUTS = 8, 32
 
 
 class OwnConfig(ModelConfig):
@@ -95,15 +97,13 @@ class OwnModel(nnx.Module):
         offered |= dict.fromkeys(("outputs", "num_classes"), signature.outputs)
         arguments = {n: offered[n] for n in _parameters(kind.__init__) if n in offered}
         arguments |= {n: _hashable(value) for n, value in (config.model_extra or {}).items()}
-        self.is_image = len(shape) > 1
+        self.is_image, self.input_shape = len(shape) > 1, shape
         self.build(kind, arguments, jnp.zeros((TRIAL_ROWS, *shape)), rngs)
         if config.tpuflow_shapes not in ("", _shapes(self)):
             raise InputError(
                 f"{KEY}: {self.reference} now has other weights than the stored model. Restore its "
                 "code, and give the changed class another name."
             )
-        if config.tpuflow_code:
-            _warn_if_changed(self.reference, config.tpuflow_code)
 
     def build(self, kind: type, arguments: dict[str, Any], rows: jax.Array, rngs: nnx.Rngs) -> None:
         self.module = kind(**arguments)
@@ -123,6 +123,12 @@ class OwnModel(nnx.Module):
 
     def __call__(self, inputs: Arrays) -> jax.Array:
         return _checked(self.apply(self.joined(inputs), "__call__"), self.outputs, self.reference)
+
+    def probe(self) -> jax.Array:
+        """Some outputs for fixed inputs. NumPy keeps this generator's numbers the same."""
+        rows = np.random.RandomState(0).standard_normal((PROBE_ROWS, *self.input_shape))
+        outputs = self.apply(jnp.asarray(rows, jnp.float32), "__call__")
+        return outputs.reshape(PROBE_ROWS, -1)[:, :PROBE_OUTPUTS].ravel()
 
     def joined(self, inputs: Arrays) -> jax.Array:
         if self.is_image:
@@ -176,15 +182,6 @@ def adapted(reference: str) -> Any:
         members["embedding"] = lambda self, inputs: self.apply(self.joined(inputs), "embedding")
     base = OwnLinenModel if issubclass(kind, linen.Module) else OwnModel
     return types.new_class(kind.__name__, (base,), exec_body=lambda own: own.update(members))
-
-
-@functools.cache
-def _warn_if_changed(reference: str, code: str) -> None:
-    if user_code.fingerprint(reference, KEY) != code:
-        progress.note(
-            f"Warning: the code of {reference} has changed since a stored model was trained. Its "
-            "weights run with today's code."
-        )
 
 
 def _checked(result: Any, outputs: int, reference: str) -> jax.Array:

@@ -34,7 +34,7 @@ def graph(
             accelerator: Such as v5e-16, v5p-8, h100-8 or cpu-1.
             steps: How many batches to train on.
             batch_size: Rows in a batch, over all devices.
-            learning_rate: The highest rate, reached after the warm-up.
+            learning_rate: The highest rate, reached after the warm-up. -1 takes the default.
             seed: Decides the first weights and the order of the rows.
             storage: Where data, checkpoints, models and predictions are kept.
             run_id: Empty starts a new run. The id of an earlier run resumes it.

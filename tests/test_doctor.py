@@ -10,7 +10,7 @@ from support import command
 from support.kfp_server import KfpServer
 from support.quota_server import QuotaServer
 from support.vertex_server import VertexServer
-from tpuflow.backends.doctor import diagnose
+from tpuflow.backends.doctor import diagnose, kubeflow
 from tpuflow.backends.doctor.findings import Finding, examine
 from tpuflow.backends.doctor.kubeflow.view import USUAL_ACCOUNTS
 from tpuflow.backends.doctor.kubeflow.workers import RIGHTS
@@ -154,3 +154,11 @@ def test_a_job_that_may_outlast_vertexs_seven_days_is_warned_of(config, quotas, 
     for hours, is_warned in ((168, False), (169, True)):
         tpuflow.Client(config, "vertex", [*vertex.settings, f"launch.max_hours={hours}"]).submit()
         assert ("cancels a step after 168" in capsys.readouterr().err) == is_warned
+
+
+def test_steps_that_are_given_no_keys_for_s3_are_warned_of(config):
+    def names(*changes):
+        return kubeflow.checks(load_settings(config, ["data.source=s3://bucket/a", *changes]), [])
+
+    assert "kubeflow.secrets" in names()["S3 credentials"]().fix
+    assert "S3 credentials" not in names("kubeflow.secrets.s3=AWS_ACCESS_KEY_ID")

@@ -2,11 +2,13 @@ import io
 import shutil
 
 import numpy as np
+import pyarrow.compute as pc
 import pytest
 from PIL import Image
 
+import tpuflow
 from support.data import write_photos
-from support.runs import ids_by_split, prepared_run, rows_of, settings_for
+from support.runs import ids_by_split, prepared_run, rows_of, settings_for, whole_run
 from tpuflow.components.prepare import images
 from tpuflow.components.prepare.sources import image_folder
 from tpuflow.components.prepare.work import prepare
@@ -53,6 +55,10 @@ def test_litter_is_counted_and_changes_nothing(photos, folder, tmp_path):
     assert littered.preprocessing.classes == ("blue", "green", "red")
 
 
+def decode(content, column):
+    return images.decode(content, column, images.Depth({}, "image"), {})
+
+
 @pytest.mark.parametrize(
     ("content", "colour"),
     [
@@ -66,20 +72,20 @@ def test_litter_is_counted_and_changes_nothing(photos, folder, tmp_path):
     ids=["cmyk", "palette", "16-bit", "8 bits in 32", "transparent", "1-bit"],
 )
 def test_every_colour_mode_keeps_its_colour(content, colour):
-    np.testing.assert_allclose(images.decode(content, RGB)[2, 2], colour, atol=3)
+    np.testing.assert_allclose(decode(content, RGB)[2, 2], colour, atol=3)
 
 
 def test_a_photo_is_turned_as_its_camera_says():
     image, exif = Image.new("RGB", (4, 4), "black"), Image.Exif()
     image.putpixel((0, 0), (255, 255, 255))
     exif[0x0112] = 3
-    assert images.decode(saved(image, "PNG", exif=exif), RGB)[3, 3, 0] == 255
+    assert decode(saved(image, "PNG", exif=exif), RGB)[3, 3, 0] == 255
 
 
 def test_an_image_over_the_pixel_limit_is_refused_unread(monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 80)
     with pytest.raises(images.BadImage, match="9x9 is over 80 pixels"):
-        images.decode(saved(Image.new("RGB", (9, 9)), "PNG"), RGB)
+        decode(saved(Image.new("RGB", (9, 9)), "PNG"), RGB)
 
 
 def test_the_content_decides_the_format_and_not_the_suffix(folder, tmp_path):
@@ -145,9 +151,8 @@ def test_a_damaged_shard_is_named_and_can_be_made_again(photos, tmp_path):
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
-    with pytest.raises(TpuflowError, match="remove its folder"):
+    with pytest.raises(TpuflowError, match="running again prepares it anew"):
         rows_of(run, dataset, "train")
-    shutil.rmtree(shard.parent)
     assert prepare(run).status == "ran"
     assert len(rows_of(run, dataset, "train")) == dataset.rows("train")
 
@@ -169,7 +174,7 @@ def test_the_wrong_level_of_folder_is_explained(photos, tmp_path, part, message)
     ("other", "classes", "message"),
     [
         ("extra", ("red", "blue"), "split folders beside 'extra'"),
-        ("test", ("Red", "blue"), "class 'Red', but some have 'red'"),
+        ("test", ("RED", "blue"), "'red' and 'RED' may be one class or two"),
         ("test", ("rot", "blau"), "Name the classes the same"),
     ],
 )
@@ -188,3 +193,41 @@ def test_a_file_that_changes_under_the_run_spoils_no_shard(folder, tmp_path):
         prepare(run)
     (folder / "red/0.png").write_bytes(content)
     assert prepare(run).rows["rejected"] == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix", "values", "expected"),
+    [
+        ("I;16", "png", [255, 256, 4095], [15, 16, 255]),
+        ("F", "tiff", [0.5, 500, 1000], [0, 125, 249]),
+        ("I", "tiff", [-1000, 0, 1000], [2, 127, 253]),
+    ],
+)
+def test_deep_images_share_one_scale_that_the_model_keeps(
+    tmp_path, monkeypatch, mode, suffix, values, expected
+):
+    monkeypatch.setattr(images, "SAMPLE", 1)  # which does not show the whole range
+    for number in range(90):
+        (path := tmp_path / f"data/class{number % 3}/{number}.{suffix}").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new(mode, (4, 4), values[number % 3]).save(path)
+    run, dataset = prepared_run(tmp_path / "data", tmp_path / "s")
+    rows = rows_of(run, dataset, "train").to_pylist()
+    found = {(row["label"], row["input.image"][0]) for row in rows}
+    assert found == {(f"class{n}", value) for n, value in enumerate(expected)}
+
+    model = tpuflow.load_model(whole_run(run.settings).model)
+    alone = model.predict([Image.new(mode, (4, 4), value) for value in (values[0], 5000)])
+    first = model.predict(tmp_path / "data").filter(pc.field("id") == f"class0/0.{suffix}")
+    assert alone["score"][0].as_py() == pytest.approx(first["score"][0].as_py())
+    assert "its pixels reach 5000" in alone["error"][1].as_py()
+
+
+def test_images_in_memory_are_predicted_as_their_files_are(photos, tmp_path):
+    model = tpuflow.load_model(whole_run(settings_for(photos, tmp_path, "train.steps=2")).model)
+    [expected] = model.predict(path := photos / "red/0.png")["score"].to_pylist()
+    pixels = np.asarray(image := Image.open(path))
+    forms = [path.read_bytes(), image, pixels, pixels / 255]
+    for rows in (forms, [{"image": form} for form in forms]):
+        assert model.predict(rows)["score"].to_pylist() == pytest.approx([expected] * 4)

@@ -51,7 +51,8 @@ def test_json_lines_hold_what_parquet_does_and_types_pass_through(trained, tmp_p
         pa.Table.from_pylist(NEW).drop_columns("plan"), source := tmp_path / "new.parquet"
     )
     table = pq.read_table(predicted(trained, source, "predict.columns=age").predictions)
-    folder = predicted(trained, source, "predict.columns=age", "predict.format=jsonl").predictions
+    changes = ("predict.columns=age", "predict.format=jsonl")
+    folder = predicted(trained, source, *changes, run_id="lines").predictions
     [file] = Path(folder).glob("part-*")
     assert list(map(json.loads, file.read_text().splitlines())) == table.to_pylist()
     assert table["age"].to_pylist() == [row["age"] for row in NEW]

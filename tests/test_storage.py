@@ -45,7 +45,10 @@ def test_files_and_folders_behave_the_same(root):
         assert file.read() == b"one"
     storage.remove(f"{root}/a/b/two [1].txt")
     assert storage.children(f"{root}/a/b") == ["two 1.txt"]
-    storage.remove(f"{root}/a")
+    for file in list(storage.walk(f"{root}/a")):
+        storage.remove(f"{root}/a/{file.path}")
+    storage.tidy(root)
+    assert storage.children(root) == ["ab"]
     storage.remove(f"{root}/none")
     assert [file.path for file in storage.walk(root)] == ["ab"]
     with pytest.raises(FileNotFoundError):

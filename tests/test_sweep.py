@@ -22,7 +22,8 @@ def test_a_grid_holds_every_combination():
 def test_an_override_wins_and_the_default_rate_follows_the_trial():
     changes = ("sweep.space={model.lora.rank: [1]}", "sweep.space.model.lora.rank=[0, 8]")
     settings = settings_for("x", "y", "model.init_from=z", *changes)
-    assert [applied(settings, t).train.learning_rate for t in trials(settings)] == [5e-5, 3e-4]
+    derived = (applied(settings, trial).with_derived_defaults() for trial in trials(settings))
+    assert [trial.train.learning_rate for trial in derived] == [5e-5, 3e-4]
 
 
 def test_draws_are_seeded_and_spread_over_their_ranges():

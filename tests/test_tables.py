@@ -21,10 +21,10 @@ from support.runs import ids_by_split, prepared_run, rows_of
 from tpuflow.components.prepare import spreading, stretches
 from tpuflow.components.prepare.formats import delimited
 from tpuflow.components.prepare.formats.contract import Opened
-from tpuflow.components.prepare.table.cells import Cells, cells_of
+from tpuflow.components.prepare.table.cells import Cells
 from tpuflow.core import columns
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import CATEGORIES, NUMBERS
+from tpuflow.core.schema import CATEGORIES, NUMBERS, ColumnSchema
 
 ROWS = customers(200)
 CLEAN = csv_text(ROWS)
@@ -191,19 +191,13 @@ def test_what_the_csv_module_writes_comes_back_however_it_is_cut(cells, separato
     ],
 )
 def test_spellings_of_numbers(text, mark, number):
-    np.testing.assert_equal(Cells(pa.array([text]), mark).numbers, [number])
+    np.testing.assert_equal(Cells(pa.array([text]), ColumnSchema(decimal=mark)).numbers, [number])
 
 
 def test_a_stray_quote_does_not_hold_up_the_cuts():
     file = io.BytesIO(b"x,y\n" + b"1,a\n" * 30 + b'"2,a\n' + b"3,a\n" * 30)
     cuts = list(itertools.islice(delimited.cuts(Opened(file), 50), 99))
     assert sum(len(b) for cut in cuts for b in delimited.batches(Opened(file, cut=cut))) == 61
-
-
-@pytest.mark.parametrize("text", ['w,tags\n1.009,"1,2"\n', "w;code\n1,009;E11.9\n"])
-def test_other_columns_do_not_turn_decimals_into_thousands(text):
-    [batch] = delimited.batches(Opened(io.BytesIO(text.encode())))
-    assert cells_of(batch)["w"].numbers == [1.009]
 
 
 def test_folders_give_splits_and_columns(tmp_path):
@@ -239,7 +233,7 @@ def test_bad_rows_are_listed_and_spoil_no_others(tmp_path):
         "1,2,3": "3 cells",
         '1,"2,3,x,Gold': "no number",
         "1,much,3,x,Gold": "'much'",
-        "1,2,3,x,NA": "no label",
+        "1,2,3,x,NA": "counts as missing",
         "1,2,3," + "x" * 2**24 + ",Gold": "over 16,777,216 characters",
     }
     text = csv_text(ROWS[:100]) + "\n".join(bad) + "\n" + csv_text(ROWS[100:]).partition("\n")[2]

@@ -7,13 +7,14 @@ from sklearn.datasets import load_digits
 from sklearn.preprocessing import StandardScaler
 
 from support import builders
+from support.command import ROOT
 from support.runs import ids_by_split, prepared_run, rows_of
 from tpuflow.components.prepare import shard_writer
 from tpuflow.components.prepare.dataset import Order, prepare_dataset
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import Schema
+from tpuflow.core.schema import Preprocessing, Schema
 
 BUILDER = f"tfds:{builders.__file__}:Measurements"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -88,13 +89,21 @@ def test_a_prepared_folder_that_tensorflow_wrote(tmp_path):
 
 
 @pytest.mark.full
+def test_a_manual_file_with_another_checksum_is_refused(tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/t10k-labels-idx1-ubyte.gz").write_bytes(b"other")
+    with pytest.raises(InputError, match=r"t10k-labels-idx1-ubyte\.gz does not have the checksum"):
+        prepared_run("tfds:fashion_mnist", tmp_path / "s", f"data.manual_dir={tmp_path}/files")
+
+
+@pytest.mark.full
 @pytest.mark.long
-def test_a_catalogue_dataset_has_the_official_test_rows(tmp_path):
+def test_the_examples_builder_has_the_official_test_rows(tmp_path):
     import gzip
 
     assert FASHION.is_dir(), "install Debian's dataset-fashion-mnist"
     changes = (f"data.manual_dir={FASHION}", "data.splits.train=train[:1%]")
-    run, dataset = prepared_run("tfds:fashion_mnist", tmp_path, *changes)
+    run, dataset = prepared_run(f"tfds:{ROOT}/examples/fashion_mnist.py", tmp_path, *changes)
     official = gzip.decompress((FASHION / "t10k-images-idx3-ubyte.gz").read_bytes())[16:]
     expected = sorted(official[start : start + 784] for start in range(0, len(official), 784))
     assert sorted(map(bytes, column(run, dataset, "test", "image"))) == expected
@@ -128,4 +137,10 @@ def test_a_model_is_never_fed_features_of_other_names(storage):
     age, size = dataset.preprocessing.row.inputs.values()
     wanted = Schema(inputs={"body/income": age, "body/size": size})
     with pytest.raises(InputError, match="but the model reads body/income"):
-        prepare_dataset(Order(Request.to_train(run.settings), run.data_snapshot, wanted))
+        prepare_dataset(
+            Order(
+                Request.to_train(run.settings),
+                run.data_snapshot,
+                Preprocessing(row=wanted, classes=()),
+            )
+        )

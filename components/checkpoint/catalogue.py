@@ -16,7 +16,6 @@ from tpuflow.models.spec import ModelSpec
 
 class Checkpoint(Manifest):
     FORMAT = "checkpoint"
-    SEALED = True
 
     step: int
     planned_steps: int
@@ -26,13 +25,14 @@ class Checkpoint(Manifest):
     files: dict[str, str] = {}
     # None for one that was saved by the clock or to leave: the best must not depend on chance.
     validation: dict[str, float] | None
+    probe: tuple[float, ...] = ()
 
     def model(self, run: Run) -> Model:
         arrays = arrays_uri(run, self.step)
         lookups = run.layout.lookups(self.spec.preprocessing.lookups)
-        return Model(
-            spec=self.spec, checksums=self.checksums["weights"], arrays=arrays, lookups=lookups
-        )
+        model = Model(spec=self.spec, checksums=self.checksums["weights"], arrays=arrays)
+        uri = run.model_uri(f"{run.run_id}-{model.identity[:8]}")
+        return model.model_copy(update={"lookups": lookups, "uri": uri, "probe": self.probe})
 
 
 def checkpoint_uri(run: Run, step: int, *path: str) -> str:
@@ -52,7 +52,8 @@ def damage_uri(run: Run, step: int) -> str:
 
 
 def begun_steps(run: Run) -> list[int]:
-    return sorted(int(name) for name in storage.children(run.uri("checkpoints")) if name.isdigit())
+    names = storage.children(run.uri("checkpoints"))
+    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
 
 
 def survey(run: Run) -> dict[int, Checkpoint | str]:
@@ -124,8 +125,9 @@ def best_checkpoint(run: Run) -> Checkpoint:
 
 
 def remove_checkpoint(run: Run, step: int) -> None:
-    storage.remove(manifest_uri(run, step))  # first, so that half a checkpoint never looks whole
-    storage.remove(checkpoint_uri(run, step))
+    # The manifest first, so that half a checkpoint never looks whole.
+    run.folder.remove(f"checkpoints/{step}/manifest.json")
+    run.folder.remove(f"checkpoints/{step}")
 
 
 def prune(run: Run) -> None:

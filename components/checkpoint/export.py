@@ -13,10 +13,10 @@ from tpuflow.components.registry import (
     Lineage,
     Model,
     ModelManifest,
-    Registry,
 )
 from tpuflow.components.train import reuse
-from tpuflow.core import progress, storage
+from tpuflow.core import ownership, progress, storage
+from tpuflow.core.ownership import Owned
 
 
 def export(run: Run, trained: Trained) -> Exported:
@@ -31,7 +31,7 @@ def export_best(run: Run) -> Exported:
     while True:
         best = catalogue.best_checkpoint(run)
         model = best.model(run)
-        uri = Registry.of(run.settings).uri(f"{run.run_id}-{model.identity[:8]}")
+        uri = model.uri
         if storage.exists(storage.join(uri, MODEL_FILE)):
             return Exported(
                 status=status(False), uri=uri, step=best.step, validation=best.validation or {}
@@ -39,7 +39,7 @@ def export_best(run: Run) -> Exported:
         try:
             write_model(model, run.layout.tokenizer(run.tokenizer), uri, manifest_of(run, best))
         except DamagedArrays as error:
-            storage.remove(uri)
+            Owned(ownership.MODEL, uri, is_proven=True).remove()  # its name is its weights' digest
             if not catalogue.damage_of(run, best):  # the copy went wrong, and not the checkpoint
                 raise
             catalogue.set_aside(run, best.step, str(error).replace(f"{uri}/arrays", model.arrays))
@@ -81,4 +81,5 @@ def manifest_of(run: Run, checkpoint: catalogue.Checkpoint) -> ModelManifest:
         run_id=run.run_id,
         step=checkpoint.step,
         lineage=lineage,
+        probe=checkpoint.probe,
     )

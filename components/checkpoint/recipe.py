@@ -23,7 +23,8 @@ _BY_CONTENT = {"data.source": "data", "data.tokenizer": "tokenizer"}
 
 
 def recipe_of(run: Run) -> Recipe:
-    fixed = _flat(run.settings.model_dump(mode="json", include=FIXED_SECTIONS))
+    settings = run.settings.with_derived_defaults()
+    fixed = _flat(settings.model_dump(mode="json", include=FIXED_SECTIONS))
     recipe = {key: value for key, value in fixed if not key.startswith(FREE_KEYS)}
     # By their content, so that they may move.
     return recipe | {"data.source": run.data_snapshot, "data.tokenizer": run.tokenizer}

@@ -6,18 +6,19 @@ it is going, and then looks at what runs need. So at least one of the two sees t
 
 import contextlib
 import errno
-import secrets
+import re
 import threading
 import time
 from collections.abc import Iterator
 
 from tpuflow.components.handoffs import Run
-from tpuflow.core import progress, storage
+from tpuflow.core import ownership, progress, reuse, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
 
 ACTIVITY_FILE, CLAIMS_FOLDER = "activity.json", "datasets"
 RENEW_SECONDS, STALE_SECONDS, LOOK_SECONDS = 10, 120, 1
+_CLEANING = re.compile(r"[0-9a-f]{16}\.json")
 
 
 class Activity(Manifest):
@@ -29,23 +30,32 @@ class Activity(Manifest):
 
 def begin(run: Run) -> None:
     Activity(time=time.time()).write(run.uri(ACTIVITY_FILE))
-    _outwait_cleaning(run.layout)
+    outwait_cleaning(run.layout)
 
 
 def finish(run: Run) -> None:
+    run.folder.remove(f"snapshots/{run.execution}")  # or each night's would list all nights' files
     Activity(time=time.time(), is_finished=True).write(run.uri(ACTIVITY_FILE))
 
 
 def claim(run: Run, dataset: str) -> None:
     """Call this before the dataset of this name is looked for."""
+    if not run.run_id:  # as for `tpuflow plan`
+        return
     if not storage.is_file(uri := run.uri(CLAIMS_FOLDER, dataset)):
         storage.write(uri, b"")
-    _outwait_cleaning(run.layout)
+    outwait_cleaning(run.layout)
 
 
 @contextlib.contextmanager
 def cleaning(layout: Layout) -> Iterator[None]:
-    uri, stopped = layout.cleaning(f"{secrets.token_hex(8)}.json"), threading.Event()
+    with ownership.passing_file(layout.cleaning(), "{}.json") as uri, _announced(uri):
+        yield
+
+
+@contextlib.contextmanager
+def _announced(uri: str) -> Iterator[None]:
+    stopped = threading.Event()
 
     def renew() -> None:
         while not stopped.wait(RENEW_SECONDS):
@@ -64,13 +74,12 @@ def cleaning(layout: Layout) -> Iterator[None]:
     finally:
         stopped.set()
         renewing.join()
-        storage.remove(uri)
 
 
-def _outwait_cleaning(layout: Layout) -> None:
+def outwait_cleaning(layout: Layout) -> None:
     def is_going() -> bool:
-        names = (name for name in storage.children(layout.cleaning()) if name[0] != ".")
-        found = (Activity.find(layout.cleaning(name)) for name in names)
+        names = filter(_CLEANING.fullmatch, storage.children(layout.cleaning()))
+        found = (reuse.find(Activity, layout.cleaning(name)) for name in names)
         return any(sign and time.time() - sign.time < STALE_SECONDS for sign in found)
 
     if is_going():

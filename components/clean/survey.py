@@ -1,6 +1,7 @@
 """Finds the old runs of one name, and the prepared data that no other run has claimed."""
 
 import collections
+import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,25 +12,42 @@ from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.job import COMMAND, PULSE_FILE
 from tpuflow.components.launch.pulse import Pulse
 from tpuflow.components.launch.run_lock import is_held
+from tpuflow.components.prepare import listing
 from tpuflow.components.registry import MODEL_FILE, ModelManifest, Registry
 from tpuflow.components.sweep.space import trial_stem
-from tpuflow.core import storage
+from tpuflow.core import ownership, reuse, storage
 from tpuflow.core.dataset import Dataset, dataset_uri
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import DamagedManifest
+from tpuflow.core.ownership import Owned
 from tpuflow.core.progress import Progress
+from tpuflow.core.storage.base import File
 
 DAY = 24 * 3600
 LIVE_DAYS = 3  # since an unfinished run last stirred. Between its steps, it holds no lock
-Kind = Literal["run", "unfinished run", "dataset", "shards"]
+Kind = Literal["run", "unfinished run", "dataset", "shards", "listings"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class Listings(Owned):
+    """This folder has no record of its own, so each file must show that it is tpuflow's."""
+
+    def files(self, folder: str = "") -> list[File]:
+        def is_ours(uri: str) -> bool:
+            return listing.is_listing(uri) if uri.endswith(".parquet") else ownership.is_record(uri)
+
+        return [f for f in super().files(folder) if is_ours(storage.join(self.uri, f.path))]
+
+
 class Unused(NamedTuple):
     kind: Kind
-    uri: str
+    folder: Owned
     bytes: int = 0
+
+    @property
+    def uri(self) -> str:
+        return self.folder.uri
 
 
 class Survey(NamedTuple):
@@ -56,7 +74,7 @@ def survey(registry: Registry, days: float) -> Survey:
     for seen in _each("looking at runs", lambda name: _see(layout, name), _names(layout.runs())):
         families[seen.family].append(seen)
     old, kept, claimed, awaited = list[Unused](), {}, set[str](), set[str]()
-    champions = _champions_run(registry)
+    champions, is_any_live = _champions_run(registry), False
     for name, members in families.items():
         is_finished = all(m.is_finished for m in members if not m.run or m.run.pipeline != "trial")
         idle_days = min(member.idle_days for member in members)
@@ -67,25 +85,31 @@ def survey(registry: Registry, days: float) -> Survey:
             kept[f"the run {name}"] = why
         if is_due and not why:
             kind: Kind = "run" if is_finished else "unfinished run"
-            old += [Unused(kind, layout.run(member.run_id)) for member in members]
+            old += [
+                Unused(kind, Owned(ownership.RUN, layout.run(member.run_id))) for member in members
+            ]
             continue
         own = {dataset for member in members for dataset in member.datasets}
         claimed |= own
         awaited |= own if is_live else set()
+        is_any_live |= is_live
+    # A dataset that a run has named is tpuflow's, even if it was refused and has no manifest.
+    named = {name for members in families.values() for seen in members for name in seen.datasets}
     old += [
-        Unused("dataset", layout.dataset(n)) for n in _names(layout.datasets()) if n not in claimed
+        Unused("dataset", Owned(ownership.DATASET, layout.dataset(name), name in named))
+        for name in _digests(layout.datasets())
+        if name not in claimed
     ]
     shards = dict(_each("looking at datasets", lambda n: (n, _shards_of(layout, n)), claimed))
     if any(shards[name] is None for name in awaited):
         kept["all shards"] = "a run that may be live is preparing data, and may need any of them"
     else:
         needed = set().union(*filter(None, shards.values()))
-        old += [
-            Unused("shards", layout.shards(n)) for n in _names(layout.shards()) if n not in needed
-        ]
-    return Survey(
-        _each("measuring", lambda found: found._replace(bytes=_size(found.uri)), old), kept
-    )
+        spare = (name for name in _digests(layout.shards()) if name not in needed)
+        old += [Unused("shards", Owned(ownership.SHARDS, layout.shards(name))) for name in spare]
+    if not is_any_live:
+        old.append(Unused("listings", Listings(ownership.LISTINGS, layout.findings(), True)))
+    return Survey([found for found in _each("measuring", _measured, old) if found], kept)
 
 
 def _protection(layout: Layout, members: list[_Seen], champions_run: str, is_live: bool) -> str:
@@ -99,7 +123,7 @@ def _protection(layout: Layout, members: list[_Seen], champions_run: str, is_liv
 
 def _see(layout: Layout, run_id: str) -> _Seen:
     """A run that cannot be read is no name's, and so stays. One of a newer format stops it all."""
-    datasets = _names(layout.run(run_id, CLAIMS_FOLDER))
+    datasets = _digests(layout.run(run_id, CLAIMS_FOLDER))
     try:
         run = Run.find(layout.run(run_id, "run.json"))
         activity = Activity.find(layout.run(run_id, ACTIVITY_FILE))
@@ -107,6 +131,8 @@ def _see(layout: Layout, run_id: str) -> _Seen:
         pulses = [Pulse.find(layout.run(run_id, "jobs", job, PULSE_FILE)) for job in jobs]
     except (DamagedManifest, NotADirectoryError):
         run = activity = None
+    if not activity and not Owned(ownership.RUN, layout.run(run_id)).is_ours():
+        return _Seen(run_id, None, LIVE_DAYS, True, [])
     if not activity:
         return _Seen(run_id, None, LIVE_DAYS, False, datasets)
     latest = max(sign.time for sign in (activity, *pulses) if sign)
@@ -119,15 +145,18 @@ def _champions_run(registry: Registry) -> str:
 
 
 def _shards_of(layout: Layout, name: str) -> set[str] | None:
-    dataset = Dataset.find(dataset_uri(layout, name))
+    dataset = reuse.find(Dataset, dataset_uri(layout, name))
     return dataset.shard_folders() if dataset else None
 
 
-def _size(uri: str) -> int:
-    try:
-        return sum(file.size for file in storage.walk(uri))
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
+def _measured(unused: Unused) -> Unused | None:
+    """Nothing, for what is not tpuflow's."""
+    files = unused.folder.files() if unused.folder.is_ours() else []
+    return unused._replace(bytes=sum(file.size for file in files)) if files else None
+
+
+def _digests(folder: str) -> list[str]:
+    return [name for name in storage.children(folder) if re.fullmatch(ownership.DIGEST, name)]
 
 
 def _names(folder: str) -> list[str]:

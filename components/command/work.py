@@ -5,6 +5,7 @@ from tpuflow.components.launch.job import COMMAND, OUTPUT_FOLDER, Job
 from tpuflow.components.launch.launcher import launch
 from tpuflow.components.report.summary import Summary, conclude
 from tpuflow.components.resolve.checks import check_command
+from tpuflow.components.run_warnings import warnings_of
 from tpuflow.core import storage
 
 
@@ -19,6 +20,10 @@ def command(run: Run) -> Summary:
         storage.write(done, b"")
     steps: dict[str, Status] = {"resolve": "ran", "command": "ran"}
     summary = Summary(
-        run_id=run.run_id, pipeline=run.pipeline, steps=steps, output=run.uri(OUTPUT_FOLDER)
+        run_id=run.run_id,
+        pipeline=run.pipeline,
+        steps=steps,
+        output=run.uri(OUTPUT_FOLDER),
+        warnings=tuple(warnings_of(run)),
     )
     return conclude(run, summary)

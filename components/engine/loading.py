@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 
 from tpuflow.components.engine import arrays
 from tpuflow.components.engine.network import Network, Weights, shardings_of
+from tpuflow.components.engine.probing import check_same_model
 from tpuflow.components.origin.tensors import from_safetensors
 from tpuflow.components.registry import Model
 from tpuflow.core import int8, storage
@@ -23,6 +24,7 @@ def load_model(
     else:
         wanted, checksums = {"weights": network.shapes}, {"weights": model.checksums}
         weights = arrays.load(model.arrays, wanted, checksums)["weights"]
+    check_same_model(model, weights, mesh)
     placed = shardings_of(network.shapes_to_predict())
     for name in sorted(network.quantized):  # in turn, so that each frees its memory
         weights[name] = jax.jit(int8.quantized, out_shardings=placed[name])(weights[name])

@@ -9,7 +9,7 @@ from tpuflow.components.evaluate.scores import Score, score_uri
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.job import Job
 from tpuflow.components.registry import Model
-from tpuflow.core import storage
+from tpuflow.core import reuse
 from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.models.contracts import Measures
 
@@ -21,7 +21,8 @@ def work(job: Job, mesh: Mesh) -> None:
 
 def score_model(run: Run, model: Model, dataset: Dataset, mesh: Mesh) -> Measures:
     uri = score_uri(run, model, dataset)
-    if hosts.from_leader(storage.is_file(uri)):  # another run may store it between two hosts' looks
+    # Another run may store it between two hosts' looks.
+    if hosts.from_leader(bool(reuse.find(Score, uri))):
         return Score.read(uri).measures
     network, weights = load_model(model, mesh, run.settings.compute_dtype)
     measurer = Measurer(network, run.settings.inference_batch_size)

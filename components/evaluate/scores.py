@@ -2,8 +2,9 @@
 
 from tpuflow.components.handoffs import Run
 from tpuflow.components.registry import Model
+from tpuflow.core import reuse
 from tpuflow.core.dataset import Dataset
-from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core.manifests import Manifest
 from tpuflow.models.contracts import Measures
 
 
@@ -16,7 +17,5 @@ class Score(Manifest):
 
 def score_uri(run: Run, model: Model, dataset: Dataset) -> str:
     precision = run.settings.for_job("evaluate").compute_dtype
-    name = fingerprint(
-        model.identity, dataset.identity("test"), run.code, run.own_code.get("task"), precision
-    )
-    return run.layout.result("scores", f"{name}.json")
+    rows, task = dataset.identity("test"), run.own_code.get("task")
+    return run.result("scores", reuse.key(run.code, task, model.identity, rows, precision))

@@ -6,6 +6,7 @@ from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
 from tpuflow.components.prepare.work import dataset_for
 from tpuflow.components.registry import Registry, open_model
+from tpuflow.core import reuse
 from tpuflow.core.dataset import Dataset
 
 
@@ -20,6 +21,6 @@ def score_on_test(run: Run, prepared: Prepared, model_uri: str) -> Score:
     model = open_model(model_uri)
     dataset = dataset_for(run, prepared.dataset, model)
     uri = score_uri(run, model, Dataset.read(dataset))
-    if not Score.find(uri):
+    if not reuse.find(Score, uri):
         launch(Job(kind="evaluate", run=run, dataset=dataset, model=model))
     return Score.read(uri)

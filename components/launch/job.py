@@ -1,5 +1,6 @@
 """What a launcher asks of its workers, and how they answer."""
 
+import dataclasses
 from typing import Any
 
 from pydantic import Field
@@ -76,11 +77,14 @@ class Job(Manifest):
     def uri(self, *path: str) -> str:
         return self.run.uri("jobs", self.kind, *path)
 
+    def remove(self, *paths: str) -> None:
+        # A job exists only within a run that the resolve step has claimed.
+        folder = dataclasses.replace(self.run.folder, is_proven=True)
+        folder.remove(*(f"jobs/{self.kind}/{path}" for path in paths))
+
     def store(self) -> str:
         """Write the job down for new workers, and return the URI to give them."""
-        storage.remove(self.uri("failures"))
-        storage.remove(self.uri(PULSE_FILE))
-        storage.remove(self.uri(ATTEMPT_FOLDER))
+        self.remove("failures", PULSE_FILE, ATTEMPT_FOLDER)
         self.write(self.uri("job.json"))
         return self.uri("job.json")
 

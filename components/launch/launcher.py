@@ -56,7 +56,7 @@ def _launch(job: Job) -> None:
             Settled(failure=Failure.of(error), time=time.time()).write(_settled_uri(job))
         raise
     if settled:
-        storage.remove(_settled_uri(job))
+        job.remove(_settled_uri(job).removeprefix(job.uri("")))
 
 
 def is_unfinished(job: Job) -> bool:

@@ -62,6 +62,6 @@ def relay(job: Job, seconds: float = PASS_SECONDS) -> None:
             for name, content in zip(names[start:], pool.map(storage.read, uris), strict=False):
                 for line in content.decode().splitlines():
                     progress.note(f"[worker {name.partition('-')[2]}] {line}")
-            list(pool.map(storage.remove, uris))
+            job.remove(*(f"log/{name}" for name in names[start : start + AT_ONCE]))
             if time.monotonic() > deadline:
                 return

@@ -31,4 +31,4 @@ def _achieved(job: Job) -> object:
     written = (
         storage.walk(run.uri(OUTPUT_FOLDER)) if storage.children(run.uri(OUTPUT_FOLDER)) else ()
     )
-    return saved, storage.children(run.layout.predictions(run.run_id)), set(written)
+    return saved, storage.children(run.predictions.uri), set(written)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import secrets
 import threading
@@ -32,7 +33,26 @@ class StillGoing(InputError):
 
 
 def hold_run_lock(run: Run) -> contextlib.AbstractContextManager[None]:
-    return _file_lock(run) if storage.is_local(run.uri()) else _leased(run)
+    return _lock(run, run.uri())
+
+
+@contextlib.contextmanager
+def awaited_lock(run: Run, folder: str, doing: str) -> Iterator[None]:
+    """Lock a folder that runs share, and wait for whichever has it."""
+    with contextlib.ExitStack() as stack:
+        for attempt in itertools.count():
+            try:
+                stack.enter_context(_lock(run, folder))
+                break
+            except StillGoing:
+                if not attempt:
+                    progress.note(f"Waiting for another run that {doing}")
+                time.sleep(min(RENEW_SECONDS, 0.2 * attempt))
+        yield
+
+
+def _lock(run: Run, folder: str) -> contextlib.AbstractContextManager[None]:
+    return _file_lock(run, folder) if storage.is_local(folder) else _leased(run, folder)
 
 
 def is_held(layout: Layout, run_id: str) -> bool:
@@ -55,10 +75,10 @@ def still_going(run: Run) -> StillGoing:
 
 
 @contextlib.contextmanager
-def _file_lock(run: Run) -> Iterator[None]:
+def _file_lock(run: Run, folder: str) -> Iterator[None]:
     """The kernel frees the lock with its holder, so a killed run can be resumed at once."""
-    os.makedirs(run.uri(), exist_ok=True)
-    with open(run.uri(".lock"), "w") as file:
+    os.makedirs(folder, exist_ok=True)
+    with open(storage.join(folder, ".lock"), "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -67,18 +87,18 @@ def _file_lock(run: Run) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leased(run: Run) -> Iterator[None]:
-    number = _last_number(run)
+def _leased(run: Run, folder: str) -> Iterator[None]:
+    number = _last_number(folder)
     if number:
-        _outwait(run, number)
-    uri, stopped = _uri(run, number + 1), threading.Event()
+        _outwait(run, _uri(folder, number))
+    uri, stopped = _uri(folder, number + 1), threading.Event()
     if not storage.create(uri, _lease(run).to_bytes()):
         raise still_going(run)
 
     def renew() -> None:
         while not stopped.wait(RENEW_SECONDS):
             with contextlib.suppress(OSError):  # the next one may get through
-                if storage.is_file(_uri(run, number + 2)):
+                if storage.is_file(_uri(folder, number + 2)):
                     # At once, and tidying nothing: the job and its files are the other's now.
                     progress.emit("failure", str(still_going(run)), exit_status=2)
                     os._exit(InputError.exit_status)
@@ -95,16 +115,16 @@ def _leased(run: Run) -> Iterator[None]:
             _lease(run).model_copy(update={"stamp": ""}).write(uri)
 
 
-def _outwait(run: Run, number: int) -> None:
+def _outwait(run: Run, uri: str) -> None:
     """A retried step takes over from itself. Another's lease must stand still until it runs out."""
-    first = Lease.read(_uri(run, number))
+    first = Lease.read(uri)
     left = min(LEASE_SECONDS, first.time + LEASE_SECONDS - time.time())
     if not first.stamp or first.execution == run.execution:
         return
     left = max(left, 2 * RENEW_SECONDS)  # whatever the other's clock says
     progress.note(f"Waiting up to {left:.0f} s, to see whether the run is going elsewhere")
     end = time.monotonic() + left
-    while time.monotonic() < end and (stamp := Lease.read(_uri(run, number)).stamp):
+    while time.monotonic() < end and (stamp := Lease.read(uri).stamp):
         if stamp != first.stamp:
             raise still_going(run)
         time.sleep(RENEW_SECONDS / 5)
@@ -114,9 +134,10 @@ def _lease(run: Run) -> Lease:
     return Lease(execution=run.execution, stamp=secrets.token_hex(8), time=time.time())
 
 
-def _uri(run: Run, number: int) -> str:
-    return run.uri("leases", f"{number:08}")
+def _uri(folder: str, number: int) -> str:
+    return storage.join(folder, "leases", f"{number:08}")
 
 
-def _last_number(run: Run) -> int:
-    return max(map(int, filter(str.isdigit, storage.children(run.uri("leases")))), default=0)
+def _last_number(folder: str) -> int:
+    names = storage.children(storage.join(folder, "leases"))
+    return max(map(int, filter(str.isdigit, names)), default=0)

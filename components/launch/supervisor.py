@@ -65,7 +65,7 @@ def _tidy(job: Job, child: Child) -> None:
     try:
         child.remove()
         log_relay.relay(job, log_relay.LAST_PASS_SECONDS)
-        storage.remove(job.uri(PULSE_FILE))
+        job.remove(PULSE_FILE)
     except (ServiceError, OSError) as error:
         progress.note(f"The job was not removed, and will end by itself. {error}")
 

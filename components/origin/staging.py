@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tpuflow.components.engine.network import weight_shapes
 from tpuflow.components.handoffs import Origin, Run
 from tpuflow.components.origin.finding import KEY
+from tpuflow.components.prepare.id_lookups import have_same_ids
 from tpuflow.components.registry import open_model
 from tpuflow.core import hub, locations, progress, safetensors, storage
 from tpuflow.core.errors import InputError
@@ -23,8 +24,14 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
     """Return the model that the run trains on data of this kind."""
     origin = run.origin
     if origin and origin.format == "tpuflow":
-        earlier = open_model(origin.location).spec.preprocessing  # which its weights expect
-        if earlier.lookups != preprocessing.lookups:
+        model = open_model(origin.location)
+        earlier, lookups = (
+            model.spec.preprocessing,
+            preprocessing.lookups,
+        )  # its weights expect them
+        if earlier.lookups != lookups and not have_same_ids(
+            model.lookups, run.layout.lookups(lookups)
+        ):
             raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
         kept = ["scales", "quantiles", "vocabularies"]
         kept += ["target"] if earlier.target and preprocessing.target else []

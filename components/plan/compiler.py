@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tpuflow.components.plan.workload import Workload
-from tpuflow.core import progress
+from tpuflow.core import progress, reuse
 from tpuflow.core.code import code_fingerprint, own_fingerprints
 from tpuflow.core.layout import Layout
 from tpuflow.core.lifeline import Lifeline
-from tpuflow.core.manifests import DamagedManifest, Manifest, fingerprint
+from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.settings import Settings
 from tpuflow.models.spec import ModelSpec
 
@@ -56,8 +56,8 @@ class Compiler:
             return None
         name = fingerprint(program, _inputs(program, settings, workload), self._toolchain())
         uri = self._layout.result("compiles", f"{name}.json")
-        with contextlib.suppress(FileNotFoundError, DamagedManifest):
-            return Answer.read(uri)
+        if known := reuse.find(Answer, uri):
+            return known
         answer = self._compile(Question(program=program, settings=settings, spec=workload.spec))
         if answer and not answer.fault:  # which may be this machine's
             answer.write(uri)
@@ -107,7 +107,7 @@ class Compiler:
                 process.wait()
             if not (answer := Answer.find(answered)):
                 self.trouble = _why(status, Path(log).read_text(errors="replace"))
-                progress.note(f"Warning: going on without the compiler: {self.trouble}")
+                progress.warn(f"going on without the compiler: {self.trouble}")
         return answer
 
 

@@ -1,6 +1,8 @@
 """Finds the model that a run would train, from the settings and as little data as will do."""
 
+import dataclasses
 import os
+import tempfile
 from pathlib import Path
 
 from tpuflow.components.handoffs import Run
@@ -36,8 +38,11 @@ def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
     if not request.form.is_table:
         return settings, spec_of(run, Preprocessing(row=row_for(request), classes=()))
     checks.check_sources(settings_from(settings.model_dump(), [("predict.source", "")]), "train")
-    run = run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
-    return settings, spec_of(run, sketch(main_order(run)))
+    with tempfile.TemporaryDirectory() as listings:
+        run = run.model_copy(update={"snapshots": listings})
+        request = dataclasses.replace(request, layout=run.layout)
+        run = run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
+        return settings, spec_of(run, sketch(main_order(run)))
 
 
 def _working_here(settings: Settings) -> Settings:

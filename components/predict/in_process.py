@@ -1,5 +1,6 @@
 """Predicts in the caller's own process, by the same path as the pipeline."""
 
+import io
 import json
 import os
 import tempfile
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image, ImageOps
 
 from tpuflow.components.predict.job import unit_rows
 from tpuflow.components.predict.predictor import Predictor
@@ -21,7 +24,7 @@ from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import open_model
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.resolve.work import locate_model
-from tpuflow.core import locations, storage
+from tpuflow.core import locations, progress, storage
 from tpuflow.core.dataset import UNSPLIT, Blocks, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
@@ -44,7 +47,10 @@ class LoadedModel:
         checks.check_quantize(self._settings, trains=False)
         model = open_model(self.uri)
         self._row = row_to_predict(settings.predict, model.spec)
-        names = next(iter(self._row.inputs.values())).names
+        self._reads = model.spec.preprocessing.model_copy(update={"row": self._row})
+        first, column = next(iter(self._row.inputs.items()))
+        self._images = {name for name, c in self._row.inputs.items() if c.kind == "image"}
+        names = (first,) if column.kind == "image" else column.names
         self._field = (
             names[0]
             if names
@@ -61,14 +67,17 @@ class LoadedModel:
         with tempfile.TemporaryDirectory(prefix="tpuflow-") as folder:
             changes = {
                 "storage": f"{folder}/storage",
-                "predict.source": _source(rows, Path(folder), self._field),
+                "predict.source": _source(rows, Path(folder), self._field, bool(self._images)),
             }
             settings = settings_from(self._settings.model_dump(), changes.items())
             checks.check_sources(settings, "predict")
             inheritance.adopt_tokenizer(settings, self.uri)
             request = replace(Request.to_predict(settings, self._tokenizer), allows_none=True)
-            order = Order(request, source_for(request).snapshot(request), self._row)
+            order = Order(request, source_for(request).snapshot(request), self._reads)
             prepare_dataset(order)
+            for text in Dataset.read(order.uri).card.warnings:
+                progress.warn(text)
+            progress.take_warnings()  # which no summary is to hold
             if not (shards := Dataset.read(order.uri).splits.get(UNSPLIT)):
                 raise InputError("rows: there are none. Give one or more.")
             blocks = Blocks(Layout(settings.storage), shards)
@@ -106,7 +115,7 @@ def load_model(
     return LoadedModel(place, given | dict(settings or {}))
 
 
-def _source(rows: Any, folder: Path, field: str) -> str:
+def _source(rows: Any, folder: Path, field: str, reads_images: bool) -> str:
     """`field` is the column that a bare value stands for."""
     if isinstance(rows, str | os.PathLike):
         path = locations.source_path(
@@ -120,14 +129,41 @@ def _source(rows: Any, folder: Path, field: str) -> str:
         )
     if isinstance(rows, list | tuple):
         records = ({field: row} if not isinstance(row, Mapping) else row for row in rows)
-        lines = (json.dumps(record, default=_plain) + "\n" for record in records)
-        (file := folder / "rows.jsonl").write_text("".join(lines))
-        return str(file)
+        if not reads_images:
+            lines = (json.dumps(record, default=_plain) + "\n" for record in records)
+            (file := folder / "rows.jsonl").write_text("".join(lines))
+            return str(file)
+        listed = list(records)
+        names = dict.fromkeys(name for record in listed for name in record)
+        rows = {name: [_encoded(record.get(name)) for record in listed] for name in names}
     try:
         pq.write_table(pa.table(rows), file := folder / "rows.parquet")
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(f"rows: must be a path, a list of rows or a table ({error}).") from None
     return str(file)
+
+
+def _encoded(value: Any) -> Any:
+    """A Pillow image, or an array of pixels, becomes a file's content."""
+    if getattr(value, "ndim", 0) in (2, 3):
+        pixels = np.asarray(value)
+        pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+        is_bytes = pixels.dtype.kind in "iu" and pixels.min() >= 0 and pixels.max() <= 255
+        if pixels.ndim == 3 and pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
+            pixels, is_bytes = (pixels * 255).round(), True
+        if pixels.ndim == 3 and not (is_bytes and pixels.shape[2] <= 4):
+            raise InputError(
+                f"rows: an image is a {pixels.dtype} array {pixels.shape}. Give (height, width, "
+                "channels), of whole numbers from 0 to 255 or of floats from 0 to 1."
+            )
+        value = Image.fromarray(
+            pixels.astype(np.uint8) if is_bytes and value.dtype != np.uint16 else pixels
+        )
+    if not isinstance(value, Image.Image):
+        return value
+    image = ImageOps.exif_transpose(value)
+    image.save(content := io.BytesIO(), "PNG" if image.mode in ("P", "LA") else "TIFF")
+    return content.getvalue()
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from tpuflow.components.launch.job import Job
 from tpuflow.components.predict import units
 from tpuflow.components.predict.predictor import Predictor
 from tpuflow.components.predict.reading import are_prompts
-from tpuflow.components.predict.units import Plan, predictions_uri
+from tpuflow.components.predict.units import Plan, Receipt, predictions_uri
 from tpuflow.components.predict.writing import store_unit
 from tpuflow.components.registry import Model
 from tpuflow.core.dataset import Blocks, Dataset
@@ -29,7 +29,7 @@ def work(job: Job, mesh: Mesh) -> None:
 
 def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mesh) -> None:
     subject, row = units.subject(run, model, dataset, split), dataset.preprocessing.row
-    if units.finished(run, subject):
+    if units.finished(run):
         return
     blocks, count = Blocks(run.layout, dataset.splits[split]), jax.process_count()
     fresh = Plan(
@@ -38,11 +38,19 @@ def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mes
         unit_rows=min(unit_rows(run.settings, row), -(-blocks.rows // count)),
         suffix=run.settings.predict.format,
         execution=run.execution,
+        model=model.uri,
     )
-    hosts.on_leader("planning", lambda: units.begin(run, fresh))
+
+    def begin() -> None:
+        if not units.resumed(run, subject):
+            units.begin(run, fresh)
+
+    hosts.on_leader("planning", begin)
     plan = Plan.read(predictions_uri(run, units.PLAN_FILE))
     missing = units.missing_units(run, plan)
     hosts.barrier("units listed")
+    if not missing:
+        return
     predictor = Predictor(run.settings, model, row, mesh)
     left = sum(stop - start for start, stop in map(plan.span, missing))
     progress = Progress("predicting rows", plan.rows, plan.rows - left)
@@ -59,9 +67,9 @@ def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mes
         if unit is None:
             collections.deque(results, 0)
         else:
-            store_unit(predictions_uri(run, plan.file(unit)), results)
-    done = plan.model_copy(update={"execution": run.execution})
-    hosts.on_leader("finishing", lambda: units.finish(run, done))
+            stamp = store_unit(predictions_uri(run, plan.file(unit)), results, model.uri)
+            units.note_stored(run, unit, Receipt(stamp=stamp, execution=run.execution))
+    hosts.barrier("units stored")
 
 
 def unit_rows(settings: Settings, row: Schema) -> int:

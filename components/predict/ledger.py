@@ -1,13 +1,16 @@
 """The files that each model has predicted, for `predict.incremental`."""
 
+import contextlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuflow.components.handoffs import Run
+from tpuflow.components.launch.run_lock import awaited_lock
 from tpuflow.components.predict import units
 from tpuflow.components.predict.reading import question
 from tpuflow.components.prepare import listing
 from tpuflow.components.registry import Model
-from tpuflow.core import storage
+from tpuflow.core import reuse, storage
 from tpuflow.core.manifests import Manifest, fingerprint
 
 
@@ -28,28 +31,44 @@ def seen_files(run: Run, model: Model) -> str:
 
     def files_of(name: str) -> tuple[tuple[str, str], ...]:
         entry = Entry.read(_uri(run, model, name))
-        other = run.model_copy(update={"run_id": name.removesuffix(".json")})
-        return entry.files if entry.is_settled or units.finished(other, entry.subject) else ()
+        if entry.is_settled:
+            return entry.files
+        folder = run.layout.predictions(name.removesuffix(".json"))
+        done = reuse.find(units.Plan, storage.join(folder, units.DONE_FILE))
+        return entry.files if done and done.subject == entry.subject else ()
 
-    names = set(storage.children(_uri(run, model))) - {f"{run.run_id}.json"}
+    def is_entry(name: str) -> bool:
+        is_own = name == _own(run) and not run.is_rehearsal
+        return name.endswith(".json") and name[0] != "." and not is_own
+
     with ThreadPoolExecutor(16) as pool:
-        seen = set().union(*pool.map(files_of, (name for name in names if name[0] != ".")))
+        names = filter(is_entry, storage.children(_uri(run, model)))
+        seen = set().union(*pool.map(files_of, names))
     files = listing.read_listing(run.layout, run.predict_snapshot)
     return listing.store_listing(run.layout, [f for f in files if _key(f) in seen], "seen")
 
 
-def is_settled(run: Run, model: Model) -> bool:
-    """Whether this run id has done its files, which may since have left the source."""
-    entry = run.settings.predict.incremental and Entry.find(_uri(run, model, f"{run.run_id}.json"))
-    return bool(entry and units.finished(run, entry.subject))
+@contextlib.contextmanager
+def taking_turns(run: Run, model: Model) -> Iterator[None]:
+    """Of two runs at once, the second waits, and then finds that the first has taken the files."""
+    with contextlib.ExitStack() as stack:
+        if run.settings.predict.incremental and not run.is_rehearsal:
+            stack.enter_context(awaited_lock(run, _uri(run, model), "predicts from this source"))
+        yield
 
 
 def record(run: Run, model: Model, seen: str, subject: str, is_settled: bool) -> None:
+    if not seen or run.is_rehearsal:
+        return
     known = {file[:2] for file in listing.read_listing(run.layout, seen)}
     files = listing.read_listing(run.layout, run.predict_snapshot)
     if new := tuple(_key(file) for file in files if file.digest and file[:2] not in known):
         entry = Entry(subject=subject, is_settled=is_settled, files=new)
-        entry.write(_uri(run, model, f"{run.run_id}.json"))
+        entry.write(_uri(run, model, _own(run)))
+
+
+def _own(run: Run) -> str:
+    return f"{run.run_id}{run.edition}.json"
 
 
 def _key(file: listing.Listed) -> tuple[str, str]:

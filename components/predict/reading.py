@@ -7,7 +7,17 @@ from tpuflow.core.settings import PredictSettings
 from tpuflow.models.spec import ModelSpec
 
 MAX_PROMPT = 2**15  # for a model that states no limit of its own
-_SAMPLING = {"max_new_tokens", "temperature", "top_p", "seed", "stop"}
+# The settings that change what a model says of a row.
+ANSWERING = {
+    "output",
+    "top_k",
+    "quantize",
+    "max_new_tokens",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+}
 
 
 def row_to_predict(predict: PredictSettings, spec: ModelSpec) -> Schema:
@@ -33,9 +43,5 @@ def are_prompts(row: Schema) -> bool:
 
 
 def question(predict: PredictSettings) -> str:
-    """The settings that change what a model says of a row."""
-    return fingerprint(
-        predict.model_dump(
-            include={"output", "top_k", "quantize", *_SAMPLING}, exclude_defaults=True
-        )
-    )
+    """Without their defaults, so that a ledger goes on in a version that has more settings."""
+    return fingerprint(predict.model_dump(include=ANSWERING, exclude_defaults=True))

@@ -1,14 +1,22 @@
-"""Predictions are stored a unit of rows at a time, so that each row is there exactly once."""
+"""Predictions are stored a unit of rows at a time, so that each row is there exactly once.
+
+A worker leaves a receipt for each unit. The step then joins those in the manifest, after which the
+folder never changes.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 
 from tpuflow.components.handoffs import Run
-from tpuflow.components.predict.reading import question
+from tpuflow.components.predict.reading import ANSWERING
 from tpuflow.components.registry import Model
-from tpuflow.core import storage
+from tpuflow.core import reuse, storage
 from tpuflow.core.dataset import Dataset
-from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core.errors import InputError
+from tpuflow.core.manifests import Manifest
+from tpuflow.core.reuse import Stamp
 
 # Readers of a Parquet folder pass over names that start with an underscore.
-PLAN_FILE, DONE_FILE = "_plan.json", "_manifest.json"
+PLAN_FILE, DONE_FILE, RECEIPTS = "_plan.json", "_manifest.json", "_receipts"
 
 
 class Plan(Manifest):
@@ -21,6 +29,8 @@ class Plan(Manifest):
     unit_rows: int
     suffix: str
     execution: str
+    model: str = ""
+    stamps: tuple[Stamp, ...] = ()  # of each unit, once all are stored
 
     def span(self, unit: int) -> tuple[int, int]:
         return unit * self.unit_rows, min(self.rows, (unit + 1) * self.unit_rows)
@@ -32,38 +42,96 @@ class Plan(Manifest):
         return f"part-{unit:06}.{self.suffix}"
 
 
+class Receipt(Manifest):
+    FORMAT = "receipt"
+
+    stamp: Stamp
+    execution: str
+
+
 def subject(run: Run, model: Model, dataset: Dataset, split: str) -> str:
-    predict = run.settings.predict
-    return fingerprint(model.identity, dataset.identity(split), question(predict), predict.format)
+    asked = run.settings.predict.model_dump(include={*ANSWERING, "format"})
+    own = [run.own_code.get(key) for key in ("model.name", "task")]
+    return reuse.key(run.code, own, model.identity, dataset.identity(split), asked)
 
 
 def predictions_uri(run: Run, *path: str) -> str:
-    return storage.join(run.layout.predictions(run.run_id), *path)
+    return storage.join(run.predictions.uri, *path)
 
 
-def missing_units(run: Run, plan: Plan) -> list[int]:
-    stored = set(storage.children(predictions_uri(run)))
-    return [unit for unit in plan.units() if plan.file(unit) not in stored]
+def finished(run: Run) -> Plan | None:
+    return Plan.find(predictions_uri(run, DONE_FILE))
 
 
-def finished(run: Run, wanted: str) -> Plan | None:
-    done = Plan.find(predictions_uri(run, DONE_FILE))
-    return done if done and done.subject == wanted and not missing_units(run, done) else None
+def finished_otherwise(run: Run, how: str) -> InputError:
+    return InputError(
+        f"run id: {predictions_uri(run)} holds finished predictions, made {how}. They are never "
+        "changed. Use a new run id."
+    )
+
+
+def changed_parts(folder: str, done: Plan) -> list[str]:
+    files = (storage.join(folder, done.file(unit)) for unit in done.units())
+    stamps = done.stamps or [None] * len(done.units())
+    return reuse.changed(dict(zip(files, stamps, strict=True)))
+
+
+def resumed(run: Run, wanted: str) -> Plan | None:
+    """Return the plan that was begun for this subject, and forget its units that are damaged."""
+    plan = reuse.find(Plan, predictions_uri(run, PLAN_FILE))
+    if not plan or plan.subject != wanted:
+        return None
+    receipts = _receipts(run, plan)
+    earlier = {
+        predictions_uri(run, plan.file(unit)): receipt.stamp
+        for unit, receipt in receipts.items()
+        if receipt and receipt.execution != run.execution
+    }
+    damaged = set(reuse.changed(earlier))
+    lost = [
+        u for u, r in receipts.items() if not r or predictions_uri(run, plan.file(u)) in damaged
+    ]
+    if lost:
+        run.predictions.remove(*(f"{RECEIPTS}/{unit}" for unit in lost))
+    return plan
 
 
 def begin(run: Run, plan: Plan) -> None:
-    """Keep what an earlier attempt has stored, if it is about the same."""
-    uri = predictions_uri(run, PLAN_FILE)
-    storage.remove(predictions_uri(run, DONE_FILE))
-    if (begun := Plan.find(uri)) and begun.subject == plan.subject:
-        return
-    storage.remove(uri)
-    storage.remove(predictions_uri(run))  # what another model said, or said of other rows
-    plan.write(uri)
+    """Begin anew. What an attempt that did not finish has stored goes."""
+    run.predictions.check_free("run id", "Use a new run id.")
+    if finished(run):
+        raise finished_otherwise(run, "meanwhile")
+    parts = [file.path for file in run.predictions.files() if file.path.startswith("part-")]
+    run.predictions.remove(RECEIPTS, *parts)
+    plan.write(predictions_uri(run, PLAN_FILE))
 
 
-def finish(run: Run, plan: Plan) -> None:
-    for name in storage.children(predictions_uri(run)):
-        if name.startswith("."):  # half a file, of a worker that was killed
-            storage.remove(predictions_uri(run, name))
-    plan.write(predictions_uri(run, DONE_FILE))
+def missing_units(run: Run, plan: Plan) -> list[int]:
+    noted, stored = (set(storage.children(predictions_uri(run, *at))) for at in ([RECEIPTS], []))
+    return [u for u in plan.units() if str(u) not in noted or plan.file(u) not in stored]
+
+
+def note_stored(run: Run, unit: int, receipt: Receipt) -> None:
+    receipt.write(predictions_uri(run, RECEIPTS, str(unit)))
+
+
+def finish(run: Run, model: str) -> Plan:
+    plan = Plan.read(predictions_uri(run, PLAN_FILE))
+    receipts = [receipt for receipt in _receipts(run, plan).values() if receipt]
+    assert len(receipts) == len(plan.units())
+    executions = {receipt.execution for receipt in receipts}
+    known = {"model": model, "stamps": tuple(receipt.stamp for receipt in receipts)}
+    known["execution"] = run.execution if run.execution in executions else plan.execution
+    (done := plan.model_copy(update=known)).write(predictions_uri(run, DONE_FILE))
+    # Hidden files are halves, of workers that were killed.
+    hidden = [name for name in storage.children(predictions_uri(run)) if name[0] == "."]
+    run.predictions.remove(RECEIPTS, *hidden)
+    return done
+
+
+def _receipts(run: Run, plan: Plan) -> dict[int, Receipt | None]:
+    there = set(storage.children(predictions_uri(run, RECEIPTS)))
+    noted = [unit for unit in plan.units() if str(unit) in there]
+    uris = (predictions_uri(run, RECEIPTS, str(unit)) for unit in noted)
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(noted, pool.map(lambda uri: reuse.find(Receipt, uri), uris), strict=True))

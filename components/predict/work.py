@@ -1,17 +1,21 @@
 """The predict step."""
 
+import posixpath
+
 from tpuflow.components.handoffs import Exported, Predicted, Prepared, Run, status
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.predict import ledger, units
-from tpuflow.components.predict.units import Plan
+from tpuflow.components.predict.units import Plan, Receipt
 from tpuflow.components.prepare.dataset import prepare_dataset
 from tpuflow.components.prepare.work import dataset_for, incoming_order, predicted_rows
-from tpuflow.components.registry import Registry, open_model
-from tpuflow.core import progress, storage
+from tpuflow.components.registry import Model, Registry, open_model
+from tpuflow.components.run_warnings import keep_warnings
+from tpuflow.core import progress, reuse, storage
 from tpuflow.core.dataset import UNSPLIT, Dataset
-from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core.errors import InputError
+from tpuflow.core.manifests import Manifest
 
 
 class Stored(Manifest):
@@ -19,17 +23,21 @@ class Stored(Manifest):
 
     FORMAT = "predictor"
 
-    run_id: str
+    run_id: str  # with its edition
 
 
 def predict(run: Run, prepared: Prepared, exported: Exported | None) -> Predicted:
-    model_uri = _choose_model(run, exported)
-    model, seen = open_model(model_uri), ""
-    if ledger.is_settled(run, model):
-        rows = Plan.read(units.predictions_uri(run, units.DONE_FILE)).rows
-        return Predicted(
-            status="reused", uri=units.predictions_uri(run), model=model_uri, rows=rows
-        )
+    model = open_model(_choose_model(run, exported))
+    if done := units.finished(run):
+        return _as_finished(run, done, model)
+    with ledger.taking_turns(run, model):
+        predicted = _predict(run, prepared, model)
+    keep_warnings(run)
+    return predicted
+
+
+def _predict(run: Run, prepared: Prepared, model: Model) -> Predicted:
+    seen = ""
     if run.predict_snapshot:
         order = incoming_order(run, model.spec, seen := ledger.seen_files(run, model))
         prepare_dataset(order)
@@ -37,49 +45,72 @@ def predict(run: Run, prepared: Prepared, exported: Exported | None) -> Predicte
     else:
         dataset_uri, split = dataset_for(run, prepared.dataset, model), "test"
     dataset = Dataset.read(dataset_uri)
+    if run.predict_snapshot and dataset_uri != prepared.to_predict:
+        for text in dataset.card.warnings:
+            progress.warn(text)
     subject = units.subject(run, model, dataset, split)
     precision = run.settings.for_job("predict").compute_dtype
-    known = run.layout.result("predictions", f"{fingerprint(subject, run.code, precision)}.json")
-    if seen:
-        ledger.record(run, model, seen, subject, is_settled=False)
+    known = run.result("predictions", reuse.key(run.code, subject, precision))
+    ledger.record(run, model, seen, subject, is_settled=False)
+    begun = units.resumed(run, subject)
     if not dataset.rows(split):
         progress.note("This model has predicted every file already")
-        _take_over(run, Plan(subject=subject, rows=0, unit_rows=1, suffix="", execution=""), run)
-    elif not units.finished(run, subject) and (stored := Stored.find(known)):
-        other = run.model_copy(update={"run_id": stored.run_id})
-        if plan := units.finished(other, subject):
-            _take_over(run, plan, other)
-    if not units.finished(run, subject):
+        with hold_run_lock(run):
+            units.begin(run, Plan(subject=subject, rows=0, unit_rows=1, suffix="", execution=""))
+    elif (not begun or units.missing_units(run, begun)) and not _take_over(run, known, subject):
         launch(Job(kind="predict", run=run, dataset=dataset_uri, split=split, model=model))
-    done = Plan.read(units.predictions_uri(run, units.DONE_FILE))
-    Stored(run_id=run.run_id).write(known)
-    if seen:
-        ledger.record(run, model, seen, subject, is_settled=True)
+    with hold_run_lock(run):
+        done = units.finished(run) or units.finish(run, model.uri)
+    Stored(run_id=run.run_id + run.edition).write(known)
+    ledger.record(run, model, seen, subject, is_settled=True)
     return Predicted(
         status=status(done.execution == run.execution) if done.rows else "skipped",
         uri=units.predictions_uri(run),
-        model=model_uri,
+        model=model.uri,
         rows=predicted_rows(dataset, split),
     )
 
 
-def _take_over(run: Run, plan: Plan, other: Run) -> None:
-    """Copy what another run has stored, which takes no chip."""
-    with hold_run_lock(run):
-        storage.remove(units.predictions_uri(run, units.PLAN_FILE))  # its units may be other ones
-        units.begin(run, plan)
-        storage.copy_folder(
-            units.predictions_uri(other),
-            units.predictions_uri(run),
-            lambda path: path.startswith("part-"),
+def _as_finished(run: Run, done: Plan, model: Model) -> Predicted:
+    """The resolve step has found that the same is asked. The champion may have moved on since."""
+    folder = units.predictions_uri(run)
+    is_other = done.model and posixpath.basename(done.model) != posixpath.basename(model.uri)
+    if is_other and not run.predict_snapshot:
+        raise units.finished_otherwise(run, f"by {done.model}")
+    if changed := units.changed_parts(folder, done):
+        raise InputError(
+            f"run id: {changed[0]} was changed or removed after this run had finished. Use a new "
+            "run id, which predicts those rows again."
         )
-        units.finish(run, plan)
+    return Predicted(
+        status=status(done.execution == run.execution),
+        uri=folder,
+        model=done.model if is_other else model.uri,
+        rows=done.rows,
+    )
+
+
+def _take_over(run: Run, known: str, subject: str) -> bool:
+    """Copy what another run has stored, if that is whole, which takes no chip."""
+    if not (stored := reuse.find(Stored, known)):
+        return False
+    folder = run.layout.predictions(stored.run_id)
+    plan = reuse.find(Plan, storage.join(folder, units.DONE_FILE))
+    if not plan or plan.subject != subject or units.changed_parts(folder, plan):
+        return False
+    with hold_run_lock(run):
+        units.begin(run, plan)
+        files = set(map(plan.file, plan.units()))
+        storage.copy_folder(folder, units.predictions_uri(run), files.__contains__)
+        for unit, stamp in enumerate(plan.stamps):
+            units.note_stored(run, unit, Receipt(stamp=stamp, execution=plan.execution))
+    return True
 
 
 def _choose_model(run: Run, exported: Exported | None) -> str:
     if run.model:
         return run.model
     registry = Registry.of(run.settings)
-    if exported and not (run.predict_snapshot and registry.champion()):
+    if exported and (run.is_rehearsal or not (run.predict_snapshot and registry.champion())):
         return exported.uri
     return registry.locate("champion")

@@ -57,7 +57,10 @@ def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[s
     if column := preprocessing.row.inputs.get(NUMBERS):
         shares = 1 - np.isfinite(columns.to_numpy(sample, NUMBERS, column)).mean(0)
         for name, edges, share in zip(column.names, preprocessing.quantiles, shares, strict=True):
-            yield name, f"numbers from {edges[0]:.6g} to {edges[-1]:.6g}{lacking(share)}"
+            own = preprocessing.table.columns.get(name) if preprocessing.table else None
+            offset, digits = (own.offset, 15) if own and own.offset else (0, 6)
+            low, high = (f"{edge + offset:.{digits}g}" for edge in (edges[0], edges[-1]))
+            yield name, f"numbers from {low} to {high}{lacking(share)}"
     if column := preprocessing.row.inputs.get(CATEGORIES):
         found = zip(preprocessing.vocabularies, columns.categories(sample, CATEGORIES), strict=True)
         for name, (vocabulary, values) in zip(column.names, found, strict=True):

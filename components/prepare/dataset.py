@@ -5,20 +5,21 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, cast
 
 from tpuflow.components.prepare import learning, spreading
 from tpuflow.components.prepare.card import make_card, repeated_id
+from tpuflow.components.prepare.id_lookups import whole_lookups
 from tpuflow.components.prepare.shards import NAMED_REJECTS, REJECTED_FILE, Assignment, PreparedPart
 from tpuflow.components.prepare.sources import source_for
-from tpuflow.components.prepare.sources.contract import Contents, Request
+from tpuflow.components.prepare.sources.contract import Contents, Facts, Request, join_facts
 from tpuflow.components.prepare.splits import split_rule
-from tpuflow.core import progress, storage
-from tpuflow.core.dataset import UNSPLIT, Blocks, Card, Dataset, Shard, dataset_uri
+from tpuflow.components.prepare.table.fitting import table_of
+from tpuflow.core import progress, reuse, storage
+from tpuflow.core.dataset import UNSPLIT, Blocks, Card, Dataset, Shard, are_whole, dataset_uri
 from tpuflow.core.errors import InputError
-from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.core.schema import Preprocessing
 
 PARTS_AT_ONCE, SKETCHED_PARTS = 64, 4
 
@@ -29,38 +30,37 @@ class Order:
 
     request: Request
     snapshot: str
-    wanted: Schema | None  # what an existing model reads; else the source says
+    model: Preprocessing | None  # with the rows that an existing model reads; else the source says
+    begun_on: str = ""  # the name of a dataset that another version of tpuflow has prepared
 
     @property
     def name(self) -> str:
         asked = self.request
-        choices = asked.data.model_dump(exclude={"source", "manual_dir"}, exclude_defaults=True)
-        how = (
-            asked.tokenizer,
-            asked.split,
-            asked.learns_numbers,
-            asked.kept,
-            asked.seen,
-            asked.form.name,
-        )
-        versions = Dataset.FORMAT_VERSION, PreparedPart.FORMAT_VERSION
-        return fingerprint(versions, self.snapshot, choices, how, self.wanted)
+        choices = asked.data.model_dump(exclude={"source", "manual_dir"})
+        how = asked.tokenizer, asked.split, asked.learns_numbers, asked.kept, asked.seen
+        wanted = self.model and (self.model.row, table_of(self.model))
+        reading = asked.form.name, asked.partitions
+        return self.begun_on or reuse.data_key(self.snapshot, choices, how, reading, wanted)
 
     @property
     def uri(self) -> str:
         return dataset_uri(self.request.layout, self.name)
 
-    def is_done(self) -> bool:
-        if not (dataset := Dataset.find(self.uri)):
-            return False
-        if dataset.shard_folders() <= set(storage.children(self.request.layout.shards())):
-            return True
-        storage.remove(self.uri)  # or it would seem whole once the missing shards are begun again
-        return False
+    def found(self) -> Dataset | None:
+        return reuse.find(Dataset, self.uri)
 
-    def open(self) -> tuple[Contents, list[Assignment]]:
-        request = self.request
-        contents = source_for(request).contents(request, self.snapshot, self.wanted)
+    def is_done(self) -> bool:
+        """Whether all of it is there, as it was written."""
+        if not (dataset := self.found()):
+            return False
+        layout, lookups = self.request.layout, dataset.preprocessing.lookups
+        shards = (shard for own in dataset.splits.values() for shard in own)
+        return are_whole(layout, shards) and bool(not lookups or whole_lookups(layout, lookups))
+
+    def open(self, facts: Facts | None = None) -> tuple[Contents, list[Assignment]]:
+        table, wanted = (table_of(self.model), self.model.row) if self.model else (None, None)
+        request = replace(self.request, is_for_a_model=bool(wanted), table=table, facts=facts)
+        contents = source_for(request).contents(request, self.snapshot, wanted)
         if request.kept and contents.parts and not contents.kept.names:
             raise InputError(
                 "predict.columns: only tables and prompts have columns to pass through. Remove it."
@@ -82,6 +82,8 @@ class _Totals:
     sums: Counter[str] = field(default_factory=Counter)
     named: list[tuple[str, str]] = field(default_factory=list)
     lists: list[str] = field(default_factory=list)  # of rejected rows
+    lost_labels: Counter[str] = field(default_factory=Counter)
+    facts: Facts = field(default_factory=dict)
 
     def add(self, assignment: Assignment, part: PreparedPart) -> None:
         for split, shard in part.shards.items():
@@ -90,6 +92,8 @@ class _Totals:
             for split, counts in own.items():
                 totals[split].update(counts)
         self.sums.update(used=part.used, rejected=part.rejected, lost_bytes=part.lost_bytes)
+        self.lost_labels.update(part.lost_labels)
+        join_facts(self.facts, part.facts)
         self.sums.update(size=assignment.part.size)
         self.named = [*self.named, *part.named][:NAMED_REJECTS]
         self.lists += [assignment.uri(REJECTED_FILE)] if part.rejected else []
@@ -99,23 +103,22 @@ def prepare_dataset(order: Order) -> bool:
     """Return whether it had to be made."""
     if order.is_done():
         return False
-    request, (contents, assignments) = order.request, order.open()
-    if 0 < len(missing := spreading.missing(assignments)) < len(assignments):
-        progress.note(
-            f"Preparing {len(missing):,} of {len(assignments):,} parts, and reusing the rest"
-        )
-    spreading.prepare_parts(missing)
-    totals = _totals(assignments)
+    request, (contents, totals) = order.request, _prepared_parts(order)
+    warnings = list(contents.warnings)
     if totals.lists:
-        _report_rejected(request, totals, request.layout.dataset(order.name, REJECTED_FILE))
+        uri = request.layout.dataset(order.name, REJECTED_FILE)
+        warnings.append(_report_rejected(request, totals, uri))
+        _refuse_lost_classes(request, totals)
     if not request.predicting:
         _refuse_empty_splits(request, list(totals.splits))
     elif not totals.splits and not request.allows_none:
         raise InputError(f"{request.key}: {request.location} holds no rows. Name other data.")
     preprocessing, card = _describe(request, contents, totals)
+    warnings += learning.untaught(totals.labels, preprocessing.classes)
     notes: dict[str, object] = {
         "left_out": dict(contents.left_out),
         "rejected": tuple(totals.named),
+        "warnings": tuple(warnings),
     }
     if request.data.id and (shown := totals.splits.get(UNSPLIT) or totals.splits.get("test")):
         notes["repeated_id"] = repeated_id(Blocks(request.layout, shown))
@@ -130,10 +133,29 @@ def prepare_dataset(order: Order) -> bool:
     return True
 
 
+def _prepared_parts(order: Order) -> tuple[Contents, _Totals]:
+    """A sample decides how values are read. If the rest shows it wrong, they are read again."""
+    (contents, assignments), facts = order.open(), Facts()
+    while True:
+        if 0 < len(missing := spreading.missing(assignments)) < len(assignments):
+            progress.note(
+                f"Preparing {len(missing):,} of {len(assignments):,} parts, and reusing the rest"
+            )
+        spreading.prepare_parts(missing)
+        totals = _totals(assignments)
+        if not join_facts(facts, totals.facts):
+            return contents, totals
+        names = [found.name for found in assignments]
+        contents, assignments = order.open(facts)
+        if [found.name for found in assignments] == names:
+            return contents, totals
+        progress.note("Later rows are written otherwise than the first, so all are read again")
+
+
 def sketch(order: Order) -> Preprocessing:
     """What the dataset will be like, from a few of its parts. A later run reuses those."""
-    if order.is_done():
-        return Dataset.read(order.uri).preprocessing
+    if dataset := order.found():
+        return dataset.preprocessing
     request, (contents, assignments) = order.request, order.open()
     some = [a for a in assignments if a.part.split not in ("validation", "test")] or assignments
     some = some[:: -(-len(some) // SKETCHED_PARTS) or 1]
@@ -159,14 +181,15 @@ def _totals(assignments: Sequence[Assignment]) -> _Totals:
 def _describe(request: Request, contents: Contents, totals: _Totals) -> tuple[Preprocessing, Card]:
     if request.predicting or not request.form.is_table:
         has_chats = any(counts["chats"] for counts in totals.counts.values())
-        return Preprocessing(row=contents.row, classes=(), has_chats=has_chats), Card()
+        table = contents.table
+        return Preprocessing(row=contents.row, classes=(), has_chats=has_chats, table=table), Card()
     splits = {split: Blocks(request.layout, shards) for split, shards in totals.splits.items()}
     sample = learning.train_sample(request, contents.row, splits["train"])
     preprocessing = learning.learn(request, contents, totals.labels, sample, splits["train"])
     return preprocessing, make_card(preprocessing, sample, totals.labels, splits)
 
 
-def _report_rejected(request: Request, totals: _Totals, uri: str) -> None:
+def _report_rejected(request: Request, totals: _Totals, uri: str) -> str:
     with tempfile.TemporaryFile() as joined:
         for part in totals.lists:
             with storage.open_file(part) as lines:
@@ -188,7 +211,20 @@ def _report_rejected(request: Request, totals: _Totals, uri: str) -> None:
         if not request.predicting:
             fix += ", choose other data.splits, or raise data.max_rejected_share"
         raise InputError(f"{request.key}: {finding}. {fix}.{named}")
-    progress.note(f"{finding}:{named}")
+    return f"{finding}:{named}"
+
+
+def _refuse_lost_classes(request: Request, totals: _Totals) -> None:
+    """A rare class can vanish within the share of rows that may be rejected."""
+    kept = sum(totals.labels.values(), Counter[str]())
+    limit = max(0.5, request.data.max_rejected_share)
+    for name, lost in totals.lost_labels.most_common():
+        if lost > 1 and lost / (lost + kept[name]) > limit:
+            named = "".join(f"\n  {row_id}: {why}" for row_id, why in totals.named)
+            raise InputError(
+                f"{request.key}: {lost:,} of the {lost + kept[name]:,} rows of the class "
+                f"{name!r:.80} cannot be used. Mend or remove them.{named}"
+            )
 
 
 def _refuse_empty_splits(request: Request, splits: list[str]) -> None:

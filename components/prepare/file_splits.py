@@ -5,13 +5,16 @@ import re
 from collections.abc import Sequence
 
 from tpuflow.components.prepare.formats import format_name
+from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.listing import Listed, read_listing
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.prepare.splits import usual_split, words_in
-from tpuflow.core import progress
+from tpuflow.components.prepare.splits import USUAL_NAMES, usual_split, words_in
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError, suggest
 
+SPLIT_KEYS = ("split", "subset", "set", "dataset", "data_split")
+MAX_NAMED_TOPS = 20
+_PLAIN_WORDS = {"set", "data", "of", *(word for words in USUAL_NAMES.values() for word in words)}
 _ABOUT = re.compile(
     r"(readme|licen[cs]e|dataset_(info|infos|dict)|sample_?submission)(\.\w+)?", re.IGNORECASE
 )
@@ -34,18 +37,29 @@ def by_split(request: Request, files: Sequence[Listed]) -> dict[str, list[Listed
     inner = [path[shared:].split("/") for path in paths]
     # As in `2024-01/train.csv` beside `2024-02/test.csv`.
     is_deep = not any(name for _, name in request.data.splits) and not request.predicting
-    is_deep = is_deep and not any(usual_split(names[0]) for names in inner)
+    is_corpus = request.form.packs and len({names[0] for names in inner}) > MAX_NAMED_TOPS
+
+    def split_of(name: str, is_deep: bool = False) -> str:
+        """Among a corpus's many files, `unit_test.md` is no split. Nor is `group=test`."""
+        key, is_partition, _ = name.partition("=")
+        if is_partition and plain_name(key) not in SPLIT_KEYS:
+            return ""
+        is_plain = not is_deep and words_in(name.partition(".")[0]) <= _PLAIN_WORDS
+        return usual_split(name) if is_plain or not is_corpus else ""
+
+    is_deep = is_deep and not any(split_of(names[0]) for names in inner)
 
     def top(file: Listed) -> str:
         names = file.path[shared:].split("/")
-        return next((name for name in names if is_deep and usual_split(name)), names[0])
+        return next((name for name in names if is_deep and split_of(name, is_deep=True)), names[0])
 
     tops = sorted(set(map(top, files)))
     chosen = _named(request, tops)
     if request.predicting:
         chosen = chosen or dict.fromkeys(tops, UNSPLIT)
     else:
-        chosen |= _usual(request, [top for top in tops if top not in chosen], set(chosen.values()))
+        rest = {top: split_of(top) for top in tops if top not in chosen}
+        chosen |= _usual(request, rest, set(chosen.values()))
     splits: dict[str, list[Listed]] = {}
     for file in files:
         if split := chosen.get(top(file)):
@@ -74,20 +88,18 @@ def _named(request: Request, tops: list[str]) -> dict[str, str]:
     return chosen
 
 
-def _usual(request: Request, tops: list[str], named: set[str]) -> dict[str, str]:
-    usual = {top: split for top in tops if (split := usual_split(top))}
+def _usual(request: Request, tops: dict[str, str], named: set[str]) -> dict[str, str]:
+    """`tops` has the split that each name suggests. One that suggests none is trained on."""
+    usual = {top: split for top, split in tops.items() if split}
     others = [top for top in tops if top not in usual]
+    free = {top: split for top, split in usual.items() if split not in named}
     if "train" in named or ("train" in usual.values() and (named or not others)):
-        return {top: split for top, split in usual.items() if split not in named}
-    if not usual or len(tops) == 1:
+        return free
+    if len(tops) == 1:
         return dict.fromkeys(tops, "train")
-    if "train" not in usual.values() and len(others) == 1:
-        return _usual(request, list(usual), named | {"train"}) | {others[0]: "train"}
     if "train" in usual.values() and len(others) <= len(usual):
         raise InputError(
             f"{request.key}: {request.location} has splits beside {others[0]!r}. Move that "
             "out, or name what to use in data.splits, as in {train: train, test: test}."
         )
-    if held_out := next((top for top in usual if usual[top] != "train"), ""):
-        progress.note(f"Warning: {held_out} is trained on. To hold it out, name it in data.splits")
-    return dict.fromkeys(tops, "train")
+    return free | dict.fromkeys(others, "train") if others else dict.fromkeys(tops, "train")

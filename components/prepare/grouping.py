@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.remembering import remembered
 from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.core import reuse
 from tpuflow.core.manifests import Manifest, fingerprint
 
 _KEY_LENGTH = 16
@@ -26,7 +27,7 @@ def grouped(
     latest = request.layout.finding(f"latest-{fingerprint(request.location, split)}")
 
     def regroup() -> Groups:
-        earlier = (Groups.find(latest) or Groups(groups=())).groups
+        earlier = (reuse.find(Groups, latest) or Groups(groups=())).groups
         kept = [group for group in earlier if all(key in by_key for key in _keys(group))]
         placed = {key for group in kept for key in _keys(group)}
         fresh, filled = collections.defaultdict[int, list[str]](list), 0.0
@@ -38,7 +39,7 @@ def grouped(
 
     about = hashlib.sha256("".join(by_key).encode()).hexdigest()
     found = remembered(request.layout, Groups, about, regroup)
-    if Groups.find(latest) != found:
+    if reuse.find(Groups, latest) != found:
         found.write(latest)
     return [[by_key[key] for key in _keys(group)] for group in found.groups]
 

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuflow.core import columns, storage
+from tpuflow.core import columns, reuse, storage
 from tpuflow.core.dataset import Blocks
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
+from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import IDS, ITEM, Column, input_column
 from tpuflow.models import id_index
 
@@ -24,6 +25,7 @@ class Lookups(Manifest):
 
     id_counts: tuple[int, ...]
     most_seen: int
+    stamps: dict[str, Stamp] = {}
 
 
 class _Tally:
@@ -57,10 +59,27 @@ class _Tally:
 def store_lookups(layout: Layout, column: Column, train: Blocks) -> dict[str, object]:
     """Return the fields of the preprocessing that describe them."""
     name = fingerprint(Lookups.FORMAT_VERSION, train.paths)
-    if not (found := Lookups.find(layout.lookups(name, "manifest.json"))):
+    if not (found := whole_lookups(layout, name)):
         found = _store(layout.lookups(name), column, train)
         found.write(layout.lookups(name, "manifest.json"))
-    return {"lookups": name, **dict(found)}
+    return {"lookups": name, "id_counts": found.id_counts, "most_seen": found.most_seen}
+
+
+def whole_lookups(layout: Layout, name: str) -> Lookups | None:
+    found = reuse.find(Lookups, layout.lookups(name, "manifest.json"))
+    stamps = {layout.lookups(name, file): it for file, it in found.stamps.items()} if found else {}
+    return None if reuse.changed(stamps) else found
+
+
+def have_same_ids(folder: str, other: str) -> bool:
+    """Whether embedding tables for the one fit the other."""
+
+    def ids(place: str) -> list[pa.ChunkedArray]:
+        names = (name for name in storage.children(place) if name.startswith("ids-"))
+        files = (io.BytesIO(storage.read(storage.join(place, name))) for name in names)
+        return [pq.read_table(file)[id_index.HASH] for file in files]
+
+    return ids(folder) == ids(other)
 
 
 def _store(folder: str, column: Column, train: Blocks) -> Lookups:
@@ -71,12 +90,13 @@ def _store(folder: str, column: Column, train: Blocks) -> Lookups:
             yield columns.to_numpy(rows, IDS, column), rows
             meter.advance(len(rows))
 
+    stamps: dict[str, Stamp] = {}
+
     def write(file: str, table: dict[str, object]) -> None:
         pq.write_table(
             pa.table(table), content := io.BytesIO(), use_dictionary=False, write_page_checksum=True
         )
-        content.seek(0)
-        storage.write(storage.join(folder, file), content)
+        stamps[file] = Stamp.written(storage.join(folder, file), content)
 
     tallies = [_Tally() for _ in column.names]
     for hashes, _ in blocks("counting ids"):
@@ -107,4 +127,6 @@ def _store(folder: str, column: Column, train: Blocks) -> Lookups:
     seen = (1 + by_popularity).astype(np.int32)[distinct.astype(np.uint32)]
     write(id_index.SEEN_FILE, {id_index.SEEN: pa.LargeListArray.from_arrays(ends, seen)})
     most = min(MAX_SEEN, int(np.diff(ends).max()))
-    return Lookups(id_counts=tuple(len(hashes) for hashes, _ in known), most_seen=most)
+    return Lookups(
+        id_counts=tuple(len(hashes) for hashes, _ in known), most_seen=most, stamps=stamps
+    )

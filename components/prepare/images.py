@@ -1,23 +1,40 @@
 """Decodes images as people save them into arrays of one shape."""
 
+import contextlib
 import io
+import math
 import re
 import statistics
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from tpuflow.core.schema import Column
+from tpuflow.components.prepare.sources.contract import Facts, Request
+from tpuflow.core.schema import Column, Span
 
 MAX_PIXELS = 250_000_000
+HUGE_PIXELS, STRIP_PIXELS = 2**25, 2**22
 DEFAULT_SIDE = 224
+_WHITES = (1, 255, 1023, 4095, 16383, 65535)
+_PIXELS = "(pixels)"  # in place of a column's name, among facts
+_one_at_a_time = threading.Lock()
 SAMPLE = 64  # images that decide the size
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 SUFFIXES = re.compile(r"jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|avif|jp2|hei[cf]")
 
 Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS stands in for it, with a clearer message
+
+
+class Depth(NamedTuple):
+    """The values of black and white, in images that have more than 8 bits."""
+
+    spans: dict[str, Span]
+    # A model that has no spans, of 0.1.0 or from the Hub, takes each image by its own brightest.
+    fixed_by: Literal["", "model", "image"]
 
 
 class BadImage(Exception):
@@ -35,19 +52,48 @@ def is_image(content: bytes) -> bool:
         return False
 
 
-def decode(content: bytes, column: Column) -> np.ndarray:
+def decode(content: bytes, column: Column, depth: Depth, facts: Facts) -> np.ndarray:
+    """What the image shows of the dataset's depth is added to `facts`."""
     height, width, channels = column.shape
-    image = _open(content)
+    image, side = _open(content), max(height, width)
     try:
-        side = max(height, width)
         image.draft(None, (2 * side, 2 * side))  # lets a large JPEG skip detail that would be lost
-        image = _flatten(ImageOps.exif_transpose(image)).convert("L" if channels == 1 else "RGB")
+        is_huge = image.width * image.height > HUGE_PIXELS
+        with _one_at_a_time if is_huge else contextlib.nullcontext():
+            if is_huge:
+                image = _shrunk(image, side, lambda strip: _flatten(strip, depth, facts))
+            image = _flatten(ImageOps.exif_transpose(image), depth, facts)
+        image = image.convert("L" if channels == 1 else "RGB")
         image = image.resize((width, height), Image.Resampling.BILINEAR)
-    except MemoryError:  # which is no fault of the image
+    except (MemoryError, BadImage):  # the first is no fault of the image
         raise
     except Exception as error:  # each of Pillow's decoders raises kinds of its own
         raise BadImage(f"damaged image: {error}") from None
     return np.asarray(image).reshape(column.shape)
+
+
+def depths_of(contents: Iterable[bytes | None]) -> Facts:
+    """Return what a sample shows of the dataset's depth."""
+    facts = Facts()
+    for content in contents:
+        with contextlib.suppress(Exception):  # the image is reported when its row is read
+            image = _open(content or b"")
+            if image.mode[0] in "IF" and image.width * image.height <= HUGE_PIXELS:
+                _flatten(image, Depth({}, ""), facts)
+    return facts
+
+
+def depth_for(request: Request, sampled: Facts) -> Depth:
+    """That of the model which is to read the images, or else the least that holds all of them."""
+    if request.is_for_a_model:
+        return Depth(request.table.pixels, "model") if request.table else Depth({}, "image")
+    ends = [
+        fact.split() for facts in (sampled, request.facts or {}) for fact in facts.get(_PIXELS, ())
+    ]
+    values = {
+        kind: [0, *(float(end) for own, end in ends if own == kind)] for kind, _ in sorted(ends)
+    }
+    return Depth({kind: (min(own), max(own)) for kind, own in values.items()}, "")
 
 
 def usual_size(contents: Iterable[bytes]) -> tuple[int, int]:
@@ -79,15 +125,52 @@ def _open(content: bytes) -> Image.Image:
     return image
 
 
-def _flatten(image: Image.Image) -> Image.Image:
+def _shrunk(
+    image: Image.Image, side: int, flatten: Callable[[Image.Image], Image.Image]
+) -> Image.Image:
+    """A strip at a time, for every conversion of the whole would copy a gigabyte."""
+    factor = max(1, min(image.size) // (4 * side))
+    small = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    rows = factor * max(1, STRIP_PIXELS // image.width // factor)
+    for top in range(0, image.height, rows):
+        strip = flatten(image.crop((0, top, image.width, min(image.height, top + rows))))
+        small.paste(strip.convert("RGB").reduce(factor), (0, top // factor))
+    small.info["exif"] = image.getexif().tobytes()
+    image.close()
+    return small
+
+
+def _flatten(image: Image.Image, depth: Depth, facts: Facts) -> Image.Image:
     """Scale deep pixels to 8 bits, which `convert` would clip, and put transparency on white."""
-    if image.mode.startswith("I"):
-        pixels = np.asarray(image).clip(0, 65535)
-        return Image.fromarray((pixels if pixels.max() < 256 else pixels >> 8).astype(np.uint8))
-    if image.mode == "F":
-        pixels = np.nan_to_num(np.asarray(image))
-        pixels = pixels * 255 if pixels.max() <= 1 else pixels
-        return Image.fromarray(pixels.clip(0, 255).round().astype(np.uint8))
+    if image.mode[0] in "IF":
+        return Image.fromarray(_scaled(image, depth, facts).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
+
+
+def _scaled(image: Image.Image, depth: Depth, facts: Facts) -> np.ndarray:
+    kind = "float" if image.mode == "F" else "int"
+    pixels = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    least, most = float(pixels.min()), float(pixels.max())
+    steps = _WHITES[kind == "int" :]
+
+    def reach(value: float) -> float:
+        return next((step for step in steps if value <= step), 0) or 2.0 ** math.ceil(
+            math.log2(value)
+        )
+
+    ends = [reach(most), *([-reach(-least)] if least < 0 else [])]
+    facts.setdefault(_PIXELS, {}).update({f"{kind} {end}": "" for end in ends})
+    black, white = depth.spans.get(kind) or (0, 1 if kind == "float" else 65535)
+    if depth.fixed_by == "image":
+        white = 255 if reach(most) == 255 or (kind == "float" and most > 1) else white
+    elif depth.fixed_by == "model" and (least < black or most > white):
+        raise BadImage(
+            f"its pixels reach {least:g} to {most:g}, and the model's {black:g} to {white:g}"
+        )
+    elif depth.fixed_by == "model" and kind == "int" and kind not in depth.spans and 0 < most < 256:
+        raise BadImage("it has 16 bits but no pixel above 255, and the model knows only 8 bits")
+    if kind == "int":
+        return (pixels - black) * 256 // (white - black + 1)
+    return ((pixels - black) * 255 / (white - black)).round()

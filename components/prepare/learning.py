@@ -1,7 +1,7 @@
 """What a model must know of the train split: its classes, scales and vocabularies."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from tpuflow.components.prepare import shards
 from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.id_lookups import store_lookups
 from tpuflow.components.prepare.sources.contract import Contents, Request
-from tpuflow.core import columns, progress
+from tpuflow.core import columns
 from tpuflow.core.dataset import Blocks, Sample
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import (
@@ -24,6 +24,7 @@ from tpuflow.core.schema import (
     Schema,
     input_column,
 )
+from tpuflow.core.spellings import case_may_matter, plain_label
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2**17, 2**22
 MAX_VOCABULARY = 4096
@@ -65,6 +66,7 @@ def learn(
         quantiles=_quantiles(numbers[NUMBERS]) if NUMBERS in numbers else (),
         vocabularies=tuple(map(_vocabulary, categories)),
         target=_target(sample) if has_target else None,
+        table=contents.table,
     )
     if IDS in row.inputs:
         return learnt.model_copy(update=store_lookups(request.layout, row.inputs[IDS], train))
@@ -118,7 +120,7 @@ def _classes(
         )
     if len(seen) > shards.MAX_CLASSES:
         raise shards.too_many_classes()
-    is_sure = contents.row.label in map(plain_name, request.data.categories)
+    is_sure = (contents.row.label or LABEL) in map(plain_name, request.data.categories)
     if contents.row.label and len(seen) > 20 and not is_sure:
         numbers = columns.numeric_labels(pa.table({LABEL: [s.replace(",", ".") for s in seen]}))
         are_rare = len(seen) > labels["train"].total() / 5
@@ -128,31 +130,43 @@ def _classes(
                 "like amounts and not like classes. Set task to regress, or list it in "
                 "data.categories."
             )
-    _check_untaught(request, labels)
-    spellings: dict[str, str] = {}
-    alike = [(spellings[_plain(n)], n) for n in seen if spellings.setdefault(_plain(n), n) != n]
-    if alike:
-        progress.note(f"Warning: {alike[0][0]!r} and {alike[0][1]!r} are learnt as two classes")
-    return contents.classes or tuple(seen)
-
-
-def _plain(name: str) -> str:
-    return name.casefold().strip().removesuffix(".0")
-
-
-def _check_untaught(request: Request, counts: Mapping[str, Counter[str]]) -> None:
-    taught = counts["train"]
-    untaught = sorted(set().union(*counts.values()) - set(taught))
-    if not untaught:
-        return
-    finding = f"no row to train on has the class {', '.join(map(repr, untaught[:NAMED_CLASSES]))}"
-    spellings = {_plain(name): name for name in taught}
-    alike = next((n for n in untaught if _plain(n) in spellings), None)
-    if alike:
+    classes = contents.classes or _merged(
+        sum(labels.values(), Counter[str]()), is_sure, contents.row.label
+    )
+    tested, taught = (set(map(plain_label, labels.get(split, ()))) for split in ("test", "train"))
+    if tested and not tested & taught:
         raise InputError(
-            f"{request.key}: {finding}, but some have {spellings[_plain(alike)]!r}. "
-            "Spell each class the same in every split."
+            f"{request.key}: {untaught(labels, classes)[0]}. Name the classes the same in every "
+            "split."
         )
-    if not counts["test"].keys() & taught.keys():
-        raise InputError(f"{request.key}: {finding}. Name the classes the same in every split.")
-    progress.note(f"Warning: {finding}, so the model cannot get those right")
+    if len(classes) < 2:
+        raise InputError(
+            f"{request.key}: every row has the class {classes[0]!r}, in some spelling."
+        )
+    return classes
+
+
+def _merged(counts: Counter[str], keeps_apart: bool, label: str) -> tuple[str, ...]:
+    """A class that has several spellings takes the commonest."""
+    spellings = defaultdict[str, list[str]](list)
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        spellings[name if keeps_apart else plain_label(name)].append(name)
+    for alike in spellings.values():
+        if len(alike) > 1 and case_may_matter(alike):
+            raise InputError(
+                f"data.label: {alike[0]!r:.80} and {alike[1]!r:.80} may be one class or two. To "
+                "merge them, spell them alike in the source. To keep them apart, list "
+                f"{label or LABEL} in data.categories."
+            )
+    return tuple(sorted(alike[0] for alike in spellings.values()))
+
+
+def untaught(labels: Mapping[str, Counter[str]], classes: Sequence[str]) -> list[str]:
+    """Return a warning, if some classes have no row to train on."""
+    taught, seen = (
+        set(map(plain_label, own))
+        for own in (labels.get("train", ()), set().union(*labels.values()))
+    )
+    seen -= taught
+    names = [name for name in classes if plain_label(name) in seen][:NAMED_CLASSES]
+    return [f"no row to train on has the class {', '.join(map(repr, names))}"] if names else []

@@ -1,5 +1,6 @@
 """A stored list of a folder's files and their digests, so that later steps see the same folder."""
 
+import base64
 import functools
 import hashlib
 import io
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import google_crc32c
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -27,6 +29,7 @@ _SCHEMA = pa.schema(
     {"format": "tpuflow.listing", "format_version": str(FORMAT_VERSION)},
 )
 UNREADABLE = "unreadable"  # in place of a digest: its reader rejects the file by name
+_GONE = "gone"  # as when its uploader has renamed it since it was listed
 
 
 class Listed(NamedTuple):
@@ -42,17 +45,26 @@ def folder_of(location: str) -> str:
     return posixpath.dirname(path) if storage.is_file(path) else path
 
 
-def take_listing(location: str, layout: Layout, is_data: Callable[[str], bool]) -> tuple[str, int]:
-    """List a folder, a glob or one file. Return a fingerprint, and how many files are data."""
+def take_listing(
+    location: str,
+    layout: Layout,
+    is_data: Callable[[str], bool],
+    check: Callable[[str], object] = str,
+) -> tuple[str, int]:
+    """List a folder, a glob or one file. Return a fingerprint, and how many files are data.
+
+    `check` sees each path under the folder, even those that a glob leaves out.
+    """
     files, folder, pattern = [], folder_of(location), locations.split_glob(location)[1]
     if storage.is_file(location):
         found_files = iter([storage.stat(location)])
     else:
         found_files = storage.walk(folder, skip=layout.root)
-    if pattern:
-        matches = _matcher(pattern)
-        found_files = (file for file in found_files if matches(file.path))
+    matches = _matcher(pattern) if pattern else None
     for file in found_files:
+        check(file.path)
+        if matches and not matches(file.path):
+            continue
         files.append(file)
         if len(files) > MAX_FILES:
             raise InputError(f"{folder} has over {MAX_FILES:,} files. Pack them into shards.")
@@ -68,7 +80,8 @@ def take_listing(location: str, layout: Layout, is_data: Callable[[str], bool]) 
             progress.advance(len(digests) - start)
 
     listed = [Listed(f.path, d, f.size, f.modified) for f, d in zip(files, digests, strict=True)]
-    return store_listing(layout, listed), sum(map(bool, digests))
+    listed = [file for file in listed if file.digest != _GONE]
+    return store_listing(layout, listed), sum(bool(file.digest) for file in listed)
 
 
 def store_listing(layout: Layout, files: Sequence[Listed], purpose: str = "") -> str:
@@ -97,9 +110,12 @@ def read_listed(folder: str, file: Listed) -> bytes:
     """A file that has changed is refused, for its rows would be stored under the old digest."""
     uri = storage.join(folder, file.path)
     content = storage.read(uri)
-    size, is_versioned, _ = file.digest.partition("-")
+    _, is_versioned, version = file.digest.partition("-")
     if is_versioned:
-        unchanged = len(content) == int(size)
+        # A bucket's version is often one of these, which spares asking for it again.
+        crc32c = base64.b64encode(google_crc32c.Checksum(content).digest()).decode()
+        unchanged = version == crc32c or version.strip('"') == _md5(content)
+        unchanged = unchanged or _digest(folder, storage.stat(uri)) == file.digest
     else:
         unchanged = hashlib.sha256(content).hexdigest().startswith(file.digest)
     if not unchanged:
@@ -113,6 +129,18 @@ def check_unchanged(folder: str, file: Listed) -> None:
     is_untouched = not now.version and (now.size, now.modified) == (file.size, file.modified)
     if not is_untouched and _digest_once(folder, now) != file.digest:
         raise _changed(uri)
+
+
+def is_listing(uri: str) -> bool:
+    try:
+        with storage.open_file(uri) as file:
+            return (pq.read_schema(file).metadata or {}).get(b"format") == b"tpuflow.listing"
+    except (FileNotFoundError, pa.ArrowException):
+        return False
+
+
+def _md5(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
 def as_text(path: str) -> str:
@@ -130,8 +158,9 @@ def _digest(folder: str, file: File) -> str:
     try:
         with storage.open_file(storage.join(folder, file.path)) as content:
             return hashlib.file_digest(content, "sha256").hexdigest()[:32]  # type: ignore[call-overload]
-    except OSError:
-        return UNREADABLE
+    except OSError as error:
+        # A broken link has no time of change.
+        return _GONE if isinstance(error, FileNotFoundError) and file.modified else UNREADABLE
 
 
 _digest_once = functools.lru_cache(64)(_digest)

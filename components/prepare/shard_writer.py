@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 
 from tpuflow.components.prepare import hashing
 from tpuflow.components.prepare.sources.contract import Row
-from tpuflow.core import columns, storage
+from tpuflow.core import columns
 from tpuflow.core.dataset import Shard
 from tpuflow.core.layout import Layout
+from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import DIGEST, ERROR, ID, LABEL, Schema, input_column
 
 BLOCK_BYTES = 2 * 2**20  # a reader holds about a hundred blocks, to shuffle among them
@@ -46,6 +47,8 @@ class ShardWriter:
         self._held = pa.concat_tables(
             [self._held, table.select(self._schema.names).cast(self._schema)]
         )
+        if not self._rows and self._held.nbytes > 16 * BLOCK_BYTES:  # its texts are long ones
+            self._block_rows = min(self._block_rows, len(self._held))
         while len(self._held) >= self._block_rows:
             self._write_block()
 
@@ -57,9 +60,8 @@ class ShardWriter:
         if len(self._held):
             self._write_block()
         self.close()
-        self._file.seek(0)
-        storage.write(layout.shards(path), cast(BinaryIO, self._file))
-        return Shard(path=path, rows=self._rows, block_rows=self._block_rows)
+        stamp = Stamp.written(layout.shards(path), cast(BinaryIO, self._file))
+        return Shard(path=path, rows=self._rows, block_rows=self._block_rows, stamp=stamp)
 
     def _join_single(self) -> None:
         rows, self._single = self._single, []

@@ -12,17 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuflow.components.prepare.shard_writer import ShardWriter
-from tpuflow.components.prepare.sources.contract import Part, Request, Row, Rows
+from tpuflow.components.prepare.sources.contract import Facts, Part, Request, Row, Rows, join_facts
 from tpuflow.components.prepare.splits import SplitRule
-from tpuflow.core import storage
-from tpuflow.core.dataset import UNSPLIT, Shard
+from tpuflow.core import reuse, storage
+from tpuflow.core.dataset import UNSPLIT, Shard, are_whole
 from tpuflow.core.errors import InputError
-from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core.manifests import Manifest
 from tpuflow.core.schema import ERROR, ID, LABEL, Schema
 
 REJECTED_FILE = "rejected.jsonl"
 NAMED_REJECTS = 10
-MAX_CLASSES = 1_000_000
+MAX_CLASSES, MAX_LOST_LABELS = 1_000_000, 1000
 _NO_LABEL = "it has no label"
 
 
@@ -36,6 +36,8 @@ class PreparedPart(Manifest):
     rejected: int
     lost_bytes: int
     named: tuple[tuple[str, str], ...]  # the id and reason of the first few that were rejected
+    lost_labels: dict[str, int] = {}  # how many of those each class has
+    facts: Facts = {}
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,23 @@ class Assignment:
     @property
     def name(self) -> str:
         how = self.row, str(self.kept), self.rule, self.request.learns_numbers
-        return fingerprint(PreparedPart.FORMAT_VERSION, self.part.fingerprint, how)
+        return reuse.data_key(self.part.fingerprint, how)
 
     def uri(self, file: str = "manifest.json") -> str:
         return self.request.layout.shards(self.name, file)
+
+    def is_done(self) -> bool:
+        part, layout = reuse.find(PreparedPart, self.uri()), self.request.layout
+        if not part or (part.rejected and not storage.is_file(self.uri(REJECTED_FILE))):
+            return False
+        return are_whole(layout, part.shards.values())
 
 
 def prepare_part(assignment: Assignment, advance: Callable[[int], None]) -> None:
     with contextlib.ExitStack() as files:
         sorter = _Sorter(assignment, files)
         for found in assignment.part.read():
+            join_facts(sorter.facts, found.facts)
             if isinstance(found, Rows):
                 sorter.extend(found)
             else:
@@ -81,11 +90,12 @@ class _Sorter:
         self._held = defaultdict[str, Counter[str]](Counter)
         self._list, self._named = self._file(), list[tuple[str, str]]()
         self._used = self._rejected = self._lost_bytes = 0
+        self._lost_labels, self.facts = Counter[str](), Facts()
 
     def add(self, row: Row) -> None:
         unlabelled = row.label is None and not row.split and not self._predicting
         if problem := row.error or (unlabelled and _NO_LABEL):
-            self._reject(row.id, problem)
+            self._reject(row.id, problem, row.label)
             self._lost_bytes += row.lost_bytes
             if self._predicting:
                 self._writer(UNSPLIT).add(row)
@@ -103,8 +113,10 @@ class _Sorter:
         if not self._predicting:
             errors = pc.coalesce(errors, pc.if_else(table[LABEL].is_null(), _NO_LABEL, None))
         good = errors.is_null().to_numpy()
-        for row_id, why in zip(table[ID].filter(~good), errors.drop_null(), strict=True):
-            self._reject(row_id.as_py(), why.as_py())
+        if not good.all():
+            bad = (values.filter(~good).to_pylist() for values in (table[ID], errors, table[LABEL]))
+            for row_id, why, label in zip(*bad, strict=True):
+                self._reject(row_id, why, label)
         self._used += int(good.sum())
         if len(self._labels.get("train", ())) > MAX_CLASSES:
             raise too_many_classes()
@@ -129,9 +141,13 @@ class _Sorter:
             rejected=self._rejected,
             lost_bytes=self._lost_bytes,
             named=tuple(self._named),
+            lost_labels=dict(self._lost_labels.most_common(MAX_LOST_LABELS)),
+            facts=self.facts,
         )
 
-    def _reject(self, row_id: str, why: str) -> None:
+    def _reject(self, row_id: str, why: str, label: str | None) -> None:
+        if label is not None and self._counts_classes:
+            self._lost_labels[label[:200]] += 1
         why = why.encode(errors="backslashreplace").decode()
         self._rejected += 1
         self._named += [(row_id, why)] if len(self._named) < NAMED_REJECTS else []

@@ -17,10 +17,7 @@ def missing(assignments: Sequence[Assignment]) -> list[Assignment]:
     if not assignments:
         return []
     begun = set(storage.children(assignments[0].request.layout.shards()))
-    calls = (
-        joblib.delayed(lambda a: a.name in begun and storage.is_file(a.uri()))(a)
-        for a in assignments
-    )
+    calls = (joblib.delayed(lambda a: a.name in begun and a.is_done())(a) for a in assignments)
     are_done = joblib.Parallel(16 if len(assignments) > 16 else 1, "threading")(calls)
     return [found for found, is_done in zip(assignments, are_done, strict=True) if not is_done]
 

@@ -4,16 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import io
-import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from tpuflow.components.prepare import listing
-from tpuflow.components.prepare.formats import format_of
-from tpuflow.components.prepare.formats.contract import BadFile, Batch, Cut, Opened, plain_name
+from tpuflow.components.prepare import folder_formats, formats, listing
+from tpuflow.components.prepare.formats.contract import BadFile, Batch, Cut, Opened
 from tpuflow.components.prepare.formats.unpacking import DAMAGE
 from tpuflow.components.prepare.grouping import grouped
 from tpuflow.components.prepare.listing import Listed
@@ -61,14 +59,21 @@ def divide(request: Request, split: str, files: Sequence[Listed]) -> list[list[S
     return parts
 
 
+def format_name(request: Request, stretch: Stretch, opened: Opened) -> str:
+    return formats.name_of(stretch.file.path, opened.file, request.form, request.is_one_file)
+
+
 def batches(request: Request, stretch: Stretch, opened: Opened) -> Iterator[Batch]:
     """Folders such as `country=US` give columns, as Spark and Arrow mean them to."""
-    pairs = (name.partition("=") for name in stretch.name.split("/")[:-1] if "=" in name)
-    given = {plain_name(key): urllib.parse.unquote(value) for key, _, value in pairs}
-    for batch in format_of(stretch.file.path, request.form).batches(opened):
-        if given and not isinstance(batch.content, list):
-            constants = {name: pa.repeat(value, len(batch)) for name, value in given.items()}
-            batch = dataclasses.replace(batch, content={**constants, **batch.content})
+    given = request.partitions | folder_formats.partitions(stretch.name.split("/")[:-1])
+    for batch in formats.module_of(format_name(request, stretch, opened)).batches(opened):
+        if given and isinstance(rows := batch.content, list):
+            records = [given | row if isinstance(row, dict) else row for row in rows]
+            batch = dataclasses.replace(batch, content=records)
+        elif given:
+            values = {name: pa.scalar(value, pa.string()) for name, value in given.items()}
+            constants = {name: pa.repeat(value, len(batch)) for name, value in values.items()}
+            batch = dataclasses.replace(batch, content={**constants, **dict(batch.content)})
         yield batch
 
 
@@ -93,12 +98,12 @@ def _opened(request: Request, stretch: Stretch) -> Iterator[Opened]:
     if file.digest == listing.UNREADABLE:
         raise BadFile("the file cannot be opened")
     if not _is_large(file):
-        yield Opened(io.BytesIO(listing.read_listed(folder, file)), encoding)
+        yield Opened(io.BytesIO(listing.read_listed(folder, file)), encoding, None, request.headers)
         return
     listing.check_unchanged(folder, file)
     with storage.open_file(storage.join(folder, file.path)) as source:
         try:
-            yield Opened(source, encoding, stretch.cut)
+            yield Opened(source, encoding, stretch.cut, request.headers)
         finally:
             listing.check_unchanged(folder, file)
 
@@ -108,18 +113,21 @@ def _is_large(file: Listed) -> bool:
 
 
 def _cut(request: Request, file: Listed) -> list[Stretch]:
-    whole, kind = Stretch(file, file.size), format_of(file.path, request.form)
+    whole = Stretch(file, file.size)
+
+    def cuts_in(opened: Opened) -> Iterator[Cut]:
+        return formats.module_of(format_name(request, whole, opened)).cuts(opened, PART_BYTES)
 
     def find_cuts() -> Cuts:
         meter = Progress(f"dividing {whole.name}, part", -(-file.size // PART_BYTES))
         found = []
-        for cut in read(request, whole, lambda opened: kind.cuts(opened, PART_BYTES)):
+        for cut in read(request, whole, cuts_in):
             if isinstance(cut, Row):
                 return Cuts(cuts=())  # reading it whole gets as far as can be
             found.append(cut)
             meter.advance()
         return Cuts(cuts=tuple(found))
 
-    about = file.digest, getattr(kind, "__name__", ""), request.data.encoding, PART_BYTES
+    about = file.digest, formats.format_name(file.path), request.reading, PART_BYTES
     cuts = remembered(request.layout, Cuts, about, find_cuts).cuts
     return [Stretch(file, file.size // len(cuts), cut) for cut in cuts] or [whole]

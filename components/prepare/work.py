@@ -11,10 +11,11 @@ from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.prepare.dataset import Order, prepare_dataset
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import Model, Registry, open_model
+from tpuflow.components.run_warnings import keep_warnings
 from tpuflow.core import progress, storage
-from tpuflow.core.dataset import UNSPLIT, Card, Dataset
+from tpuflow.core.dataset import UNSPLIT, Blocks, Card, Dataset
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import TARGET, Schema
+from tpuflow.core.schema import KEPT, MOLECULE, TARGET, Preprocessing
 from tpuflow.core.settings import SPLITS
 from tpuflow.models.catalogue import TABLE
 from tpuflow.models.spec import ModelSpec
@@ -46,13 +47,17 @@ def prepare(run: Run) -> Prepared:
         rows.setdefault("rejected", incoming.rejected)
     main = Dataset.read(dataset or to_predict)
     _tell_of(main.card)
+    for text in Dataset.read(to_predict).card.warnings if dataset and to_predict else ():
+        progress.warn(text)
     if main.ignored:
         progress.note(
             f"Passed over {main.ignored:,} files that are hidden, of another kind or in no split"
         )
     if truncated := sum(counts.get("truncated", 0) for counts in main.counts.values()):
         keys = "data.length" + " or data.target_length" * (TARGET in main.preprocessing.row.inputs)
-        progress.note(f"Warning: {truncated:,} responses do not fit {keys}, and are cut short")
+        progress.warn(f"{truncated:,} responses do not fit {keys}, and are cut short")
+    if run.pipeline != "trial":  # whose warnings are the sweep's
+        keep_warnings(run)
     return Prepared(
         status=status(made),
         dataset=dataset,
@@ -70,24 +75,27 @@ def main_order(run: Run) -> Order:
     model = open_model(run.model) if run.pipeline == "predict" else None
     if model and run.predict_snapshot:
         return incoming_order(run, model.spec, seen_files(run, model))
-    wanted = model.spec.preprocessing.row if model else _inherited_row(run)
-    return _claimed(run, Request.to_train(run.settings, run.tokenizer), run.data_snapshot, wanted)
+    wanted = model.spec.preprocessing if model else _inherited(run)
+    request = replace(Request.to_train(run.settings, run.tokenizer), layout=run.layout)
+    return _claimed(run, _as_begun(run, Order(request, run.data_snapshot, wanted)))
 
 
 def incoming_order(run: Run, spec: ModelSpec, seen: str) -> Order:
     _check_reads(run, spec)
     request = replace(Request.to_predict(run.settings, run.tokenizer), task=spec.task, seen=seen)
-    return _claimed(run, request, run.predict_snapshot, row_to_predict(run.settings.predict, spec))
+    wanted = spec.preprocessing.model_copy(
+        update={"row": row_to_predict(run.settings.predict, spec)}
+    )
+    return _claimed(run, Order(replace(request, layout=run.layout), run.predict_snapshot, wanted))
 
 
 def dataset_for(run: Run, dataset: str, model: Model) -> str:
     """Return `dataset`, or the same rows prepared again if the model reads other inputs."""
-    wanted = model.spec.preprocessing.row
-    if Dataset.read(dataset).preprocessing.row == wanted:
+    if (wanted := model.spec.preprocessing).reads(Dataset.read(dataset).preprocessing):
         return dataset
     _check_reads(run, model.spec)
-    order = _claimed(run, Request.to_train(run.settings, run.tokenizer), run.data_snapshot, wanted)
-    prepare_dataset(order)
+    request = replace(Request.to_train(run.settings, run.tokenizer), layout=run.layout)
+    prepare_dataset(order := _claimed(run, Order(request, run.data_snapshot, wanted)))
     return order.uri
 
 
@@ -97,8 +105,26 @@ def predicted_rows(dataset: Dataset, split: str) -> int:
     )
 
 
-def _claimed(run: Run, request: Request, snapshot: str, wanted: Schema | None) -> Order:
-    order = Order(request, snapshot, wanted)
+def _as_begun(run: Run, order: Order) -> Order:
+    """A run that another version began keeps its rows and splits, which this one might change."""
+    claimed = storage.children(run.uri(claims.CLAIMS_FOLDER)) if run.run_id else []
+    if not claimed or order.name in claimed or not (saved := checkpoints(run)):
+        return order
+    from tpuflow.components.origin.staging import spec_of  # which imports JAX
+
+    learnt, kept = saved[-1].spec.preprocessing, [KEPT + name for name in order.request.kept]
+    for begun in (replace(order, begun_on=name) for name in claimed):
+        found = begun.found()
+        if not found or "train" not in found.splits or found.preprocessing.row != learnt.row:
+            continue
+        if spec_of(run, found.preprocessing).preprocessing == learnt and begun.is_done():
+            columns = Blocks(run.layout, found.splits["test"]).read(0).column_names
+            if [name for name in columns if name.startswith(KEPT)] == kept:
+                return begun
+    return order
+
+
+def _claimed(run: Run, order: Order) -> Order:
     claims.claim(run, order.name)
     return order
 
@@ -113,24 +139,25 @@ def _tell_of(card: Card) -> None:
     left_out = [f"{name} ({why})" for name, why in card.left_out.items()]
     if left_out:
         progress.note(f"Not learnt from, unless data.input says so: {', '.join(left_out):.1000}")
+    for text in card.warnings:
+        progress.warn(text)
     if card.repeated_id:
-        progress.note(
-            f"Warning: data.id: several rows have the id {card.repeated_id!r:.80}, so their "
+        progress.warn(
+            f"data.id: several rows have the id {card.repeated_id!r:.80}, so their "
             "predictions cannot be told apart"
         )
     if copies := card.copies.get("test"):
-        progress.note(f"Warning: {copies:,} test rows have the same inputs as a row in train")
+        progress.warn(f"{copies:,} test rows have the same inputs as a row in train")
 
 
-def _inherited_row(run: Run) -> Schema | None:
+def _inherited(run: Run) -> Preprocessing | None:
     """Text and molecules may come in rows of any length, but other inputs must keep their shape."""
-    if (
-        run.origin
-        and run.origin.format == "tpuflow"
-        and Request.to_train(run.settings).form == TABLE
-    ):
-        return open_model(run.origin.location).spec.preprocessing.row
-    return None
+    if not run.origin or run.origin.format != "tpuflow":
+        return None
+    earlier = open_model(run.origin.location).spec.preprocessing
+    if (molecule := earlier.row.inputs.get(MOLECULE)) and not molecule.vocabulary:  # no stereo
+        return earlier
+    return earlier if Request.to_train(run.settings).form == TABLE else None
 
 
 def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
@@ -140,16 +167,32 @@ def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
     spec = staging.spec_of(run, dataset.preprocessing)  # refuses a model that does not suit
     check_trainable(run, spec)
     _check_champion(run, uri)
-    if run.origin and not checkpoints(run):
+    if saved := checkpoints(run):
+        _check_same_data(run, saved[-1].spec.preprocessing, spec.preprocessing)
+    elif run.origin:
         staging.stage(run.layout, run.origin, spec)
     if not dataset.rows("validation"):
         progress.note("There are no validation rows, so the last checkpoint is the model")
     return spec
 
 
+def _check_same_data(run: Run, then: Preprocessing, now: Preprocessing) -> None:
+    if then.model_dump(exclude={"table", "lookups"}) != now.model_dump(
+        exclude={"table", "lookups"}
+    ):
+        raise InputError(
+            f"run id: the data that {run.run_id} began on is no longer prepared, and this version "
+            "of tpuflow reads it otherwise. Use a new run id."
+        )
+
+
 def _check_champion(run: Run, dataset: str) -> None:
     """Learn now, and not after training, if the two cannot be compared."""
-    from tpuflow.components.engine.network import weight_shapes  # which imports JAX
+    import jax
+
+    from tpuflow.components.engine.loading import load_model
+    from tpuflow.components.engine.probing import has_other_code
+    from tpuflow.core.sharding import make_mesh
 
     registry = Registry.of(run.settings)
     if champion := registry.champion():
@@ -163,8 +206,12 @@ def _check_champion(run: Run, dataset: str) -> None:
             if run.settings.promote.metric in model.spec.make_task().lacks:
                 raise InputError(f"It has no {run.settings.promote.metric}.")
             rows = Dataset.read(dataset_for(run, dataset, model))
-            if not storage.is_file(score_uri(run, model, rows)):
-                weight_shapes(model.spec)  # a class of the user's own may have changed since
+            if not storage.is_file(score_uri(run, model, rows)) and has_other_code(model.spec):
+                load_model(
+                    model,
+                    make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.local_devices()[:1]),
+                    "float32",
+                )
         except InputError as error:
             raise InputError(
                 f"name: the champion of {registry.name!r} cannot read this data, so no new model "

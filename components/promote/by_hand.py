@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tpuflow.components.promote.work import announce
-from tpuflow.components.registry import Promotion, Registry, open_model
+from tpuflow.components.registry import Promotion, Registry, damage_of
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
 
@@ -11,7 +11,7 @@ from tpuflow.core.settings import Settings
 def promote_version(settings: Settings, version: str) -> Promotion:
     if "/" in version or version == "champion":
         raise InputError("VERSION: must be one that `tpuflow models list` shows.")
-    open_model(Registry.of(settings).locate(version, "VERSION"))
+    _check_whole(Registry.of(settings).locate(version, "VERSION"))
     return _record(settings, lambda _: version, "promoted by hand", is_rollback=False)
 
 
@@ -24,10 +24,15 @@ def roll_back(settings: Settings) -> Promotion:
             line = line[:-1] if promotion.is_rollback else [*line, promotion.version]
         if len(line) < 2:
             raise InputError(f"{settings.name} has no earlier champion. Promote a version instead.")
-        open_model(Registry.of(settings).uri(line[-2]))
+        _check_whole(Registry.of(settings).uri(line[-2]))
         return line[-2]
 
     return _record(settings, previous, "rolled back by hand", is_rollback=True)
+
+
+def _check_whole(uri: str) -> None:
+    if damage := damage_of(uri):
+        raise InputError(f"{damage} Restore that version, or promote another.")
 
 
 def _record(

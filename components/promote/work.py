@@ -6,6 +6,7 @@ from tpuflow.components.evaluate.work import score_on_test
 from tpuflow.components.handoffs import Evaluated, Exported, Prepared, Run, Verdict
 from tpuflow.components.promote.verdict import judge
 from tpuflow.components.registry import Promotion, Registry
+from tpuflow.core import reuse
 from tpuflow.core.settings import Settings
 
 
@@ -15,15 +16,21 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
     while True:  # again if another run was promoted meanwhile, because that is the one to beat
         history = registry.promotions()
         champion = history[-1] if history else None
-        if earlier := next((found for found in history if _alike(found.version, version)), None):
+        earlier = next((found for found in history if _alike(found.version, version)), None)
+        if earlier and not run.is_rehearsal:
             announce(run.settings)
             return _repeated(run, earlier, history[-1])
         promoted, reason = judge(run.settings, metrics, None)
         if promoted and champion:
             rival = score_on_test(run, prepared, registry.uri(champion.version))
             promoted, reason = judge(run.settings, metrics, rival.measures.metrics)
+        if run.is_rehearsal:
+            outcome = "would be promoted" if promoted else "would not be either"
+            reason = f"a rehearsal is never promoted. In a real run, this model {outcome}: {reason}"
+            return Verdict(status="ran", promoted=False, reason=reason)
         if not promoted:
-            if champion != Promotion.find(registry.uri("champion.json")):  # its run was cut off
+            # Its run was cut off, or the copy is damaged.
+            if champion != reuse.find(Promotion, registry.uri("champion.json")):
                 announce(run.settings)
             return Verdict(status="ran", promoted=False, reason=reason)
         number = champion.number + 1 if champion else 1

@@ -24,6 +24,7 @@ class Summary(Manifest):
     output: str = ""  # of the user's own command
     trials: tuple[Trial, ...] = ()
     best_trial: int | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def conclude(run: Run, summary: Summary) -> Summary:

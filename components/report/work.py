@@ -14,6 +14,7 @@ from tpuflow.components.handoffs import (
 )
 from tpuflow.components.report.page import render
 from tpuflow.components.report.summary import Summary, conclude
+from tpuflow.components.run_warnings import warnings_of
 from tpuflow.components.train.metrics_log import read_metrics
 from tpuflow.core import storage
 
@@ -57,6 +58,7 @@ def report(
         trials=swept.trials if swept else (),
         best_trial=swept.best if swept else None,
         report=run.uri("report.html"),
+        warnings=tuple(warnings_of(run)),
     )
     confusion = evaluated.measures.confusion if evaluated else None
     page = render(run, summary, prepared, read_metrics(run), confusion, exported)

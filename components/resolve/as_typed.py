@@ -24,7 +24,7 @@ def as_typed(received: Mapping[str, Any]) -> dict[str, Any]:
     try:
         workflow = Cluster("").own_workflow()
     except TpuflowError as error:
-        progress.note(f"Warning: a $$ or $(NAME) in the run form may have been expanded. {error}")
+        progress.warn(f"a $$ or $(NAME) in the run form may have been expanded. {error}")
         return dict(received)
     typed = _parameters(workflow) if workflow else {}
     return {

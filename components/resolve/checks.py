@@ -2,12 +2,11 @@
 
 import os
 import re
-import secrets
 
 from tpuflow.components.launch import platforms
 from tpuflow.components.resolve import offers
 from tpuflow.components.sweep import space
-from tpuflow.core import locations, storage, user_code
+from tpuflow.core import locations, ownership, storage, user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.settings import Settings
@@ -266,10 +265,9 @@ def _exists(key: str, path: str) -> bool:
 
 
 def check_writable(settings: Settings) -> None:
-    probe = Layout(settings.storage).run(f".probe-{secrets.token_hex(8)}")
     try:
-        storage.create(probe, b"")  # which on a folder takes hard links
-        storage.remove(probe)
+        with ownership.passing_file(Layout(settings.storage).runs(), ".probe-{}") as probe:
+            storage.create(probe, b"")  # which on a folder takes hard links
     except OSError as error:
         raise InputError(
             f"storage: cannot write to {settings.storage}: {error.strerror or error}. "

@@ -16,7 +16,7 @@ from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
 
 FORM_KEYS = ("text", "tokenizer", "length", "target_length", "user", "item")
-HARSH_RATE = 1e-3  # as when a run form, compiled for a new model, is given a trained one
+HARSH_RATE = 1e-3
 
 
 class Inheritance(NamedTuple):
@@ -27,6 +27,7 @@ class Inheritance(NamedTuple):
 
 def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     """A run that has `begun` keeps what it found then, though the Hub or the champion moves on."""
+    settings = settings.with_derived_defaults()
     model, data, origin = settings.model, settings.data, None
     if begun and begun.settings.model.init_from != model.init_from:
         begun = None
@@ -34,9 +35,9 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
         origin = begun.origin if begun else find_origin(settings, model.init_from)
     if origin and model.name not in ("", origin.model):
         raise InputError(f"model.name: model.init_from is a {origin.model}. Remove the name.")
-    if origin and not model.lora.rank and settings.train.learning_rate >= HARSH_RATE:
-        progress.note(
-            f"Warning: train.learning_rate {settings.train.learning_rate:g} may wipe out what "
+    if origin and not model.lora.rank and settings.train.peak_rate >= HARSH_RATE:
+        progress.warn(
+            f"train.learning_rate {settings.train.peak_rate:g} may wipe out what "
             f"model.init_from knows. {FINE_TUNING_RATE:g} is usual."
         )
     name = origin.model if origin else model.name

@@ -1,18 +1,20 @@
 """The resolve step: checked settings, and a fingerprint of each source as it is now."""
 
+import dataclasses
 import os
 import secrets
+import tempfile
 
-from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
-from tpuflow.components.checkpoint.recipe import check_same_recipe, recipe_of
 from tpuflow.components.clean import claims
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.platforms import current_target
+from tpuflow.components.launch.processes import REHEARSE_VARIABLE
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import Registry
-from tpuflow.components.resolve import checks, inheritance
+from tpuflow.components.resolve import checks, earlier, inheritance
+from tpuflow.components.run_warnings import keep_warnings
 from tpuflow.components.step import IMAGE_VARIABLE
 from tpuflow.components.sweep import space
 from tpuflow.core import locations, progress, storage
@@ -21,6 +23,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.settings import Settings
+from tpuflow.core.settings_file import settings_from
 
 
 class StoredSettings(Settings, Manifest):
@@ -39,12 +42,18 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         checks.check_for_target(settings, pipeline, target)
         progress.note(f"The run id is {run_id}. Start a run with that id to resume this one.")
     checks.check_sources(settings, pipeline)
+    run = Run(
+        run_id=run_id,
+        execution=secrets.token_hex(8),
+        pipeline=pipeline,
+        settings=settings,
+        is_rehearsal=REHEARSE_VARIABLE in os.environ,
+    )
     checks.check_writable(settings)
+    earlier.check_id(run)
     if pipeline == "command":
-        execution = secrets.token_hex(8)
-        return _recorded(
-            Run(run_id=run_id, execution=execution, pipeline=pipeline, settings=settings)
-        )
+        return _recorded(run)
+    given_rate = settings.train.learning_rate
     model = _settled_model(settings, pipeline)
     if pipeline == "predict":
         settings, origin, tokenizer = inheritance.for_predicting(settings, model)
@@ -56,24 +65,31 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     sources = checks.sources_read(settings, pipeline)
     if pipeline == "predict" and "predict.source" not in sources:
         progress.note("There is no predict.source, so the test split of data.source is predicted")
+    if pipeline == "sweep":  # whose trials each derive their own default
+        settings = settings_from(settings.model_dump(), [("train.learning_rate", given_rate)])
 
-    def snapshot(request: Request) -> str:
-        return source_for(request).snapshot(request) if request.key in sources else ""
+    # Here at first, so that a run that is refused leaves nothing in storage.
+    with tempfile.TemporaryDirectory() as listings:
 
-    run = Run(
-        run_id=run_id,
-        execution=secrets.token_hex(8),
-        pipeline=pipeline,
-        settings=settings,
-        model=model,
-        origin=origin,
-        tokenizer=tokenizer,
-        data_snapshot=snapshot(Request.to_train(settings, tokenizer)),
-        predict_snapshot=snapshot(Request.to_predict(settings, tokenizer)),
-        code=code_fingerprint(),
-        own_code=own_fingerprints(settings, trains=pipeline != "predict"),
-    )
-    return _recorded(run)
+        def snapshot(request: Request) -> str:
+            request = dataclasses.replace(request, layout=Layout(settings.storage, listings))
+            return source_for(request).snapshot(request) if request.key in sources else ""
+
+        found = {
+            "settings": settings,
+            "model": model,
+            "origin": origin,
+            "tokenizer": tokenizer,
+            "data_snapshot": snapshot(Request.to_train(settings, tokenizer)),
+            "predict_snapshot": snapshot(Request.to_predict(settings, tokenizer)),
+            "snapshots": run.uri("snapshots", run.execution),
+            "code": code_fingerprint(),
+            "own_code": own_fingerprints(settings, trains=pipeline != "predict"),
+        }
+        run = _recorded(run.model_copy(update=found))
+        storage.copy_folder(listings, run.snapshots)
+    keep_warnings(run)
+    return run
 
 
 def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
@@ -96,28 +112,13 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
 
 
 def _recorded(run: Run) -> Run:
-    run_id, pipeline, settings = run.run_id, run.pipeline, run.settings
-    claims.begin(run)
+    earlier.going_on(run)  # before the lock too, which would leave its trace
+    claims.outwait_cleaning(run.layout)
     with hold_run_lock(run):
-        before = Run.find(run.uri("run.json"))
-        if before and before.pipeline != pipeline:
-            raise InputError(
-                f"run id: {run_id} is a run of the {before.pipeline} pipeline. Use a new run id."
-            )
-        if before and before.settings.name != settings.name:
-            raise InputError(
-                f"run id: {run_id} is a run of {before.settings.name}, which shares this storage. "
-                "Use a new run id."
-            )
-        resumable_checkpoints(run)
-        if before and storage.children(run.uri("trials")):
-            check_same_recipe(recipe_of(before), run)
-            if space.trials(settings)[: len(done := space.trials(before.settings))] != done:
-                raise InputError(
-                    f"sweep.space: the sweep {run_id} had other trials. Use a new run id."
-                )
+        run = earlier.going_on(run)
+        claims.begin(run)
         run.write(run.uri("run.json"))
-        StoredSettings(**dict(settings)).write(run.uri("settings.json"))
+        StoredSettings(**dict(run.settings)).write(run.uri("settings.json"))
     return run
 
 

@@ -63,12 +63,7 @@ def trials(settings: Settings) -> list[Changes]:
 
 
 def applied(settings: Settings, changes: Changes) -> Settings:
-    """A learning rate that is the default follows the trial's `init_from` and `lora`."""
-    document, anew = settings.model_dump(), {"train.learning_rate": None}
-    is_default = (
-        settings_from(document, anew.items()).train.learning_rate == settings.train.learning_rate
-    )
-    return settings_from(document, ((anew if is_default else {}) | changes).items())
+    return settings_from(settings.model_dump(), changes.items())
 
 
 def with_a_model(settings: Settings) -> Settings:

@@ -3,6 +3,7 @@
 from tpuflow.components.handoffs import Exported, Prepared, Run, Swept, Trained, Trial
 from tpuflow.components.launch.run_lock import StillGoing
 from tpuflow.components.plan import work as planning
+from tpuflow.components.run_warnings import keep_warnings
 from tpuflow.components.sweep import space
 from tpuflow.components.train.reuse import take_metrics
 from tpuflow.core import progress
@@ -48,7 +49,8 @@ def run_trial(sweep: Run, number: int) -> None:
         if is_outage or isinstance(error, Stopped | StillGoing):
             raise
         ending = Ending(failure=(failure := Failure.of(error)))
-        progress.note(f"Failed: {failure.message}")
+        progress.warn(f"It failed: {failure.message}")
+    keep_warnings(sweep)
     ending.write(_uri(sweep, number))
 
 

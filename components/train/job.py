@@ -39,10 +39,11 @@ def work(job: Job, mesh: Mesh) -> None:
         return
     if run.model:
         model = open_model(run.model)
-    elif champion and not judge(run.settings, metrics, champion_metrics).promoted:
-        model = champion
+    elif champion and not run.is_rehearsal:
+        model = model if judge(run.settings, metrics, champion_metrics).promoted else champion
     rows = Dataset.read(job.to_predict)
-    if rows.splits and row_to_predict(run.settings.predict, model.spec) == rows.preprocessing.row:
+    asked = {"row": row_to_predict(run.settings.predict, model.spec)}
+    if rows.splits and model.spec.preprocessing.model_copy(update=asked).reads(rows.preprocessing):
         predict_rows(run, model, rows, UNSPLIT, mesh)
 
 
@@ -60,4 +61,4 @@ def _score_best(run: Run, dataset: Dataset, mesh: Mesh) -> tuple[Model, dict[str
 
 
 def _reads(model: Model, dataset: Dataset) -> bool:
-    return model.spec.preprocessing.row == dataset.preprocessing.row
+    return model.spec.preprocessing.reads(dataset.preprocessing)

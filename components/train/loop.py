@@ -120,7 +120,7 @@ def _run_steps(
     train_step, remat, parts = fitted
     if parts > 1 and not train.accumulation:
         progress.note(f"To fit in memory, each batch is done in {parts} parts, with remat {remat}")
-    saver, profiler = saving.Saver(run, network.spec), Profiler(run)
+    saver, profiler = saving.Saver(run, network.spec, network.mesh), Profiler(run)
     log = MetricsLog(run, start, writes=hosts.is_leader())
     times = pace.Pace(run.settings, network.spec, log.earlier, start)
     monitor = Monitor(train, log, times, start)

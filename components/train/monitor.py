@@ -42,7 +42,7 @@ class Monitor:
                     f"Training diverged: the {name.replace('_', ' ')} is "
                     f"{'NaN' if math.isnan(readings[name]) else 'infinite'} at step {step}. "
                     f"Nothing was promoted. Lower train.learning_rate (it is "
-                    f"{self._train.learning_rate:g}) and start a new run."
+                    f"{self._train.peak_rate:g}) and start a new run."
                 )
         self._pace.count(readings.pop("tokens"))
         if step in (1, self._train.steps) or step % self._train.log_every == 0:

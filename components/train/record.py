@@ -3,7 +3,6 @@
 from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
 from tpuflow.components.engine.slabs import weights_sha256
 from tpuflow.components.handoffs import Run, Trained
-from tpuflow.core import storage
 
 _FILE = "trained.json"
 
@@ -26,7 +25,7 @@ def hashed(run: Run, trained: Trained) -> Trained:
 
 
 def forget(run: Run) -> None:
-    storage.remove(run.uri(_FILE))
+    run.folder.remove(_FILE)
 
 
 def finished(run: Run) -> Trained | None:

@@ -1,11 +1,12 @@
 """Lets a run use the model of an earlier one with the same data, settings and code."""
 
+from tpuflow.components.checkpoint.catalogue import begun_steps
 from tpuflow.components.checkpoint.recipe import recipe_of
 from tpuflow.components.handoffs import Exported, Run, Trained
-from tpuflow.components.registry import MODEL_FILE, Registry, open_model
+from tpuflow.components.registry import damage_of, open_model
 from tpuflow.components.train.metrics_log import METRICS_FILE
-from tpuflow.core import progress, storage
-from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core import progress, reuse, storage
+from tpuflow.core.manifests import Manifest
 
 _BEGUN = "begun-as"
 # Beside the recipe. They move the weights a little, or say what the run is to measure.
@@ -46,13 +47,12 @@ def offer(run: Run, trained: Trained, exported: Exported) -> None:
 
 def earlier_training(run: Run) -> Trained | None:
     """A run that has begun to train goes on with that."""
-    if storage.children(run.uri("checkpoints")):
+    if begun_steps(run):
         return None
     storage.write(run.uri(_BEGUN), _name(run).encode())
-    if not (earlier := Training.find(_uri(run))):
+    if not (earlier := reuse.find(Training, _uri(run))):
         return None
-    uri = Registry.of(run.settings).uri(earlier.version)
-    if not storage.is_file(storage.join(uri, MODEL_FILE)):
+    if damage_of(uri := run.model_uri(earlier.version)):
         return None
     progress.note(
         f"The run {earlier.run_id} had the same data, settings and code: its model is used"
@@ -74,11 +74,11 @@ def take_metrics(run: Run, run_id: str) -> None:
 
 
 def _uri(run: Run, origin: str = "") -> str:
-    return run.layout.result("trainings", f"{_name(run, origin)}.json")
+    return run.result("trainings", _name(run, origin))
 
 
 def _name(run: Run, origin: str = "") -> str:
     # As they were given: the plan may choose otherwise, at other prices or with no compiler.
     chosen = (run.unplanned or run.settings).model_dump(include=_SETTINGS)  # type: ignore[arg-type]
     origin = origin or (run.origin.content if run.origin else "")
-    return fingerprint(recipe_of(run), chosen, origin, run.code, run.own_code)
+    return reuse.key(run.code, run.own_code, recipe_of(run), chosen, origin)

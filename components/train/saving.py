@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
+from jax.sharding import Mesh
 
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.checkpoint.catalogue import Checkpoint
@@ -12,6 +13,7 @@ from tpuflow.components.checkpoint.files import describe_files, file_damage
 from tpuflow.components.checkpoint.recipe import recipe_of
 from tpuflow.components.engine import arrays, hosts
 from tpuflow.components.engine.damage import DamagedArrays, UnreadableArrays
+from tpuflow.components.engine.probing import Probe
 from tpuflow.components.handoffs import Run
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import StartAgain, TpuflowError, causes
@@ -22,8 +24,8 @@ MAX_CPU_BACKGROUND_BYTES = 128 * 2**20
 
 
 class Saver:
-    def __init__(self, run: Run, spec: ModelSpec) -> None:
-        self._run, self._spec = run, spec
+    def __init__(self, run: Run, spec: ModelSpec, mesh: Mesh) -> None:
+        self._run, self._spec, self._probe = run, spec, Probe(spec, mesh)
         self._pool = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -37,6 +39,7 @@ class Saver:
             spec=self._spec,
             checksums=arrays.checksums(state),
             validation=validation,
+            probe=self._probe(state["weights"]),
         )
         with self._explained(step):
             writing = arrays.save_in_background(catalogue.arrays_uri(self._run, step), state)

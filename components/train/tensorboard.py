@@ -23,7 +23,7 @@ class Events:
         self._run, self._held, self._first_step = run, bytearray(), 0
         for name in storage.children(run.uri(FOLDER)):
             if (match := _NAME.fullmatch(name)) and int(match[1]) > resumed_from:
-                storage.remove(run.uri(FOLDER, name))
+                run.folder.remove(f"{FOLDER}/{name}")
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
         now = b"\x09" + struct.pack("<d", time.time())

@@ -58,7 +58,7 @@ def compile_step(network: Network, train: TrainSettings) -> jax.stages.Compiled:
 
 def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
     optimizer = optimizer_for(network, train)
-    table_share = network.spec.make_config().adagrad_rate / train.learning_rate
+    table_share = network.spec.make_config().adagrad_rate / train.peak_rate
 
     def train_step(state: Groups, batch: Arrays, step: jax.Array) -> tuple[Groups, Arrays]:
         stream = jax.random.fold_in(jax.random.key(jnp.uint32(train.seed)), _DROPOUT_STREAM)

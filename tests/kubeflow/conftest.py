@@ -57,7 +57,8 @@ def new_project(folder):
         return Project(folder / "churn.yaml", [*common, place, *changes])
 
     yield make
-    storage.remove(root)
+    for file in list(storage.walk(root)):
+        storage.remove(storage.join(root, file.path))
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,9 @@ from pathlib import Path
 
 
 def contract(pattern):
-    """Look in TPUFLOW_CONTRACTS, or else in a `contracts` folder of the checkout's neighbours."""
-    if folder := os.environ.get("TPUFLOW_CONTRACTS"):
-        found = next(Path(folder).glob(pattern), None)
-    else:
-        found = next(Path(__file__).parents[3].glob(f"*/contracts/{pattern}"), None)
+    """Look in the folder that TPUFLOW_CONTRACTS names."""
+    folder = os.environ.get("TPUFLOW_CONTRACTS")
+    found = next(Path(folder).glob(pattern), None) if folder else None
     if not found:
         warnings.warn(f"no {pattern} in TPUFLOW_CONTRACTS; a weaker check stands in", stacklevel=2)
     return found

@@ -53,7 +53,7 @@ def train(source, storage, *changes, run_id="one"):
     return run, record.hashed(run, loop.train(run, dataset, mesh_of(run.settings)))
 
 
-def stop_at(step, *arguments):
+def stop_at(step, *arguments, **options):
     add = monitor.Monitor.add
 
     def preempting(self, now, readings):
@@ -63,8 +63,8 @@ def stop_at(step, *arguments):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match=f"step {step}"):
         patch.setattr(monitor.Monitor, "add", preempting)
-        train(*arguments)
-    return prepared_run(*arguments)[0]
+        train(*arguments, **options)
+    return prepared_run(*arguments, **options)[0]
 
 
 def rows_of(run, dataset, split):

@@ -1,5 +1,6 @@
 """What a format must offer: a file's rows in batches, and places where a large file can be cut."""
 
+import collections
 import functools
 import json
 import re
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 MAX_ROW_SIZE = 2**24  # characters, where it is text
 MAX_RECORD_BYTES = 2**28
-MAX_COLUMNS, MAX_NESTING = 20_000, 64
+MAX_COLUMNS, MAX_RARE_FIELDS, MAX_NESTING = 20_000, 1000, 64
 BATCH_ROWS, BATCH_BYTES = 8192, 2**22
 
 
@@ -37,6 +38,7 @@ class Opened:
     file: Any  # binary, and still compressed
     encoding: str = ""  # of text that is not Unicode
     cut: Cut | None = None
+    columns: tuple[tuple[str, ...], ...] = ()  # the names that a file without a header may have
 
     @property
     def first(self) -> int:
@@ -50,8 +52,7 @@ class Batch:
     first: int
     content: Mapping[str, pa.Array] | list[Any]
     errors: Mapping[int, str] = field(default_factory=dict)  # by the row's place in the batch
-    # By column, for numbers such as 1,234. The default is a dot. Empty: the file does not tell.
-    decimal_marks: Mapping[str, str] = field(default_factory=dict)
+    separator: str = ""  # of a CSV file's cells, which hints at what 1,234 means
 
     def __len__(self) -> int:
         rows = self.content
@@ -67,7 +68,7 @@ class Batch:
             rows, span = self.content, slice(start, start + size)
             own = rows[span] if isinstance(rows, list) else {n: c[span] for n, c in rows.items()}
             errors = {at - start: why for at, why in self.errors.items() if 0 <= at - start < size}
-            yield Batch(self.first + start, own, errors, self.decimal_marks)
+            yield Batch(self.first + start, own, errors, self.separator)
 
     def records(self) -> list[Any]:
         if isinstance(self.content, list):
@@ -79,13 +80,18 @@ class Batch:
         """Nested objects become columns such as `address.city`."""
         if not isinstance(self.content, list):
             return dict(pair for named in self.content.items() for pair in _flat_arrays(*named))
-        cells: dict[str, list[Any]] = {}
-        for place, record in enumerate(self.content):
-            for name, value in _flat_values(record if isinstance(record, dict) else {}, ""):
-                if name not in cells and len(cells) == MAX_COLUMNS:
-                    raise BadFile(f"it has over {MAX_COLUMNS:,} fields (put numbers in a list)")
-                if name not in cells:
-                    cells[name] = [None] * len(self.content)
+        flat = [list(_flat_values(r, "")) if isinstance(r, dict) else [] for r in self.content]
+        counts = collections.Counter(name for fields in flat for name, _ in fields)
+        if len(counts) > MAX_COLUMNS:
+            raise BadFile(f"it has over {MAX_COLUMNS:,} fields (put numbers in a list)")
+        if sum(count * 1000 <= len(flat) for count in counts.values()) > MAX_RARE_FIELDS:
+            raise BadFile(
+                f"over {MAX_RARE_FIELDS:,} of its fields are each in very few rows (give every row "
+                "the same fields)"
+            )
+        cells: dict[str, list[Any]] = {name: [None] * len(flat) for name in counts}
+        for place, fields in enumerate(flat):
+            for name, value in fields:
                 cells[name][place] = value
         return by_name(list(cells), list(map(_array, cells.values())))
 
@@ -176,7 +182,12 @@ def _array(values: list[Any]) -> pa.Array:
                     for v, own in zip(values, lists, strict=True)
                 ]
             )
-        texts = (
-            v if v is None or isinstance(v, str) else json.dumps(v, default=repr) for v in values
-        )
+        has_commas = any(isinstance(value, str) and "," in value for value in values)
+        texts = (v if v is None or isinstance(v, str) else _as_text(v, has_commas) for v in values)
         return pa.array([text and text.encode(errors="replace").decode() for text in texts])
+
+
+def _as_text(value: Any, is_among_commas: bool) -> str:
+    """Beside texts such as 1,5, the number 1.125 must not look as if it had thousands."""
+    text = json.dumps(value, default=repr)
+    return text + "0" * (is_among_commas and isinstance(value, float) and text[-4:-3] == ".")

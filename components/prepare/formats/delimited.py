@@ -1,124 +1,152 @@
 """CSV and TSV. Rows are numbered from 1 below the header, without the empty ones."""
 
 import collections
-import csv
-import io
 import itertools
 from collections.abc import Iterator
-from typing import TextIO
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from tpuflow.components.prepare.formats import unpacking
 from tpuflow.components.prepare.formats.contract import (
+    BATCH_BYTES,
+    BATCH_ROWS,
     MAX_ROW_SIZE,
-    BadRow,
     Batch,
     Cut,
     Opened,
     by_name,
-    gathered,
 )
+from tpuflow.components.prepare.formats.delimited_rows import STRAY_QUOTES, RowFinder, content_of
 from tpuflow.components.prepare.formats.dialect import Dialect, dialect_of
 
-HEAD_CHARACTERS = 2**17
-csv.field_size_limit(MAX_ROW_SIZE)
+HEAD_BYTES = 2**17
+_FAULTS = {
+    unpacking.TOO_LONG: f"it has over {MAX_ROW_SIZE:,} characters",
+    STRAY_QUOTES: "its quotes do not match",
+}
 
 
 def batches(opened: Opened) -> Iterator[Batch]:
-    text = unpacking.decoded(opened.file, opened.encoding)
-    if not (dialect := dialect_of(head := _head(text))):
+    encoding = unpacking.encoding_of(opened)
+    if not (dialect := _dialect(opened, encoding)):
         return
     by_name(dialect.names, dialect.names)
-    if opened.cut:
-        lines = unpacking.lines_of(unpacking.text_of(opened))
-    else:
-        lines = unpacking.lines_after(head, text)
+    text, first = unpacking.blocks(opened, encoding), opened.first
     is_start = not (opened.cut and opened.cut.start)
-    blank = [""] * len(dialect.names)
-    for batch in gathered(iter(_Parser(lines, dialect, is_start)), opened.first):
-        columns = zip(*(row or blank for row in batch.records()), strict=True)
-        arrays = by_name(dialect.names, [pa.array(cells, pa.string()) for cells in columns])
-        yield Batch(batch.first, arrays, batch.errors, dialect.decimal_marks)
+    found = RowFinder(dialect).rows(_lines(text, dialect.header_lines if is_start else 0, is_start))
+    for rows in _batched(found, len(dialect.names)):
+        columns, errors = _parsed(rows, dialect)
+        yield Batch(first, by_name(dialect.names, columns), errors, dialect.separator)
+        first += len(rows)
 
 
 def cuts(opened: Opened, size: int) -> Iterator[Cut]:
-    if not (dialect := dialect_of(_head(unpacking.decoded(opened.file, opened.encoding)))):
+    if not (dialect := _dialect(opened, unpacking.encoding_of(opened))):
         return
 
-    def whole_rows(piece: bytes, is_start: bool) -> tuple[int, int]:
+    def whole_rows(piece: bytes, text: Iterator[bytes], is_start: bool) -> tuple[int, int]:
         """A piece that ends within quotes is cut before that row."""
-        text = unpacking.decoded(io.BytesIO(piece), opened.encoding)
-        parser, rows = _Parser(unpacking.lines_of(text), dialect, is_start), 0
-        lines = piece.splitlines(True)
-        for _ in parser:
-            # Quotes that are open from the first row on, for a whole piece, are stray ones.
-            if parser.open_lines and rows:
-                return sum(map(len, lines[: -parser.open_lines])), rows
-            parser.open_lines, rows = 0, rows + 1
-        return len(piece), rows
+        lines = b"".join(_lines(text, dialect.header_lines if is_start else 0, is_start))
+        rows, rest = (finder := RowFinder(dialect)).split(lines, is_last=False)
+        if not rest:
+            return len(piece), len(rows)
+        if not len(rows):  # quotes that are open for a whole piece are stray ones
+            return len(piece), len(finder.split(lines, is_last=True)[0])
+        return sum(map(len, piece.splitlines(True)[: -rest.count(b"\n")])), len(rows)
 
     for cut in unpacking.cuts_at_lines(opened, size, whole_rows):
         yield cut._replace(digest=f"{cut.digest} {dialect}")
 
 
-def _head(text: TextIO) -> str:
-    head = text.read(HEAD_CHARACTERS)
-    return head + next(unpacking.lines_of(text), "")
+def _dialect(opened: Opened, encoding: str) -> Dialect | None:
+    head = b""
+    for block in _lines(unpacking.decoded(unpacking.unpacked(opened.file), encoding), 0, True):
+        if len(head := head + block) >= HEAD_BYTES:
+            break
+    return dialect_of(head[: head.find(b"\n", HEAD_BYTES) + 1 or None].decode(), opened.columns)
 
 
-class _Parser:
-    """Gives each row with its size. A stray quote spoils one line, and not all up to the next."""
+def _lines(text: Iterator[bytes], skipped: int, is_start: bool) -> Iterator[bytes]:
+    """Blocks of whole lines. Empty lines at the top of the file are not among those `skipped`."""
+    for block in unpacking.whole_lines(text):
+        block = block.lstrip(b"\n") if is_start else block
+        is_start = is_start and not block
+        *passed, block = block.split(b"\n", skipped)
+        skipped -= len(passed)
+        yield block
 
-    def __init__(self, lines: Iterator[str], dialect: Dialect, is_start: bool) -> None:
-        self._lines = itertools.islice(lines, dialect.header_lines if is_start else 0, None)
-        self._dialect = dialect
-        self._held: list[str] = []  # the lines of the row that is being read
-        self._again: collections.deque[str] = collections.deque()
-        self.open_lines = 0  # how many of the last lines lie within quotes that never close
 
-    def __iter__(self) -> Iterator[tuple[list[str] | BadRow, int]]:
-        names, held = self._dialect.names, self._held
-        width, reader = len(names), self._reader()
-        while True:
-            held.clear()
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                if "end of data" in str(error):
-                    self.open_lines = self.open_lines or len(held)
-                cells, reader = self._first_line_alone(), self._reader()
-            if len(held) > 1 and (len(cells) < width or "".join(cells[width:]).strip()):
-                cells, reader = self._first_line_alone(), self._reader()
-            if not (content := "".join(cells)).strip() or cells == names:
-                continue
-            if len(cells) > width and not "".join(cells[width:]).strip():
-                del cells[width:]
-            if "\0" in content:
-                is_long = unpacking.TOO_LONG.strip() in content
-                why = f"has over {MAX_ROW_SIZE:,} characters" if is_long else "is not text"
-                yield BadRow(f"it {why}"), 0
-            elif len(cells) != width:
-                yield BadRow(f"it has {len(cells)} cells, and the header has {width}"), 0
-            else:
-                yield cells, len(content) + 8 * width
+def _batched(found: Iterator[pa.Array], width: int) -> Iterator[pa.Array]:
+    """By the rows alone, and not by blocks, for a batch decides which copies stay together."""
+    held = pa.array([], pa.string())
+    try:
+        for rows in found:
+            held = pa.concat_arrays([held, rows])
+            while True:
+                sizes = np.cumsum(pc.binary_length(held[:BATCH_ROWS]).to_numpy() + 7 * width)
+                count = min(BATCH_ROWS, 1 + int(np.searchsorted(sizes, BATCH_BYTES)))
+                if count > len(held):
+                    break
+                yield held[:count]
+                held = held[count:]
+    except Exception:
+        yield from itertools.repeat(held, bool(len(held)))  # the rows before the damage are good
+        raise
+    yield from itertools.repeat(held, bool(len(held)))
 
-    def _reader(self) -> Iterator[list[str]]:
-        def lines() -> Iterator[str]:
-            while line := self._again.popleft() if self._again else next(self._lines, ""):
-                self._held.append(line)
-                yield line
 
-        separator, is_spaced = self._dialect.separator, self._dialect.is_spaced
-        return csv.reader(lines(), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+def _parsed(rows: pa.Array, dialect: Dialect) -> tuple[list[pa.Array], dict[int, str]]:
+    """A row that cannot be used keeps its place, with empty cells."""
+    width = len(dialect.names)
+    table, misfits = _table(rows, width, dialect)
+    errors = {at: f"it has {n} cells, and the header has {width}" for at, n in misfits.items()}
+    if b"\0" in content_of(rows).to_pybytes():
+        for at in np.flatnonzero(pc.match_substring(rows, "\0").to_numpy(False)).tolist():
+            errors[at] = _FAULTS.get(rows[at].as_py().encode(), "it is not text")
+    if errors:
+        tables, places = [table], np.setdiff1d(np.arange(len(rows)), list(misfits)).tolist()
+        wider = collections.defaultdict[int, list[int]](list)
+        for at, count in misfits.items():
+            wider[count] += [at] * (width < count <= 2 * width + 256 and "cells" in errors[at])
+        for count, own in ((count, own) for count, own in wider.items() if own):
+            found = _table(rows.take(own), count, dialect)[0]
+            extra = pc.binary_join_element_wise(*found.columns[width:], "")
+            for at, said in zip(own, extra.to_pylist(), strict=True):
+                if not said.strip():  # separators at the end of a row
+                    del errors[at]
+            tables.append(found.select(range(width)))
+            places += own
+        order = np.zeros(len(rows), int)
+        order[places] = np.arange(len(places))
+        order[list(errors)] = len(places)
+        blank = pa.table({name: [""] for name in table.column_names})
+        table = pa.concat_tables([*tables, blank]).take(order)
+    columns = [column.combine_chunks() for column in table.columns]
+    return [pc.ascii_ltrim(c, " ") for c in columns] if dialect.is_spaced else columns, errors
 
-    def _first_line_alone(self) -> list[str]:
-        """Take its quotes as they stand, and put the other lines back."""
-        self._again.extendleft(reversed(self._held[1:]))
-        del self._held[1:]
-        line, separator = self._held[0].rstrip("\n"), self._dialect.separator
-        if len(cells := line.split(separator)) == len(self._dialect.names):
-            return [c[1:-1] if len(c) > 1 and c[0] == c[-1] == '"' else c for c in cells]
-        return next(csv.reader([line], delimiter=separator), [])
+
+def _table(rows: pa.Array, width: int, dialect: Dialect) -> tuple[pa.Table, dict[int, int]]:
+    """Return the rows that have `width` cells, and by their place how many the others have."""
+    names, misfits, content = list(map(str, range(width))), dict[int, int](), content_of(rows)
+
+    def note(row: pyarrow.csv.InvalidRow) -> str:
+        misfits[row.number - 1] = row.actual_columns
+        return "skip"
+
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(content),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=content.size + 1),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=note,
+        ),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+        ),
+    )
+    return table, misfits

@@ -5,18 +5,15 @@ import contextlib
 import csv
 import io
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpuflow.components.prepare.formats.contract import BadFile, plain_name
+from tpuflow.components.prepare.formats.contract import MAX_ROW_SIZE, BadFile, plain_name
 
 SEPARATORS = "\t;|,"  # the first wins a tie, because commas also stand in numbers and titles
 NEARLY = 0.9
 SAMPLE_ROWS, MAX_TITLE_ROWS = 500, 50
-_SIGNS = r"[-+(\u2212$€£¥%) \xa0]{0,3}"
-_EITHER = re.compile(rf"{_SIGNS}[1-9]\d{{0,2}}([.,])\d{{3}}{_SIGNS}")
-_DECIMAL = re.compile(
-    rf"{_SIGNS}(?:\d+|\d{{1,3}}(?:[., ']\d{{3}})+)([.,])\d+(?:[eE][-+]?\d+)?{_SIGNS}"
-)
+csv.field_size_limit(2 * MAX_ROW_SIZE)
 
 
 class Dialect(NamedTuple):
@@ -24,7 +21,7 @@ class Dialect(NamedTuple):
     names: list[str]
     header_lines: int  # up to and with the header
     is_spaced: bool  # as in `a, b`
-    decimal_marks: dict[str, str]
+    header: str  # its line, which joined files repeat
 
 
 class _Row(NamedTuple):
@@ -32,11 +29,11 @@ class _Row(NamedTuple):
     end: int  # the number of its last line
 
 
-def dialect_of(head: str) -> Dialect | None:
-    """Nothing for a file without a row."""
+def dialect_of(head: str, columns: Sequence[Sequence[str]] = ()) -> Dialect | None:
+    """Nothing for a file without a row. `columns` are names for one that has no header."""
     if "\0" in head[:1024]:
         raise BadFile("it is not text")
-    declared = re.match(r'"?sep=(.)"?\s*\n', head, re.IGNORECASE)
+    declared = re.match(r'"?sep=([\t -~])"?\s*\n', head, re.IGNORECASE)
     tried = {mark: _rows(head, mark) for mark in (declared[1] if declared else SEPARATORS)}
     scores = {mark: _agreement(rows) for mark, rows in tried.items()}
     separator = next(mark for mark in scores if scores[mark] >= NEARLY * max(scores.values()))
@@ -46,19 +43,21 @@ def dialect_of(head: str) -> Dialect | None:
         separator = ","
     if not (rows := tried[separator][bool(declared) :]):
         return None
+    if columns and (given := _without_header(rows, columns)):
+        is_spaced = len(given) > 1 and all(cell.startswith(" ") for cell in rows[0].cells[1:])
+        return Dialect(separator, list(given), int(bool(declared)), is_spaced, "")
     header = _header(rows)
     names = header.cells[: max(at for at, name in enumerate(header.cells) if name.strip()) + 1]
     is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     names = [name.strip().strip('"') for name in names]
-    body = [row.cells for row in rows if row.end > header.end and len(row.cells) >= len(names)]
-    columns = {plain_name(name): [row[at].strip() for row in body] for at, name in enumerate(names)}
-    return Dialect(separator, names, header.end, is_spaced, _decimal_marks(columns, separator))
+    line = head.split("\n", header.end)[header.end - 1]
+    return Dialect(separator, names, header.end, is_spaced, line)
 
 
 def _rows(head: str, separator: str) -> list[_Row]:
     reader, rows = csv.reader(io.StringIO(head), delimiter=separator), list[_Row]()
     with contextlib.suppress(csv.Error):
-        for cells in reader:
+        for cells in filter(None, reader):
             if "".join(cells).strip():
                 rows.append(_Row(cells, reader.line_num))
             if len(rows) == SAMPLE_ROWS:
@@ -94,24 +93,15 @@ def _header(rows: list[_Row]) -> _Row:
     return next((row for row, places in starts if len(places) > len(used) / 2), rows[0])
 
 
-def _decimal_marks(columns: dict[str, list[str]], separator: str) -> dict[str, str]:
-    """What each column's own numbers show, or else those of the others. Empty where none do."""
-    own = {name: _shown_mark(cells) for name, cells in columns.items()}
-    usual = "".join(set(own.values()) - {""})
-    marks = {}
-    for name, cells in columns.items():
-        if own[name] or separator == ",":
-            marks[name] = own[name] or "."
-        elif len(usual) == 1:
-            marks[name] = usual
-        else:
-            has_comma = any(_EITHER.fullmatch(cell) and "," in cell for cell in cells)
-            natural = "," if separator == ";" else "."
-            marks[name] = natural if has_comma == (natural == ",") else ""
-    return marks
-
-
-def _shown_mark(cells: list[str]) -> str:
-    found = (_DECIMAL.fullmatch(cell) for cell in cells if not _EITHER.fullmatch(cell))
-    votes = collections.Counter(each[1] for each in found if each and each[0].count(each[1]) == 1)
-    return votes.most_common(1)[0][0] if votes else ""
+def _without_header(rows: list[_Row], choices: Sequence[Sequence[str]]) -> Sequence[str] | None:
+    """Return the names that suit the rows, unless a row near the top holds such names itself."""
+    known = set(map(plain_name, choices[0]))
+    if any(set(map(plain_name, row.cells)) <= known for row in rows[:MAX_TITLE_ROWS]):
+        return None
+    [(width, _)] = collections.Counter(len(row.cells) for row in rows).most_common(1)
+    filled = max(
+        at + 1 for row in rows for at, cell in enumerate(row.cells[:width]) if cell.strip()
+    )
+    if names := next((names for names in choices if filled <= len(names) <= width), None):
+        return names
+    raise BadFile(f"its rows have {width} cells, and data.columns names {len(choices[0])}")

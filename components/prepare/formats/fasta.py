@@ -19,11 +19,12 @@ _HEADER = re.compile(rb"(?:^|(?<=[\r\n])|(?<=^\xef\xbb\xbf))[ \t]*>")
 
 
 def batches(opened: Opened) -> Iterator[Batch]:
-    return gathered(_records(unpacking.lines_of(unpacking.text_of(opened))), opened.first)
+    lines = unpacking.filled_lines(unpacking.blocks(opened, unpacking.encoding_of(opened)))
+    return gathered(_records(lines), opened.first)
 
 
 def cuts(opened: Opened, size: int) -> Iterator[Cut]:
-    def whole_rows(piece: bytes, _: bool) -> tuple[int, int]:
+    def whole_rows(piece: bytes, text: Iterator[bytes], _: bool) -> tuple[int, int]:
         starts = [found.start() for found in _HEADER.finditer(piece)]
         if len(piece) < size:  # the file's end
             return len(piece), len(starts)

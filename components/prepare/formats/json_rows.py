@@ -1,6 +1,6 @@
 """JSON Lines, a JSON array of objects, or objects that follow each other."""
 
-import io
+import contextlib
 import itertools
 import json
 import re
@@ -30,22 +30,27 @@ _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 
 
 def batches(opened: Opened) -> Iterator[Batch]:
-    text = unpacking.text_of(opened)
-    head = text.read(HEAD_CHARACTERS)
-    if not opened.cut and (start := _opening(head)):
+    if not opened.cut and (start := _opening(head := _head(opened))):
+        (text := unpacking.text_of(opened)).read(len(head))
         return gathered(_values(head[start.end() :], text, start.re is _ARRAY), 1)
-    lines = unpacking.lines_after(head, text)
-    return gathered(((_parsed(line), len(line)) for line in lines if line.strip()), opened.first)
+    lines = unpacking.filled_lines(unpacking.blocks(opened, unpacking.encoding_of(opened)))
+    return gathered(((_parsed(line), len(line) + 1) for line in lines), opened.first)
 
 
 def cuts(opened: Opened, size: int) -> Iterator[Cut]:
-    def whole_rows(piece: bytes, is_start: bool) -> tuple[int, int]:
-        lines = unpacking.lines_of(unpacking.decoded(io.BytesIO(piece), opened.encoding))
-        return len(piece), sum(1 for line in lines if line.strip())
+    def whole_rows(piece: bytes, text: Iterator[bytes], _: bool) -> tuple[int, int]:
+        return len(piece), sum(1 for _ in unpacking.filled_lines(text))
 
-    head = unpacking.text_of(opened).read(HEAD_CHARACTERS)
-    if not _opening(head):
+    if not _opening(_head(opened)):
         yield from unpacking.cuts_at_lines(opened, size, whole_rows)
+
+
+def _head(opened: Opened) -> str:
+    head, text = b"", unpacking.blocks(opened, unpacking.encoding_of(opened))
+    with contextlib.suppress(*unpacking.DAMAGE):  # the rows before it are still to be read
+        while len(head.lstrip()) < HEAD_CHARACTERS and (block := next(text, None)) is not None:
+            head += block
+    return head.decode()[: len(head) - len(head.lstrip()) + HEAD_CHARACTERS]
 
 
 def _opening(head: str) -> re.Match[str] | None:
@@ -57,7 +62,7 @@ def _opening(head: str) -> re.Match[str] | None:
 
 
 def _parsed(line: str) -> Any:
-    if line.endswith(unpacking.TOO_LONG):
+    if line == unpacking.TOO_LONG.decode().strip():
         return BadRow(f"it has over {MAX_ROW_SIZE:,} characters")
     try:
         return checked(_DECODER.decode(line.lstrip("\ufeff")), line)

@@ -8,11 +8,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
+from tpuflow.components.prepare.folder_formats import partitions_above
+from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.listing import folder_of
+from tpuflow.core import storage
+from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
-from tpuflow.core.schema import Schema
+from tpuflow.core.schema import Schema, TableSchema
 from tpuflow.core.settings import DataSettings, Settings
 from tpuflow.models.catalogue import TABLE, Form, form_of, task_entry
+
+# By column, what its values have shown of how they are written, each with an example.
+Facts = dict[str, dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,9 @@ class Request:
     seen: str = ""  # a listing of files to pass over
     allows_none: bool = False  # as when nothing has come in since the last run
     form: Form = TABLE
+    is_for_a_model: bool = False  # that exists, and so has decided how rows are read
+    table: TableSchema | None = None  # of that model
+    facts: Facts | None = None  # that all of the source has shown, once it has been read
 
     @classmethod
     def to_train(cls, settings: Settings, tokenizer: str = "") -> "Request":
@@ -62,6 +72,39 @@ class Request:
     def folder(self) -> str:
         return folder_of(self.location)
 
+    @functools.cached_property
+    def is_one_file(self) -> bool:
+        return storage.is_file(self.location)
+
+    def refuse_unused(self, why: str, *keys: str) -> None:
+        """Rows to predict may come in another kind of source than the settings were made for."""
+        for key in () if self.predicting else keys:
+            if getattr(self.data, key) != getattr(DataSettings(), key):
+                raise InputError(f"data.{key}: {why}. Remove it.")
+
+    @property
+    def partitions(self) -> dict[str, str | None]:
+        return partitions_above(self.folder)
+
+    @property
+    def headers(self) -> tuple[tuple[str, ...], ...]:
+        """The names that a CSV file without a header may have. Rows to predict need no label."""
+        names, label = self.data.columns, plain_name(self.data.label)
+        labels = [label] if label else ["label", "target", "class"]
+        others = tuple(name for name in names if plain_name(name) not in labels)
+        return (names, others)[: 1 + self.predicting] if names else ()
+
+    @property
+    def reading(self) -> object:
+        """All that decides, beside its bytes, which cells a file gives."""
+        return self.data.encoding, self.headers, self.partitions, self.is_one_file, self.form.packs
+
+
+def join_facts(into: Facts, more: Mapping[str, Mapping[str, str]]) -> Facts:
+    for column, facts in more.items():
+        into[column] = {**facts, **into.get(column, {})}
+    return into
+
 
 @dataclass(frozen=True)
 class Row:
@@ -74,6 +117,7 @@ class Row:
     # A row that packs documents knows its split, has no label, and counts what it holds.
     split: str | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)
 
 
 class Rows(NamedTuple):
@@ -81,6 +125,7 @@ class Rows(NamedTuple):
 
     table: pa.Table
     identities: np.ndarray  # uniform over uint64
+    facts: Facts
 
 
 @dataclass(frozen=True)
@@ -102,6 +147,8 @@ class Contents:
     ignored: int = 0  # and how many are not
     kept: pa.Schema = field(default_factory=lambda: pa.schema([]))
     left_out: Mapping[str, str] = field(default_factory=dict)  # columns, with the reason
+    table: TableSchema | None = None
+    warnings: Sequence[str] = ()
 
 
 class Source(Protocol):

@@ -1,30 +1,50 @@
 """A user's own files: one, a folder or a glob. What they are decides who reads them."""
 
 import dataclasses
+import functools
+import posixpath
 import re
 
-from tpuflow.components.prepare import formats, images, listing
+from tpuflow.components.prepare import folder_formats, formats, images, listing
 from tpuflow.components.prepare.sources import image_folder, structures, tables, text_files
 from tpuflow.components.prepare.sources.contract import Contents, Request
 from tpuflow.components.prepare.sources.labels_table import find_labels
-from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Schema
 from tpuflow.models.catalogue import STRUCTURES, TABLE
 
 
 def snapshot(request: Request) -> str:
-    alone = storage.is_file(request.location)
+    alone = request.is_one_file
+    # A glob that says more of the name than `*` means what it matches, whatever the suffix.
     is_named = alone or bool(re.search(r"[*?][^/]*\.\w+$", request.location))
+    is_prefixed = bool(re.search(r"[^/*?][*?][^/]*$", request.location))
+    unread = set[str]()
 
     def is_data(path: str) -> bool:
-        if listing.is_hidden(path) and not alone:
+        if alone and not images.has_suffix(path):
+            return True
+        if not alone and (listing.is_hidden(path) or "_temporary" in path.split("/")):
             return False
         if images.has_suffix(path):
             return request.form == TABLE
-        return is_named or formats.suits(formats.format_name(path), request.form)
+        name = formats.format_name(path)
+        if name not in (formats.PLAIN, formats.STRUCTURE) and folder_formats.is_bookkeeping(path):
+            return False
+        if kind := folder_formats.UNREAD_FORMATS.get(path.rpartition(".")[2].lower()):
+            unread.add(kind)
+        is_bare = "." not in posixpath.basename(path) and is_prefixed
+        is_piece = (is_bare or folder_formats.is_piece(path)) and request.form != STRUCTURES
+        return is_named or is_piece or formats.suits(name, request.form)
 
-    name, found = listing.take_listing(request.location, request.layout, is_data)
+    folder_formats.check_above(request.key, request.folder)
+    check = functools.partial(folder_formats.check_path, request.key, request.folder)
+    name, found = listing.take_listing(request.location, request.layout, is_data, check)
+    if unread:
+        raise InputError(
+            f"{request.key}: {request.location} holds files in the format {min(unread)}, which "
+            "tpuflow does not read. Save them as Parquet, or name the other files with a glob."
+        )
     if not found and not request.allows_none:
         if request.form == STRUCTURES:
             raise InputError(

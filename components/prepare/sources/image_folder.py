@@ -13,14 +13,14 @@ from tpuflow.components.prepare import images, listing
 from tpuflow.components.prepare.file_splits import unseen
 from tpuflow.components.prepare.grouping import grouped
 from tpuflow.components.prepare.listing import Listed
-from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
+from tpuflow.components.prepare.sources.contract import Contents, Facts, Part, Request, Row
 from tpuflow.components.prepare.sources.labels_table import Labels
 from tpuflow.components.prepare.splits import USUAL_NAMES
-from tpuflow.core import storage
+from tpuflow.core import reuse, storage
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import Manifest, fingerprint
-from tpuflow.core.schema import Column, Schema
+from tpuflow.core.schema import Column, Schema, TableSchema
 
 PART_FILES = 2048
 THREADS, AHEAD = 4, 64
@@ -44,6 +44,8 @@ def contents(
 ) -> Contents:
     # In hash order, so that every block mixes the classes.
     files = sorted(pictures, key=lambda file: _hash(file.path))
+    if not labels:
+        request.refuse_unused("is for tables, and these are images", "columns", "missing")
     splits = _by_split(request, files, labels)
     row = wanted or _schema(request, [file.path for file in files[: images.SAMPLE]])
     if [column.kind for column in row.inputs.values()] != ["image"]:
@@ -51,6 +53,8 @@ def contents(
             f"{request.key}: holds images, but the model reads {row.describe()}. "
             "Give it data like that it was trained on."
         )
+    sample = _readable(request, [file.path for file in files[: images.SAMPLE]])
+    depth = images.depth_for(request, {} if request.is_for_a_model else images.depths_of(sample))
     parts = []
     for split, entries in splits.items():
         label_of = dict(entries)
@@ -58,15 +62,16 @@ def contents(
             request, split, unseen(request, list(label_of)), lambda _: 1 / PART_FILES
         ):
             run = [Entry(file, label_of[file]) for file in group]
-            name = fingerprint([(listing.as_text(f.path), f.digest, label) for f, label in run])
-            reader = functools.partial(_read, request, run, row)
+            name = fingerprint(
+                [(listing.as_text(f.path), f.digest, label) for f, label in run], depth
+            )
+            reader = functools.partial(_read, request, run, row, depth)
             parts.append(Part(name, split, sum(file.size for file in group), reader))
     if labels and labels.rejected and not request.predicting:
         name = fingerprint([(found.id, found.error) for found in labels.rejected])
         parts.append(Part(name, "train", 0, functools.partial(iter, labels.rejected)))
-    return Contents(
-        row, parts, files=sum(map(len, splits.values())) + (labels.tables if labels else 0)
-    )
+    used = sum(map(len, splits.values())) + (labels.tables if labels else 0)
+    return Contents(row, parts, files=used, table=TableSchema(pixels=depth.spans))
 
 
 def _hash(path: str) -> bytes:
@@ -154,7 +159,7 @@ def _schema(request: Request, sample: list[str]) -> Schema:
     )
     if side:
         return measure()
-    row, first = measure(), FirstSize.find(uri)
+    row, first = measure(), reuse.find(FirstSize, uri)
     if first and abs(math.log(first.row.inputs["image"].size / row.inputs["image"].size)) < DRIFT:
         return first.row
     FirstSize(row=row).write(uri)
@@ -169,9 +174,11 @@ def _readable(request: Request, paths: list[str]) -> Iterator[bytes]:
             continue
 
 
-def _read(request: Request, entries: list[Entry], row: Schema) -> Iterator[Row]:
+def _read(
+    request: Request, entries: list[Entry], row: Schema, depth: images.Depth
+) -> Iterator[Row]:
     """Threads hide a bucket's delay, and use more cores where there are few parts."""
-    read = functools.partial(_row_of, request, row)
+    read = functools.partial(_row_of, request, row, depth)
     if storage.is_local(request.folder) and max(e.file.size for e in entries) < THREAD_BYTES:
         yield from map(read, entries)
         return
@@ -180,7 +187,7 @@ def _read(request: Request, entries: list[Entry], row: Schema) -> Iterator[Row]:
             yield from pool.map(read, entries[first : first + AHEAD])
 
 
-def _row_of(request: Request, row: Schema, entry: Entry) -> Row:
+def _row_of(request: Request, row: Schema, depth: images.Depth, entry: Entry) -> Row:
     [(name, column)], (file, label) = row.inputs.items(), entry
     text = listing.as_text(file.path)
     if file.digest == listing.UNREADABLE:
@@ -188,9 +195,9 @@ def _row_of(request: Request, row: Schema, entry: Entry) -> Row:
     # Any other failure to read ends the step: a passing fault must not be stored as a bad row.
     content = listing.read_listed(request.folder, file)
     try:
-        pixels = images.decode(content, column)
+        pixels = images.decode(content, column, depth, facts := Facts())
     except images.BadImage as error:
         return Row(text, label, error=str(error))
     # So that neither another format nor macOS's spelling of accents changes its split.
     stem = unicodedata.normalize("NFC", posixpath.splitext(text)[0])
-    return Row(text, label, stem.encode(), {name: pixels})
+    return Row(text, label, stem.encode(), {name: pixels}, facts=facts)

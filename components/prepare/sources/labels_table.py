@@ -15,9 +15,10 @@ from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Request, Row
 from tpuflow.components.prepare.splits import usual_split
 from tpuflow.components.prepare.stretches import Stretch
-from tpuflow.components.prepare.table import choice
+from tpuflow.components.prepare.table import choice, decimals
 from tpuflow.components.prepare.table.cells import Cells, cells_of
 from tpuflow.core.errors import InputError
+from tpuflow.core.schema import ColumnSchema, TableSchema
 
 MAX_TABLES = 16  # more are annotations of single images, or the data itself
 SPLIT = "split"
@@ -100,7 +101,9 @@ def _rows(
     column = label = ""
     for batch in stretches.batches(request, stretch, opened):
         cells = collections.defaultdict[str, Cells](functools.partial(Cells, pa.nulls(len(batch))))
-        cells |= cells_of(batch)
+        cells |= cells_of(
+            batch, TableSchema(missing=request.data.missing, is_typed=not batch.separator)
+        )
         if not column:
             # Different images, so that labels such as 0 and 1 are not taken for 0.png and 1.png.
             hits = {n: set(map(image, c.text.to_pylist())) - {None} for n, c in cells.items()}
@@ -111,9 +114,17 @@ def _rows(
                 return
             if not (label := _label(request, [name for name in cells if name != column])):
                 return
+            facts = _facts_of(request, stretch, label) if request.learns_numbers else {}
         labels = cells[label].classes.to_pylist()
         if request.learns_numbers:
-            labels = [repr(n) if n == n else None for n in cells[label].numbers.tolist()]
+            mark, doubt = decimals.decide(label, facts, [], ColumnSchema())
+            if doubt:
+                raise InputError(f"{stretch.name}: {doubt}")
+            numbers = Cells(cells[label].values, ColumnSchema(decimal=mark)).numbers
+            labels = [
+                repr(n) if n == n and said else None
+                for n, said in zip(numbers.tolist(), labels, strict=True)
+            ]
         rows = zip(
             cells[column].text.to_pylist(), labels, cells[SPLIT].text.to_pylist(), strict=True
         )
@@ -124,6 +135,17 @@ def _rows(
                 yield place, path, Labelled(said, _split(split, place) or usual_split(stretch.name))
             else:
                 yield Row(place, None, error=batch.errors.get(at, why))
+
+
+def _facts_of(request: Request, stretch: Stretch, label: str) -> dict[str, str]:
+    """All of the column decides what a label such as 1,125 means."""
+
+    def each(opened: Opened) -> Iterator[dict[str, str]]:
+        for batch in stretches.batches(request, stretch, opened):
+            yield cells_of(batch).get(label, Cells(pa.nulls(0))).facts(batch.separator)
+
+    found = (facts for facts in stretches.read(request, stretch, each) if isinstance(facts, dict))
+    return {fact: cell for facts in found for fact, cell in facts.items()}
 
 
 def _names_images(column: Cells, found: int) -> bool:

@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tpuflow.components.prepare import listing
-from tpuflow.components.prepare.remembering import remembered
 from tpuflow.components.prepare.sources import files
 from tpuflow.components.prepare.sources.contract import Contents, Request
-from tpuflow.core import storage, user_code
+from tpuflow.core import reuse, storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
+from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import Schema
 
 FETCHERS = 4
@@ -34,18 +34,13 @@ class Parts(Manifest):
     stamps: dict[str, str]  # by name. Each changes with the part's version, and with the code
 
 
-class Fetched(Manifest):
-    FORMAT = "fetched"
-
-    listing: str
-
-
 class Reading(Manifest):
     """Says which attempt has read a part to its end."""
 
     FORMAT = "reading"
 
     start: str
+    stamps: tuple[Stamp, ...] = ()  # of its files
 
 
 def snapshot(request: Request) -> str:
@@ -61,31 +56,25 @@ def snapshot(request: Request) -> str:
         )
     code = user_code.fingerprint(name, key)
     parts = Parts(stamps={n: fingerprint(code, str(v))[:12] for n, v in versions.items()})
-    parts.write(request.layout.finding(f"parts-{fingerprint(name, parts)}"))
+    parts.write(request.layout.snapshot(f"parts-{fingerprint(name, parts)}.json"))
     return fingerprint(name, parts)
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
-    stamps = Parts.read(request.layout.finding(f"parts-{snapshot}")).stamps
+    stamps = Parts.read(request.layout.snapshot(f"parts-{snapshot}.json")).stamps
     folder = request.layout.fetched(fingerprint(request.location))
 
     meter = Progress(f"reading {request.location}, rows", 0)
     with ThreadPoolExecutor(FETCHERS) as pool:
         starts = set(pool.map(lambda n: _fetch(request, folder, n, stamps[n], meter), stamps))
 
-    def list_all() -> Fetched:
-        def is_current(path: str) -> bool:
-            return path.rpartition("-")[0] in starts
+    def is_current(path: str) -> bool:
+        return path.rpartition("-")[0] in starts
 
-        name, count = (
-            listing.take_listing(folder, request.layout, is_current) if stamps else ("", 0)
-        )
-        if not count:
-            raise InputError(f"{request.key}: {request.location} gives no rows. Name other data.")
-        return Fetched(listing=name)
-
-    fetched = remembered(request.layout, Fetched, sorted(starts), list_all)
-    found = files.contents(dataclasses.replace(request, location=folder), fetched.listing, wanted)
+    name, count = listing.take_listing(folder, request.layout, is_current) if stamps else ("", 0)
+    if not count:
+        raise InputError(f"{request.key}: {request.location} gives no rows. Name other data.")
+    found = files.contents(dataclasses.replace(request, location=folder), name, wanted)
     return dataclasses.replace(found, ignored=0)
 
 
@@ -105,11 +94,24 @@ def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress
         storage.join(folder, name, f".{stamp}.json"),
         f"{name}/{stamp}{secrets.token_hex(4)}",
     )
-    if not storage.is_file(done):
-        for number, table in enumerate(_tables(request, name, meter)):
-            pq.write_table(table, content := io.BytesIO(), compression="zstd")
-            storage.write(storage.join(folder, f"{own}-{number:06}.parquet"), content.getvalue())
-        storage.create(done, Reading(start=own).to_bytes())
+
+    def file(start: str, number: int) -> str:
+        return storage.join(folder, f"{start}-{number:06}.parquet")
+
+    def whole() -> str:
+        known = reuse.find(Reading, done)
+        stamps = {file(known.start, n): it for n, it in enumerate(known.stamps)} if known else {}
+        return known.start if known and not reuse.changed(stamps) else ""
+
+    if start := whole():
+        return start
+    stamps = []
+    for number, table in enumerate(_tables(request, name, meter)):
+        pq.write_table(table, content := io.BytesIO(), compression="zstd")
+        stamps.append(Stamp.written(file(own, number), content))
+    reading = Reading(start=own, stamps=tuple(stamps))
+    if not storage.create(done, reading.to_bytes()) and not whole():
+        reading.write(done)
     return Reading.read(done).start
 
 

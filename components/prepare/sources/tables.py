@@ -1,81 +1,154 @@
 """Files of rows, each with its inputs and its label."""
 
+import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from tpuflow.components.prepare import stretches
+from tpuflow.components.prepare import images, listing, stretches
 from tpuflow.components.prepare.file_splits import by_split
 from tpuflow.components.prepare.formats.contract import Opened, plain_name
 from tpuflow.components.prepare.listing import Listed
-from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row, Rows
+from tpuflow.components.prepare.sources.contract import (
+    Contents,
+    Part,
+    Request,
+    Row,
+    Rows,
+    join_facts,
+)
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table import choice
+from tpuflow.components.prepare.table.fitting import with_marks
 from tpuflow.components.prepare.table.forms import table_form
 from tpuflow.components.prepare.table.kept import kept_schema
-from tpuflow.components.prepare.table.rows import PLAIN_KINDS, Reading, prepared_rows
-from tpuflow.components.prepare.table.survey import survey
-from tpuflow.core import progress
+from tpuflow.components.prepare.table.processor import PLAIN_KINDS, Processor
+from tpuflow.components.prepare.table.survey import NOT_IN_EVERY_FILE, Survey, survey
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import Schema
+from tpuflow.core.schema import Schema, TableSchema
 from tpuflow.models.catalogue import INTERACTIONS
 
 DECODED_BYTES = 2**25  # of images at once: a batch is sized by their files, which are far smaller
+_NO_HEADER = "If the header is missing, as it seems, name the columns in data.columns."
 
 
 def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
     splits = by_split(request, files)
     divided = {split: stretches.divide(request, split, found) for split, found in splits.items()}
     if wanted and not any(divided.values()):
-        return Contents(wanted, ())
+        return Contents(wanted, (), table=request.table)
     main = divided.get("train") or [part for parts in divided.values() for part in parts]
-    surveyed, data = survey(request, [stretch for part in main for stretch in part]), request.data
+    surveyed = survey(request, [stretch for part in main for stretch in part])
     if not surveyed.columns and not request.allows_none:
-        raise InputError(
-            f"{request.key}: no row of {request.location} can be read. {surveyed.problem}".strip()
+        hint = f" {_NO_HEADER}" * ("columns are called" in surveyed.problem)
+        said = f"no row of {request.location} can be read. {surveyed.problem}{hint}"
+        raise InputError(f"{request.key}: {said}".strip())
+    try:
+        row, left_out = (wanted, {}) if wanted else table_form(request).choose(request, surveyed)
+        processor = _processor(request, surveyed, row)
+    except InputError:
+        _refuse_if_headerless(request, surveyed)
+        raise
+    warnings = [
+        f"{name} is not in every file, so it is not learnt from. Was it renamed?"
+        for name, why in left_out.items()
+        if why == NOT_IN_EVERY_FILE
+    ]
+    for split in {"validation", "test"} & divided.keys() if processor.label else ():
+        own = survey(request, [stretch for part in divided[split] for stretch in part]).columns
+        is_unlabelled = processor.label not in own or own[processor.label].unfit == "empty"
+        if is_unlabelled and own.keys() & set(processor.needed):
+            if getattr(request.data.splits, split):
+                raise InputError(f"data.splits.{split}: its rows have no {processor.label}.")
+            names = ", ".join(listing.as_text(file.path) for file in splits.pop(split)[:3])
+            warnings.append(f"{names} has no {processor.label}, so it is left out as unlabelled")
+            del divided[split]
+    how = request.reading, processor.key(surveyed.has_records), request.learns_numbers
+    parts = [
+        Part(
+            fingerprint([stretch.identity for stretch in part], how),
+            split,
+            sum(stretch.size for stretch in part),
+            functools.partial(_read, request, part, processor),
         )
-    row, left_out = (wanted, {}) if wanted else table_form(request).choose(request, surveyed)
-    label, columns = data.label or row.label, list(surveyed.columns)
-    has_label = bool(row.label) or request.form != INTERACTIONS
+        for split, parts in divided.items()
+        for part in parts
+    ]
+    return Contents(
+        row,
+        parts,
+        files=sum(map(len, splits.values())),
+        kept=processor.kept,
+        left_out=left_out,
+        table=processor.table,
+        warnings=warnings + _of_ids(request, surveyed),
+    )
+
+
+def _processor(request: Request, surveyed: Survey, row: Schema) -> Processor:
+    data, columns = request.data, list(surveyed.columns)
+    label, has_label = data.label or row.label, bool(row.label) or request.form != INTERACTIONS
     if has_label and not request.predicting:
         label = choice.label_column(label, columns)
     if data.id and not request.predicting:
         choice.known_column("data.id", data.id, columns)
-    elif data.id and plain_name(data.id) not in columns:
-        progress.note(f"There is no column {data.id!r}, so rows are named by their file and place")
-    reading = Reading(
+    if data.columns and surveyed.is_typed and not request.predicting:
+        raise InputError("data.columns: names those of a CSV file, and there is none. Remove it.")
+    facts = join_facts(join_facts({}, surveyed.facts), request.facts or {})
+    table = request.table or TableSchema(
+        columns={name: profile.read_as for name, profile in surveyed.columns.items()},
+        is_typed=surveyed.is_typed,
+    )
+    processor = Processor(
         row=row,
+        table=table,
         sources=choice.sources_of(request, surveyed, row),
         label=plain_name(label or choice.USUAL_LABELS[0]) if has_label else "",
         id=plain_name(data.id),
         kept=kept_schema(request, surveyed),
         learns_numbers=request.learns_numbers,
         predicting=request.predicting,
+        depth=images.depth_for(request, facts),
+        unhashed=tuple(request.partitions),
     )
-    how = [data.encoding, reading.sources, reading.label, reading.id, reading.learns_numbers]
-    parts = [
-        Part(
-            fingerprint([stretch.identity for stretch in part], how),
-            split,
-            sum(stretch.size for stretch in part),
-            functools.partial(_read, request, part, reading),
-        )
-        for split, parts in divided.items()
-        for part in parts
-    ]
-    used = sum(map(len, splits.values()))
-    return Contents(row, parts, files=used, kept=reading.kept, left_out=left_out)
+    used = [name for name in processor.numeric if name != processor.label or not request.predicting]
+    numeric = [name for name, profile in surveyed.columns.items() if profile.kind == "numbers"]
+    columns_read = with_marks(request, table, facts, numeric, used)
+    fitted: dict[str, Any] = {"columns": columns_read, "pixels": processor.depth.spans}
+    found = table.model_copy(
+        update=fitted | ({} if data.missing is None else {"missing": data.missing})
+    )
+    return dataclasses.replace(processor, table=found)
 
 
-def _read(request: Request, part: list[Stretch], reading: Reading) -> Iterator[Rows | Row]:
-    special = {n: c for n, c in reading.row.inputs.items() if c.kind not in PLAIN_KINDS}
+def _of_ids(request: Request, surveyed: Survey) -> list[str]:
+    if not (name := request.data.id) or plain_name(name) in surveyed.columns:
+        return []
+    return [f"data.id: there is no column {name!r}, so rows are named by their file and place"]
+
+
+def _refuse_if_headerless(request: Request, surveyed: Survey) -> None:
+    names = [name for name in surveyed.columns if name not in request.partitions]
+    are_numbers = [bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", name)) for name in names]
+    # A header may be 0, 1, 2, as pandas writes it.
+    is_count = names[:2] == ["0", "1"] and names[2:3] in ([], ["2"])
+    if not surveyed.is_typed and not is_count and sum(are_numbers) >= max(1, len(names) / 3):
+        first = ", ".join(names[:8])
+        raise InputError(f"{request.key}: the first row is {first:.200}. {_NO_HEADER}") from None
+
+
+def _read(request: Request, part: list[Stretch], processor: Processor) -> Iterator[Rows | Row]:
+    inputs = processor.row.inputs
+    special = {name: column for name, column in inputs.items() if column.kind not in PLAIN_KINDS}
     encoders = {name: table_form(request).encoder(request, c) for name, c in special.items()}
-    pixels = sum(c.row_bytes for c in reading.row.inputs.values() if c.kind == "image")
+    pixels = sum(column.row_bytes for column in inputs.values() if column.kind == "image")
 
     def rows(stretch: Stretch, opened: Opened) -> Iterator[Rows]:
         for batch in stretches.batches(request, stretch, opened):
             for piece in batch.pieces(DECODED_BYTES // pixels or 1) if pixels else [batch]:
-                yield prepared_rows(piece, stretch.name, reading, encoders)
+                yield processor.rows(piece, stretch.name, encoders)
 
     for stretch in part:
         yield from stretches.read(request, stretch, functools.partial(rows, stretch))

@@ -30,6 +30,7 @@ HOPELESS_ROWS = 1000
 
 def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
     data, splits = request.data, by_split(request, files)
+    request.refuse_unused("is for tables, and text is read as it stands", "missing")
     divided = [
         (split, part)
         for split, found in splits.items()
@@ -41,7 +42,7 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         kept = kept_schema(request, survey(request, [s for _, part in divided for s in part]))
     if not request.predicting:
         _refuse_if_hopeless(request, [part[0] for _, part in divided[:: len(divided) // 3 + 1]])
-    how = data.text, data.label, data.id, data.encoding
+    how = data.text, data.label, data.id, request.reading
     parts = [
         Part(
             fingerprint([stretch.identity for stretch in part], how),
@@ -83,7 +84,7 @@ def _packed(request: Request, part: list[Stretch], row: Schema, rule: SplitRule)
 
 
 def _documents(request: Request, stretch: Stretch, opened: Opened) -> Iterator[Document | Row]:
-    if formats.format_name(stretch.name) in ("", formats.PLAIN):
+    if stretches.format_name(request, stretch, opened) == formats.PLAIN:
         yield from passages(opened, stretch.name)
         return
     for batch in stretches.batches(request, stretch, opened):

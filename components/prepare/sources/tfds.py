@@ -16,7 +16,7 @@ from tpuflow.core import storage
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import Schema
+from tpuflow.core.schema import Schema, TableSchema
 
 
 class Span(NamedTuple):
@@ -34,6 +34,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
+    request.refuse_unused("is for files, and not for TFDS", "columns", "missing")
     info, folder = tfds_builders.prepared(request, snapshot)
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in READERS:
@@ -54,21 +55,23 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
 
     row = features.schema(list(itertools.islice(records(spans[0][1]), images.SAMPLE)), wanted)
 
+    depth = images.depth_for(request, {})
+
     def read(span: Span) -> Iterator[Row]:
         for index, record in enumerate(records(span), span.first):
-            yield features.row(record, f"{span.tfds_split}:{index}", row)
+            yield features.row(record, f"{span.tfds_split}:{index}", row, depth)
 
     row_bytes = sum(column.row_bytes for column in row.inputs.values())
     parts = [
         Part(
-            fingerprint(snapshot, features.choice, span.tfds_split, span.first, span.take),
+            fingerprint(snapshot, features.choice, span.tfds_split, span.first, span.take, depth),
             split,
             span.take * row_bytes,
             functools.partial(read, span),
         )
         for split, span in spans
     ]
-    return Contents(row, parts, features.classes)
+    return Contents(row, parts, features.classes, table=TableSchema(pixels=depth.spans))
 
 
 def _key(split: str) -> str:

@@ -1,12 +1,13 @@
 """Finds the TFDS builder that a source names, and has it generate its data."""
 
 import contextlib
-import dataclasses
 import hashlib
 import importlib.util
 import inspect
 import pkgutil
 import re
+import secrets
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,15 +19,23 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 from tpuflow.components.prepare.listing import is_hidden, take_listing
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.core import locations, progress, storage, user_code
+from tpuflow.core import locations, progress, reuse, storage, user_code
 from tpuflow.core.errors import InputError, TpuflowError, suggest
-from tpuflow.core.manifests import fingerprint
+from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.core.reuse import Stamp
 
 gcs_utils._is_gcs_disabled = True  # else building any dataset first asks Google's bucket about it
 downloader.MAX_RETRIES = 6  # with its ten, a machine with no network waits minutes in silence
 
 _MODULE_CLASS = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 _INFO_FILE = "dataset_info.json"
+
+
+class Generated(Manifest):
+    FORMAT = "generated"
+
+    folder: str
+    stamps: dict[str, Stamp]
 
 
 def snapshot(request: Request) -> str:
@@ -37,7 +46,12 @@ def snapshot(request: Request) -> str:
     with _needing_tensorflow(request):
         kind = _users_class(request)
         code = kind and hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
-        return fingerprint(_builder(request, data_dir=None).info.full_name, code, files)
+        name = fingerprint(_builder(request, data_dir=None).info.full_name, code, files)
+    if not kind or (
+        (module := sys.modules[kind.__module__]) and len(user_code.files_of(module)) == 1
+    ):
+        return name
+    return fingerprint(name, user_code.fingerprint_of(module))  # for the modules that it imports
 
 
 def prepared(request: Request, snapshot: str) -> tuple[Any, str]:
@@ -56,15 +70,30 @@ def _generated_folder(request: Request, snapshot: str) -> str:
         builder = _builder(request, data_dir=None)  # where TFDS itself keeps datasets
         if not _users_class(request) and not _manual_dir(request) and builder.is_prepared():
             return builder.data_dir
-        folder = storage.join(root, builder.info.full_name)
-        if storage.is_file(storage.join(folder, _INFO_FILE)):
+        done = storage.join(root, "generated.json")
+
+        def whole() -> str:
+            if not (known := reuse.find(Generated, done)):
+                return ""
+            folder = storage.join(root, known.folder)
+            stamps = {storage.join(folder, name): stamp for name, stamp in known.stamps.items()}
+            return "" if reuse.changed(stamps) else folder
+
+        if folder := whole():
             return folder
-        # TFDS writes to a local disk, and the files then go to the bucket, the info last.
-        builder = _builder(request, root if storage.is_local(root) else stage)
+        # Each attempt has a folder of its own. Of runs that generate it at once, the first wins.
+        own = storage.join(root, secrets.token_hex(4))
+        builder = _builder(request, own if storage.is_local(root) else stage)
         _generate(request, builder, stage)
+        folder, stamps = storage.join(own, builder.info.full_name), {}
         if not storage.is_local(root):
-            storage.copy_folder(builder.data_dir, folder, lambda path: path != _INFO_FILE)
-            storage.copy(f"{builder.data_dir}/{_INFO_FILE}", storage.join(folder, _INFO_FILE))
+            storage.copy_folder(builder.data_dir, folder)
+        for file in storage.walk(folder):
+            stamps[file.path] = Stamp.of(storage.join(folder, file.path))
+        made = Generated(folder=folder.removeprefix(f"{root}/"), stamps=stamps)
+        if not storage.create(done, made.to_bytes()) and (first := whole()):
+            return first
+        made.write(done)
         return folder
 
 
@@ -73,7 +102,7 @@ def _generate(request: Request, builder: Any, stage: str) -> None:
         if not storage.is_local(manual):
             storage.copy_folder(manual, f"{stage}/manual")
             manual = f"{stage}/manual"
-        _trust_manual_files(builder, manual)
+        _check_manual_files(builder, manual)
     progress.note(f"Generating the TFDS dataset {builder.name}")
     config = tfds.download.DownloadConfig(manual_dir=manual or None, try_download_gcs=False)
     try:
@@ -100,18 +129,19 @@ def _manual_dir(request: Request) -> str:
     return folder if folder and storage.exists(folder) else ""
 
 
-def _trust_manual_files(builder: Any, folder: str) -> None:
-    """Accept files that were packed again, as a distribution's are, and say so."""
-    known = builder.url_infos or {}
-    for url, info in list(known.items()):
+def _check_manual_files(builder: Any, folder: str) -> None:
+    """TFDS would pass over a file with another checksum, and try to download it."""
+    for info in (builder.url_infos or {}).values():
         uri = storage.join(folder, info.filename or "")
-        if info.filename and storage.is_file(uri):
-            with storage.open_file(uri) as file:
-                checksum = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-                size = tfds.core.utils.Size(file.tell())
-            if checksum != info.checksum:
-                progress.note(f"Using {uri}, whose checksum is not the one that TFDS records")
-                known[url] = dataclasses.replace(info, checksum=checksum, size=size)
+        if (
+            info.filename
+            and storage.is_file(uri)
+            and not Stamp(sha256=info.checksum).holds_for(uri)
+        ):
+            raise InputError(
+                f"data.manual_dir: {info.filename} does not have the checksum that TFDS records, "
+                "so it may hold other data. Download it again, or write a builder for it."
+            )
 
 
 def _prepared_folder(request: Request) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from tpuflow.components.prepare import images
-from tpuflow.components.prepare.sources.contract import Request, Row
+from tpuflow.components.prepare.sources.contract import Facts, Request, Row
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.schema import Column, Schema
 
@@ -45,23 +45,25 @@ class Features:
             )
         return wanted or found
 
-    def row(self, record: bytes, position: str, schema: Schema) -> Row:
+    def row(self, record: bytes, position: str, schema: Schema, depth: images.Depth) -> Row:
         values = self._parser.parse_example(record)
         row_id = _spell(values[self._id]) if self._id else position
         label = self._read_label(values[self._label]) if self._label else None
-        identity, inputs = hashlib.sha256(), {}
+        identity, inputs, facts = hashlib.sha256(), {}, Facts()
         for feature, (name, column) in zip(self._inputs, schema.inputs.items(), strict=True):
             if column.kind == "image":
                 identity.update(values[feature])
                 try:
-                    inputs[name] = images.decode(values[feature], column)
+                    inputs[name] = images.decode(values[feature], column, depth, facts)
                 except images.BadImage as error:
                     return Row(row_id, label, error=str(error))
             else:
                 decoded = self._all[feature].decode_example_np(values[feature])
                 inputs[name] = np.asarray(decoded, np.float32).reshape(column.shape)
                 identity.update(inputs[name].tobytes())
-        return Row(row_id, label, row_id.encode() if self._id else identity.digest(), inputs)
+        return Row(
+            row_id, label, row_id.encode() if self._id else identity.digest(), inputs, facts=facts
+        )
 
     def _read_label(self, value: Any) -> str | None:
         feature = self._all[self._label]

@@ -6,7 +6,6 @@ from tpuflow.components.prepare import images
 from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.table.survey import FREE_TEXT, Survey
-from tpuflow.core import progress
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.schema import CATEGORIES, NUMBERS, Column, Schema
 
@@ -104,9 +103,8 @@ def sources_of(request: Request, survey: Survey, row: Schema) -> dict[str, tuple
         sources[name] = column.names or ((pictures[0] if is_lone_image else plain_name(name)),)
     needed = [name for names in sources.values() for name in names]
     missing = [name for name in needed if name not in survey.columns]
-    if missing and not survey.has_header and len(missing) < len(needed):
-        progress.note(f"Warning: no row seems to have {', '.join(missing[:MAX_SHOWN])}")
-    elif missing and survey.columns:
+    # Records may leave out what they do not know. The processor tells that from a renamed field.
+    if missing and survey.columns and (survey.has_header or len(missing) == len(needed)):
         raise InputError(
             f"{request.key}: {request.location} has no column {', '.join(missing[:MAX_SHOWN])}, "
             f"which the model reads. It has {', '.join(list(survey.columns)[:MAX_SHOWN]):.2000}. "

@@ -15,7 +15,7 @@ from tpuflow.components.prepare.table.forms import Encoded, Encoder
 from tpuflow.components.prepare.table.survey import Survey
 from tpuflow.core.columns import from_numpy
 from tpuflow.core.extras import imported
-from tpuflow.core.molecules import ATOM_FIELDS, BOND_KINDS, FIELDS, MAX_BONDS
+from tpuflow.core.molecules import ATOM_FIELDS, BOND_KINDS, FIELDS, MAX_BONDS, PLAIN_BONDS
 from tpuflow.core.schema import MOLECULE, Column, Schema
 
 USUAL_NAMES = ("smiles", "canonical_smiles", "isomeric_smiles", "smi", "mol", "molecule")
@@ -29,7 +29,12 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
     shape = request.data.length or request.form.length, FIELDS
     label = choice.label_column(request.data.label, list(survey.columns))
     return Schema(
-        inputs={MOLECULE: Column(kind="molecule", shape=shape, names=(name,))}, label=label
+        inputs={
+            MOLECULE: Column(
+                kind="molecule", shape=shape, names=(name,), vocabulary=len(BOND_KINDS)
+            )
+        },
+        label=label,
     ), {}
 
 
@@ -43,7 +48,7 @@ def encoder(request: Request, column: Column) -> Encoder:
             for at, text in enumerate(texts):
                 try:
                     molecule = _parsed(chem, text, column)
-                    _fill(rows[at], molecule)
+                    _fill(rows[at], molecule, BOND_KINDS[: column.vocabulary or PLAIN_BONDS])
                     families.append(None if request.predicting else _family(chem, molecule))
                 except BadRow as error:
                     errors[at] = str(error)
@@ -71,7 +76,7 @@ def _parsed(chem: Any, text: str | None, column: Column) -> Any:
     return molecule
 
 
-def _fill(lines: np.ndarray, molecule: Any) -> None:
+def _fill(lines: np.ndarray, molecule: Any, kinds: Sequence[str]) -> None:
     for line, atom in zip(lines, molecule.GetAtoms(), strict=False):
         if (degree := atom.GetDegree()) > MAX_BONDS:
             raise BadRow(f"one of its atoms has over {MAX_BONDS} bonds")
@@ -81,9 +86,10 @@ def _fill(lines: np.ndarray, molecule: Any) -> None:
         fields += [atom.GetIsAromatic(), atom.IsInRing()]
         line[: len(fields)] = np.clip(fields, 0, _LARGEST)
         for place, bond in enumerate(atom.GetBonds(), len(fields)):
-            kind = str(bond.GetBondType())
+            stereo, kind = str(bond.GetStereo()), str(bond.GetBondType())
+            kind = stereo if stereo in kinds else kind
             line[place] = bond.GetOtherAtomIdx(atom.GetIdx())
-            line[place + MAX_BONDS] = 1 + (BOND_KINDS.index(kind) if kind in BOND_KINDS else 0)
+            line[place + MAX_BONDS] = 1 + (kinds.index(kind) if kind in kinds else 0)
 
 
 def _family(chem: Any, molecule: Any) -> str:

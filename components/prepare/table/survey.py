@@ -11,16 +11,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuflow.components.prepare import images, stretches
+from tpuflow.components.prepare.file_splits import SPLIT_KEYS
 from tpuflow.components.prepare.formats.contract import Opened
 from tpuflow.components.prepare.remembering import remembered
-from tpuflow.components.prepare.sources.contract import Request, Row
+from tpuflow.components.prepare.sources.contract import Facts, Request, Row, join_facts
+from tpuflow.components.prepare.splits import usual_split
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table.cells import DATE, Cells, cells_of
+from tpuflow.components.prepare.table.fitting import column_schema
 from tpuflow.core.manifests import Manifest, Record
+from tpuflow.core.schema import ColumnSchema, TableSchema
 
 PLACES, SAMPLE_ROWS, SAMPLE_BYTES = 16, 2**16, 2**24
-FREE_TEXT = "a different text in most rows"
-_ID_NAME = re.compile(r"id|index|key|uuid|row_?(id|names?)|unnamed:_\d+|_?index_level_\d+_")
+FREE_TEXT, NOT_IN_EVERY_FILE = "a different text in most rows", "not in every file"
+TELLING_ROWS = 20  # records, of which none having a field means that their file lacks it
+_ID_NAME = re.compile(r"id|uuid|row_?(id|names?)|unnamed:_\d+|_?index_level_\d+_")
+# These are ids only if no two rows have one value: a UV index, or a song's key, is none.
+_UNIQUE_ID_NAME = re.compile(
+    r"index|key|.*[\W_]id|(account|client|customer|employee|item|member|order|passenger|patient"
+    r"|product|record|sample|session|transaction|user|gu|uu)id"
+)
 
 Kind = Literal["numbers", "categories", "vector", "image"]
 
@@ -31,6 +41,8 @@ class Profile(Record):
     unfit: str = ""  # why it is no input unless the settings say so
     stored_as: str  # its Arrow type, serialised
     example: str = ""
+    read_as: ColumnSchema = ColumnSchema()
+    is_dense: bool = True  # whether most rows of the files that have it give a value
 
 
 class Survey(Manifest):
@@ -39,6 +51,9 @@ class Survey(Manifest):
     columns: dict[str, Profile]
     has_header: bool  # else a field that no row has may just be unknown
     problem: str = ""  # the first row or file that could not be read
+    has_records: bool = False  # which may leave fields out
+    is_typed: bool = False  # whether no file is CSV, where every cell is text
+    facts: Facts = {}
 
     def arrow_type(self, name: str) -> pa.DataType:
         return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.columns[name].stored_as)))[0].type
@@ -47,21 +62,25 @@ class Survey(Manifest):
 def survey(request: Request, every: Sequence[Stretch]) -> Survey:
     places = np.unique(np.linspace(0, len(every) - 1, min(PLACES, len(every))).round().astype(int))
     chosen = [every[place] for place in places]
-    about = [stretch.identity for stretch in chosen], request.data.encoding, request.form.packs
+    about = [stretch.identity for stretch in chosen], request.reading, request.data.missing
     return remembered(request.layout, Survey, about, lambda: _survey(request, chosen))
 
 
 def _survey(request: Request, chosen: list[Stretch]) -> Survey:
     samples = collections.defaultdict[str, list[Cells]](list)
-    headers, problems = list[set[str]](), list[str]()
+    headers, problems, separators = list[set[str]](), list[str](), set[str]()
+    facts, kinds, table = Facts(), set[bool](), TableSchema(missing=request.data.missing)
 
     def sample(stretch: Stretch, opened: Opened) -> Iterator[None]:
         rows, size = SAMPLE_ROWS // len(chosen), SAMPLE_BYTES // len(chosen)
         for batch in stretches.batches(request, stretch, opened):
-            for name, cells in (columns := cells_of(batch)).items():
+            for name, cells in (columns := cells_of(batch, table)).items():
+                join_facts(facts, {name: cells.facts(batch.separator)})
                 samples[name].append(cells)
                 size -= cells.values.nbytes
-            headers.extend([set(columns)] if batch.has_header else [])
+            headers.extend([set(columns)] if batch.has_header or len(batch) >= TELLING_ROWS else [])
+            kinds.add(batch.has_header)
+            separators.add(batch.separator)
             errors = list(batch.errors.items())[:1]
             problems.extend(f"{stretch.name}:{batch.first + at}: {why}" for at, why in errors)
             if (rows := rows - len(batch)) <= 0 or size <= 0:
@@ -71,18 +90,33 @@ def _survey(request: Request, chosen: list[Stretch]) -> Survey:
     for stretch in chosen:
         found = stretches.read(request, stretch, functools.partial(sample, stretch))
         problems += [f"{row.id}: {row.error}" for row in found if isinstance(row, Row)]
-    columns = {name: _profile(name, sampled) for name, sampled in samples.items()}
+    rows = max((sum(len(cells.values) for cells in own) for own in samples.values()), default=0)
+    is_typed = separators == {""}
+    table = table.model_copy(update={"is_typed": is_typed})
+    columns = {name: _profile(name, sampled, table, rows) for name, sampled in samples.items()}
     for name, profile in columns.items():
+        if profile.kind == "image":
+            contents = (value.as_py() for value in samples[name][0].values[: images.SAMPLE])
+            join_facts(facts, images.depths_of(contents))
+        if name in request.partitions or (name in SPLIT_KEYS and usual_split(profile.example)):
+            columns[name] = profile.model_copy(update={"unfit": profile.unfit or "names a folder"})
         # A file that shares few columns with the others is a stray one, and has no say.
         if any(
             name not in header and len(header & set(columns)) > len(columns) / 2
             for header in headers
-        ):
-            columns[name] = profile.model_copy(update={"unfit": "not in every file"})
-    return Survey(columns=columns, has_header=bool(headers), problem=next(iter(problems), ""))
+        ) and (True in kinds or profile.is_dense):
+            columns[name] = profile.model_copy(update={"unfit": NOT_IN_EVERY_FILE})
+    return Survey(
+        columns=columns,
+        has_header=True in kinds,
+        problem=next(iter(problems), ""),
+        has_records=False in kinds,
+        is_typed=is_typed,
+        facts={name: own for name, own in facts.items() if own},
+    )
 
 
-def _profile(name: str, sampled: list[Cells]) -> Profile:
+def _profile(name: str, sampled: list[Cells], table: TableSchema, rows: int) -> Profile:
     types = {cells.values.type for cells in sampled} - {pa.null()}
     if types == {pa.int64(), pa.float64()}:
         types = {pa.float64()}
@@ -108,9 +142,15 @@ def _profile(name: str, sampled: list[Cells]) -> Profile:
     # A few words among many different numbers are mistakes, whereas `3+` beside 1 and 2 is none.
     is_numeric = words <= 0.02 * known or (words <= 0.2 * known and len(np.unique(numbers)) > 12)
     is_numeric = is_numeric and share(r"^0\d+$") < 0.01
+    if table.is_typed and not is_numeric:
+        typed = (Cells(cells.values, table=table).categories for cells in sampled)
+        said = pa.concat_arrays(list(typed)).drop_null()
+    are_unique = distinct == known > 20 and not share(r"\.")
+    are_serial = are_unique and len(numbers) > 0 and np.ptp(numbers) < 1.1 * len(numbers)
     reasons = {
         "an id": _ID_NAME.fullmatch(name)
-        or (name.endswith("id") and distinct == known > 20 and not share(r"\.")),
+        or (are_unique and _UNIQUE_ID_NAME.fullmatch(name))
+        or (are_serial and name.endswith("id") and not name.endswith(("paid", "bid"))),
         "empty": not known,
         "dates": share(DATE) > 0.9,
         FREE_TEXT: not is_numeric and distinct > max(20, known / 2),
@@ -119,4 +159,6 @@ def _profile(name: str, sampled: list[Cells]) -> Profile:
         kind="numbers" if is_numeric else "categories",
         unfit=next((reason for reason, holds in reasons.items() if holds), ""),
         example=said[0].as_py()[-100:] if len(said) else "",
+        read_as=column_schema(sampled, said, numbers, rows),
+        is_dense=len(said) > 0.5 * sum(len(cells.values) for cells in sampled),
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from tpuflow.components.prepare.formats.contract import BadRow, Batch
-from tpuflow.components.prepare.sources.contract import Rows
+from tpuflow.components.prepare.sources.contract import Facts, Rows
 from tpuflow.components.prepare.table.kept import kept_columns
 from tpuflow.components.prepare.text.documents import document_of, id_of
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ def prompt_rows(
     column: Column,
     kept: pa.Schema,
 ) -> Rows:
-    count, errors = len(batch), dict(batch.errors)
+    count, errors, facts = len(batch), dict(batch.errors), Facts()
     ids, labels = list[str](), list[str | None]([None] * count)
     prompts = list[np.ndarray | None]([None] * count)
     for at, record in enumerate(batch.records()):
@@ -33,11 +33,11 @@ def prompt_rows(
                 labels[at], prompts[at] = document.answer, _checked(read(document), column)
         except BadRow as error:
             errors[at] = str(error)
-    passed = kept_columns(kept, batch.columns(), count, errors) if kept.names else {}
+    passed = kept_columns(kept, batch.columns(), count, facts) if kept.names else {}
     texts = {ID: ids, LABEL: labels, ERROR: list(map(errors.get, range(count)))}
     table = {name: pa.array(values, pa.string()) for name, values in texts.items()}
     table |= {input_column(TEXT): to_arrow(prompts, column), **passed}
-    return Rows(pa.table(table), np.zeros(count, np.uint64))
+    return Rows(pa.table(table), np.zeros(count, np.uint64), facts)
 
 
 def _checked(tokens: list[int], column: Column) -> np.ndarray:

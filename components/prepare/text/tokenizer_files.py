@@ -44,19 +44,26 @@ def store_tokenizer(location: str, layout: Layout) -> str:
     )
     if content == _of_bytes() and used == [BEGIN, END, None]:
         name = BYTES
-    if not storage.is_file(layout.tokenizer(name, CONFIG_FILE)):
-        storage.write(layout.tokenizer(name, TOKENIZER_FILE), content)
-        if generation:
-            storage.write(layout.tokenizer(name, GENERATION_FILE), json.dumps(generation).encode())
-        storage.write(layout.tokenizer(name, CONFIG_FILE), json.dumps(config, indent=1).encode())
+    files = {TOKENIZER_FILE: content, CONFIG_FILE: json.dumps(config, indent=1).encode()}
+    _keep(
+        layout,
+        name,
+        files | ({GENERATION_FILE: json.dumps(generation).encode()} if generation else {}),
+    )
     return name
 
 
 def adopt_tokenizer(folder: str, name: str, layout: Layout) -> None:
     """Take in the tokenizer of a stored model, which may come from other storage."""
-    if not storage.is_file(layout.tokenizer(name, CONFIG_FILE)):
-        storage.copy_folder(folder, layout.tokenizer(name), lambda path: path != CONFIG_FILE)
-        storage.copy(storage.join(folder, CONFIG_FILE), layout.tokenizer(name, CONFIG_FILE))
+    names = {TOKENIZER_FILE, CONFIG_FILE, GENERATION_FILE} & set(storage.children(folder))
+    _keep(layout, name, {file: storage.read(storage.join(folder, file)) for file in names})
+
+
+def _keep(layout: Layout, name: str, files: dict[str, bytes]) -> None:
+    """Write those that are missing or damaged."""
+    for file, content in files.items():
+        if not storage.is_file(uri := layout.tokenizer(name, file)) or storage.read(uri) != content:
+            storage.write(uri, content)
 
 
 def _read(path: str, named: str) -> tuple[bytes, dict[str, Any], dict[str, Any]]:

@@ -235,13 +235,16 @@ class Client:
         checks.check_pipeline(pipeline)
         if not (found := self._own_schedules(pipeline)):
             name = compiler.pipeline_name(self._settings, pipeline)
-            raise InputError(f"There is no schedule {name}. `tpuflow schedule` makes one.")
+            raise InputError(
+                f"There is no schedule {name}. Name another with --pipeline, or make one "
+                "with `tpuflow schedule`."
+            )
         return found
 
     def _to_repeat(self, settings: Settings, pipeline: str) -> Compiled:
         if pipeline == "predict" and not self._settings.predict.source:
-            progress.note(
-                "Warning: there is no predict.source, so each run predicts the test split of "
+            progress.warn(
+                "there is no predict.source, so each run predicts the test split of "
                 "data.source. Set it, with predict.incremental for only the new files."
             )
         return self._compile(settings, pipeline)
@@ -268,8 +271,8 @@ class Client:
 def _timing(text: str, timezone: str) -> crons.Cron:
     cron = crons.parse(text, timezone)
     if cron.meets_a_clock_change(datetime.datetime.now(datetime.UTC)):
-        progress.note(
-            f"Warning: clocks in {cron.zone} change at that hour. On those days the platform may "
+        progress.warn(
+            f"clocks in {cron.zone} change at that hour. On those days the platform may "
             "skip the run or start it twice."
         )
     return cron

@@ -7,6 +7,7 @@ failing step of tpuflow's writes its explanation. For the rest there are the pod
 import base64
 import contextlib
 import dataclasses
+import datetime
 import json
 import re
 import urllib.parse
@@ -82,8 +83,9 @@ class Diagnosis:
         return Explanation.within(log) or guess
 
     def _waits(self) -> Iterator[str]:
-        if not self._nodes:
-            yield "Kubeflow has yet to start it. If that lasts, look at Argo's workflow controller."
+        began = datetime.datetime.fromisoformat(self._run.created or "2000-01-01T00:00:00Z")
+        if not self._nodes and (datetime.datetime.now(datetime.UTC) - began).total_seconds() > 60:
+            yield "Kubeflow has yet to start it. Look at Argo's workflow controller."
         for node in self._nodes:
             if node["phase"] in ("Pending", "Running") and (message := node.get("message")):
                 is_brief = message.startswith(("PodInitializing", "ContainerCreating"))

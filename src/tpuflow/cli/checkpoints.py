@@ -11,9 +11,10 @@ from tpuflow.components import registry
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.handoffs import Run
 from tpuflow.components.resolve.checks import check_name
-from tpuflow.core import locations, storage
+from tpuflow.core import locations, ownership, storage
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.layout import Layout
+from tpuflow.core.ownership import Owned
 from tpuflow.core.settings import Settings
 
 
@@ -176,7 +177,6 @@ def _export(
         else:
             write_model(model, tokenizer, uri, manifest)
     except BaseException:
-        for name in storage.children(uri):  # it was empty, so all of this is ours
-            storage.remove(storage.join(uri, name))
+        Owned(ownership.EXPORT, uri, is_proven=True).remove()  # it was empty
         raise
     return {"uri": uri, "format": as_format.value, "run_id": manifest.run_id, "step": manifest.step}

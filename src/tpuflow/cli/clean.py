@@ -36,7 +36,7 @@ def clean_command(
     size = sum(item.bytes for item in found.unused)
     text = f"Freed {decimal(size)}." if yes else f"Add --yes to free these {decimal(size)}."
     result = {"removed": yes, "bytes": size, "kept": found.kept}
-    result["unused"] = [item._asdict() for item in found.unused]
+    result["unused"] = [{"kind": it.kind, "uri": it.uri, "bytes": it.bytes} for it in found.unused]
     options.show(result, text if found.unused else "There is nothing to remove.", as_json)
 
 

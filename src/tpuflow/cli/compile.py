@@ -8,7 +8,7 @@ import typer
 from tpuflow.cli import options
 from tpuflow.components.launch.platforms import TARGETS
 from tpuflow.components.resolve import checks
-from tpuflow.core import overrides
+from tpuflow.core import overrides, progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
 from tpuflow.core.settings_file import load_settings, settings_from
@@ -40,10 +40,9 @@ def compile_command(
     except OSError as error:
         raise InputError(f"--out: cannot write to {out}: {error.strerror}.") from None
     if not settings.image:
-        typer.echo(
-            f"Warning: there is no image, so the YAML names the placeholder {PLACEHOLDER_IMAGE} "
+        progress.warn(
+            f"there is no image, so the YAML names the placeholder {PLACEHOLDER_IMAGE} "
             "and cannot run on a cluster. Give one with --image.",
-            err=True,
         )
     pipelines = [str(file) for file in files if file.parent.name != "components"]
     components = [str(file) for file in files if file.parent.name == "components"]

@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from tpuflow.core import locations, storage
 from tpuflow.core.offline import offline_environment
-from tpuflow.core.progress import printable
+from tpuflow.core.progress import printable, take_warnings
 from tpuflow.core.settings import Settings
 from tpuflow.core.settings_file import load_settings
 
@@ -36,7 +36,7 @@ def show(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     text = printable(text)
     if as_json:
         typer.echo(text, err=True)
-        typer.echo(json.dumps(result))
+        typer.echo(json.dumps(_with_warnings(result)))
     else:
         typer.echo(text)
 
@@ -46,8 +46,14 @@ def show_table(result: Mapping[str, Any], rows: Sequence[Sequence[str]], as_json
 
 
 def show_document(result: Mapping[str, Any], as_json: bool) -> None:
-    plain = json.dumps(result)  # through JSON, so that YAML finds no shared parts to abbreviate
+    plain = json.dumps(_with_warnings(result) if as_json else result)
+    # Through JSON, so that YAML finds no shared parts to abbreviate.
     typer.echo(plain if as_json else yaml.safe_dump(json.loads(plain), sort_keys=False))
+
+
+def _with_warnings(result: Mapping[str, Any]) -> Mapping[str, Any]:
+    own = take_warnings()
+    return {**result, "warnings": [*result.get("warnings", ()), *own]} if own else result
 
 
 def opened(

@@ -70,9 +70,15 @@ def follow(client: "tpuflow.Client", run_id: str, as_json: bool) -> None:
 
 def show_run(run: RemoteRun, as_json: bool) -> None:
     rows = [("run id", run.run_id), ("state", run.state)]
-    rows += [(f"step {name}", state) for name, state in run.steps.items()]
+    rows += [
+        (f"step {name}", state)
+        for name, state in run.steps.items()
+        if not (run.ended and state == "pending")
+    ]
     rows += [("error", run.error)] if run.error else []
     rows += [("waiting for", run.waiting_for)] if run.waiting_for else []
+    if run.state == "succeeded":
+        rows.append(("results", f"{run.storage}/runs/{run.run_id}/summary.json"))
     rows += [("to go on", run.advice)] if run.advice else []
     options.show_table(_fields(run), [*rows, ("link", run.link)], as_json)
 

@@ -1,5 +1,7 @@
 """Tells whether two runs have the same code, so that one may use what the other has computed."""
 
+import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.metadata
@@ -10,11 +12,27 @@ from tpuflow.core.settings import Settings
 
 PACKAGES = ("tpuflow.core", "tpuflow.models", "tpuflow.components")
 LIBRARIES = ("flax", "jax", "jaxlib", "optax")
+READERS = ("tpuflow.core", "tpuflow.components.prepare")
+READING_LIBRARIES = ("charset-normalizer", "jinja2", "numpy", "pillow", "pyarrow", "tokenizers")
+READING_EXTRAS = ("gemmi", "rdkit")
 
 
 def code_fingerprint() -> str:
-    digest = hashlib.sha256(" ".join(map(importlib.metadata.version, LIBRARIES)).encode())
-    for package in PACKAGES:
+    return _fingerprint(PACKAGES, LIBRARIES)
+
+
+def reader_fingerprint() -> str:
+    """Of the code that prepares data, which need not be done again for a new model or JAX."""
+    return _fingerprint(READERS, READING_LIBRARIES + READING_EXTRAS)
+
+
+@functools.cache
+def _fingerprint(packages: tuple[str, ...], libraries: tuple[str, ...]) -> str:
+    digest = hashlib.sha256()
+    for library in libraries:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            digest.update(importlib.metadata.version(library).encode())
+    for package in packages:
         for file in sorted(Path(importlib.import_module(package).__path__[0]).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]

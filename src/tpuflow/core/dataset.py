@@ -1,16 +1,17 @@
 """A prepared dataset: a manifest of Parquet shards, and reading it a block at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuflow.core import storage
+from tpuflow.core import reuse, storage
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record, fingerprint
 from tpuflow.core.mixing import permutation
+from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import Preprocessing
 
 UNSPLIT = "all"  # the one split of a source that is only predicted
@@ -20,6 +21,7 @@ class Shard(Record):
     path: str  # under the storage's shards
     rows: int
     block_rows: int  # of every row group but the last
+    stamp: Stamp | None = None
 
 
 class Card(Record):
@@ -32,6 +34,7 @@ class Card(Record):
     copies: dict[str, int] = {}  # by split: rows whose inputs are also in train
     copies_are_sampled: bool = False
     rejected: tuple[tuple[str, str], ...] = ()  # the first few, with their reasons
+    warnings: tuple[str, ...] = ()  # which every run that uses the data repeats
 
 
 class Dataset(Manifest):
@@ -54,7 +57,11 @@ class Dataset(Manifest):
         return {shard.path.split("/")[0] for each in self.splits.values() for shard in each}
 
     def identity(self, split: str) -> str:
-        return fingerprint(self.splits.get(split, ()))
+        return fingerprint([shard.path for shard in self.splits.get(split, ())])
+
+
+def are_whole(layout: Layout, shards: Iterable[Shard]) -> bool:
+    return not reuse.changed({layout.shards(shard.path): shard.stamp for shard in shards})
 
 
 def dataset_uri(layout: Layout, name: str) -> str:
@@ -83,8 +90,8 @@ class Blocks:
                 return parquet.read_row_group(group, columns, use_threads=False)
         except (OSError, pa.ArrowInvalid) as error:
             raise TpuflowError(
-                f"Cannot read the prepared shard {uri}: {error}. If it is damaged, remove its "
-                "folder and run again, which prepares it anew."
+                f"Cannot read the prepared shard {uri}: {error}. If it is damaged, running again "
+                "prepares it anew."
             ) from None
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:

@@ -8,12 +8,19 @@ from tpuflow.core.storage import join
 @dataclass(frozen=True)
 class Layout:
     root: str
+    snapshots: str = ""  # the folder of one run's listings, which nothing needs after its end
+
+    def snapshot(self, name: str) -> str:
+        return join(self.snapshots or self.findings(), name)
 
     def listing(self, fingerprint: str) -> str:
-        return join(self.root, "listings", f"{fingerprint}.parquet")
+        return self.snapshot(f"{fingerprint}.parquet")
+
+    def findings(self) -> str:
+        return join(self.root, "listings")
 
     def finding(self, name: str) -> str:
-        return join(self.root, "listings", f"{name}.json")
+        return join(self.findings(), f"{name}.json")
 
     def tfds(self, fingerprint: str) -> str:
         return join(self.root, "tfds", fingerprint)

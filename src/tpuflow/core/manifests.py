@@ -23,17 +23,15 @@ class DamagedManifest(InputError):
 
 
 class Manifest(Record):
-    """A record that is stored, with the name and version of its format."""
+    """A record that is stored, with the name and version of its format and a digest of itself."""
 
     FORMAT: ClassVar[str]
     FORMAT_VERSION: ClassVar[int] = 1
-    SEALED: ClassVar[bool] = False  # with a digest of itself, where one changed digit would mislead
 
     def to_bytes(self) -> bytes:
         header = {"format": f"tpuflow.{self.FORMAT}", "format_version": self.FORMAT_VERSION}
         fields = header | self.model_dump(mode="json")
-        seal = {"seal": fingerprint(fields)} if self.SEALED else {}
-        return json.dumps(fields | seal, indent=1).encode() + b"\n"
+        return json.dumps(fields | {"seal": fingerprint(fields)}, indent=1).encode() + b"\n"
 
     def write(self, uri: str) -> None:
         storage.write(uri, self.to_bytes())
@@ -43,16 +41,19 @@ class Manifest(Record):
         damaged = f"{uri} is not a whole tpuflow {cls.FORMAT} manifest. Restore or remove it."
         try:
             fields = json.loads(storage.read(uri))
-            if "seal" in fields and fields.pop("seal") != fingerprint(fields):
-                raise ValueError
+            # 0.1.0 sealed only a few kinds.
+            is_whole = "seal" not in fields or fields.pop("seal") == fingerprint(fields)
             kind, version = fields.pop("format"), fields.pop("format_version")
             if type(version) is not int or version < 1:
                 raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise DamagedManifest(damaged) from None
         if kind != f"tpuflow.{cls.FORMAT}":
-            raise InputError(f"{uri} holds a {kind!s:.80}, where a tpuflow.{cls.FORMAT} is needed.")
-        check_version(uri, cls.FORMAT, version, cls.FORMAT_VERSION)
+            needed = f"where a tpuflow.{cls.FORMAT} is needed"
+            raise DamagedManifest(f"{uri} holds a {kind!s:.80}, {needed}.")
+        check_version(uri, cls.FORMAT, version, cls.FORMAT_VERSION)  # which may seal otherwise
+        if not is_whole:
+            raise DamagedManifest(damaged)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -77,6 +78,12 @@ def check_version(uri: str, kind: str, found: int, known: int) -> None:
             f"{uri} has {kind} format {found}, and this tpuflow reads up to {known}. "
             "Upgrade tpuflow."
         )
+
+
+def resolved(value: Any) -> Any:
+    """Return values and records as JSON-like values, with their defaults, and 1.0 as 1."""
+    text = json.dumps(_ANY.dump_python(value, mode="json"))
+    return json.loads(text, parse_float=lambda n: int(x) if (x := float(n)).is_integer() else x)
 
 
 def fingerprint(*parts: Any) -> str:

@@ -13,5 +13,6 @@ ATOM_FIELDS = {
 }
 # Then come the atom at the other end of each bond, and each bond's kind from 1, or 0 for no bond.
 MAX_BONDS = 8
-BOND_KINDS = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
+BOND_KINDS = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC", "STEREOE", "STEREOZ")
+PLAIN_BONDS = 4  # the first kinds, which are all that a model knows if its row does not say more
 FIELDS = len(ATOM_FIELDS) + 2 * MAX_BONDS

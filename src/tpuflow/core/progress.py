@@ -13,6 +13,7 @@ _SPEAKER_VARIABLE = "TPUFLOW_SPEAKER"
 STARTED = time.monotonic()  # about when this process did
 _muted = False
 _latest = (0.0, "")
+_warnings: list[str] = []
 
 
 def mute() -> None:
@@ -59,6 +60,18 @@ def tell_runner(kind: str, **fields: Any) -> None:
 
 def note(text: str) -> None:
     emit("note", text)
+
+
+def warn(text: str) -> None:
+    """Say it in the log, and keep it for the summary of the run or the command."""
+    note(f"Warning: {text}")
+    speaker = os.environ.get(_SPEAKER_VARIABLE)
+    _warnings.append(f"{speaker}: {text}" if speaker else text)
+
+
+def take_warnings() -> list[str]:
+    taken, _warnings[:] = list(dict.fromkeys(_warnings)), []
+    return taken
 
 
 def printable(text: str) -> str:

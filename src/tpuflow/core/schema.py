@@ -43,7 +43,7 @@ class Column(Record):
     shape: tuple[int, ...]
     names: tuple[str, ...] = ()  # of the columns, where it comes from those of a table
     tokenizer: str = ""  # its fingerprint
-    vocabulary: int = 0
+    vocabulary: int = 0  # its tokens, or the kinds of a molecule's bonds
     mask_token: int | None = None
 
     @property
@@ -89,6 +89,30 @@ class Schema(Record):
         )
 
 
+class ColumnSchema(Record):
+    """How the cells of one column are read."""
+
+    decimal: str = ""  # the mark, where the training data has shown one
+    has_thousands: bool = False
+    unit: str | None = ""  # a currency's sign or %. None takes any
+    offset: float = 0  # taken from each number first, so that float32 keeps their differences
+    truths: tuple[str, ...] = ()  # how false and true are spelled, where it holds nothing else
+    digits: int = 0  # of codes with leading zeros
+    is_complete: bool = False  # whether every sampled row had a value
+
+
+Span = tuple[float, float]
+
+
+class TableSchema(Record):
+    """How raw values are read. It is fitted on train, and applied to every file and format."""
+
+    columns: dict[str, ColumnSchema] = {}
+    missing: tuple[str, ...] | None = None  # None for the usual spellings
+    is_typed: bool = False  # as in JSON and Parquet, where the text NA is no missing category
+    pixels: dict[str, Span] = {}  # for black and white in deep images, of `int` and of `float`
+
+
 class Scale(Record):
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
@@ -108,6 +132,27 @@ class Preprocessing(Record):
     id_counts: tuple[int, ...] = ()  # of each column of ids
     most_seen: int = 0  # items, of any one user
     lookups: str = ""  # the fingerprint of tables that are too large to stand here
+    table: TableSchema | None = None
+
+    def reads(self, prepared: "Preprocessing") -> bool:
+        """Whether rows that were prepared so are as this model needs them."""
+        ours, theirs = self.table or TableSchema(), prepared.table or TableSchema()
+
+        def alike(name: str) -> bool:
+            one, other = (table.columns.get(name, ColumnSchema()) for table in (ours, theirs))
+            pairs = (one.truths, other.truths), (one.digits, other.digits)
+            has_unit = None in (one.unit, other.unit) or one.unit == other.unit
+            return (
+                one.offset == other.offset and has_unit and all(a == b or not a for a, b in pairs)
+            )
+
+        names = (name for column in self.row.inputs.values() for name in column.names)
+        is_spelled_alike = ours.is_typed == theirs.is_typed or CATEGORIES not in self.row.inputs
+        return (
+            (self.row, ours.missing, ours.pixels) == (prepared.row, theirs.missing, theirs.pixels)
+            and is_spelled_alike
+            and all(map(alike, names))
+        )
 
 
 def input_column(name: str) -> str:

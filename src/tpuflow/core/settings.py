@@ -10,7 +10,6 @@ from pydantic import (
     Field,
     JsonValue,
     field_validator,
-    model_validator,
 )
 
 from tpuflow.core import hardware
@@ -24,7 +23,7 @@ SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 MAX_IMAGE_SIDE = 4096
 MAX_LENGTH = 2**20
 MAX_TRIALS = 500
-FINE_TUNING_RATE, LORA_RATE = 5e-5, 3e-4
+NEW_MODEL_RATE, FINE_TUNING_RATE, LORA_RATE = 1e-3, 5e-5, 3e-4
 
 
 def _whole(value: Any) -> Any:
@@ -37,6 +36,12 @@ def _names(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return [name.strip() for name in value.split(",") if name.strip()]
+
+
+def _spellings(value: Any) -> Any:
+    """YAML takes a bare `null` in a list for no text at all."""
+    names = _names(value)
+    return ["null" if it is None else it for it in names] if isinstance(names, list) else names
 
 
 def _shell_line(value: Any) -> Any:
@@ -78,7 +83,13 @@ class DataSettings(Record):
     categories: Names = ()
     """Columns of numbers to read as categories."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = ""
-    """Of text that is not Unicode. By default `cp1252`."""
+    """Of text that is not Unicode. Without it, Windows-1252 is recognised."""
+    columns: Names = ()
+    """The names of the columns, for a CSV file with no header."""
+    missing: (
+        Annotated[tuple[str, ...], BeforeValidator(_spellings, str | list[str | None])] | None
+    ) = None
+    """How a missing value is spelled, if not empty. By default [the usual](data.md#tables)."""
     text: str = ""
     """The column or field with the text or the prompt."""
     label: str = ""
@@ -147,8 +158,8 @@ class TrainSettings(Record):
     """Warm-up and decay follow it."""
     batch_size: Count = 128
     """Over all devices. It must divide over the `data` and `fsdp` axes."""
-    learning_rate: Positive = 1e-3
-    """The peak, which a cosine takes to a hundredth. `model.init_from` lowers the default."""
+    learning_rate: Positive | None = None
+    """The peak of a cosine. By default 1e-3; with `model.init_from` 5e-5, or for LoRA 3e-4."""
     optimizer: str = "adamw"
     """Or one of Optax's, as in `optax:lion`, or your own as `module:function`."""
     warmup_share: Share = 0.05
@@ -192,6 +203,10 @@ class TrainSettings(Record):
         if text and not (re.fullmatch(r"[1-9]\d{0,9}(-\d{1,10})?", text) and _steps_in(text)):
             raise ValueError("should be a step or a span of steps such as 10-12")
         return text
+
+    @property
+    def peak_rate(self) -> float:
+        return self.learning_rate or NEW_MODEL_RATE
 
     @property
     def rows_at_once(self) -> int:
@@ -344,13 +359,12 @@ class Settings(Record):
     gpu_image: str = ""
     """That of GPU workers."""
 
-    @model_validator(mode="after")
-    def _gentle_on_trained_weights(self) -> Self:
+    def with_derived_defaults(self) -> Self:
         """The rate for a new model would wipe out what a trained one knows."""
-        if self.model.init_from and "learning_rate" not in self.train.model_fields_set:
-            rate = LORA_RATE if self.model.lora.rank else FINE_TUNING_RATE
-            object.__setattr__(self, "train", self.train.model_copy(update={"learning_rate": rate}))
-        return self
+        gentle = LORA_RATE if self.model.lora.rank else FINE_TUNING_RATE
+        rate = self.train.learning_rate or (gentle if self.model.init_from else NEW_MODEL_RATE)
+        train = self.train.model_copy(update={"learning_rate": rate})
+        return self.model_copy(update={"train": train})
 
     @property
     def hardware(self) -> hardware.Accelerator:

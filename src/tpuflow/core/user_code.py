@@ -19,6 +19,7 @@ from tpuflow.core.errors import InputError, TpuflowError, suggest
 # The settings file's folder, for this process and its children. In a pod, the code is in the image.
 CODE_PATH_VARIABLE = "TPUFLOW_CODE_PATH"
 
+_packages: set[str] = set()
 
 REFERENCE = r"(?!(?:hf|tfds|gs|s3|file):)[^\W\d]\w*(\.\w+)*:[^\W\d]\w*"
 
@@ -26,6 +27,12 @@ REFERENCE = r"(?!(?:hf|tfds|gs|s3|file):)[^\W\d]\w*(\.\w+)*:[^\W\d]\w*"
 def is_reference(text: str) -> bool:
     """Whether a setting has the form `package.module:Name`."""
     return bool(re.fullmatch(REFERENCE, text))
+
+
+def has_raised(error: BaseException) -> bool:
+    """Whether an error was raised in a package that the settings have named."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and frames[-1].f_globals.get("__name__", "").split(".")[0] in _packages
 
 
 def look_in(folder: Path) -> None:
@@ -41,22 +48,30 @@ def find(reference: str, key: str) -> Any:
 
 
 def fingerprint(reference: str, key: str) -> str:
+    return fingerprint_of(_module_of(reference, key))
+
+
+def fingerprint_of(module: ModuleType) -> str:
     """Hash a module's source, with that of the neighbours which it imports."""
-    module, digest = _module_of(reference, key), hashlib.sha256()
-    if not (source := getattr(module, "__file__", None)):
+    if not (files := files_of(module)):
         return ""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+def files_of(module: ModuleType) -> list[Path]:
+    if not (source := getattr(module, "__file__", None)):
+        return []
     file, top = Path(source), module.__name__.partition(".")[0]
     root = file.parents[module.__name__.count(".") + (file.stem == "__init__")]
     is_installed = root.name.endswith("-packages")  # where its neighbours are other libraries
     files = [file]
     for file in files:
-        digest.update(content := file.read_bytes())
-        for parts in _imported(content, file.relative_to(root).parts[:-1]):
+        for parts in _imported(file.read_bytes(), file.relative_to(root).parts[:-1]):
             place = root.joinpath(*parts)
             for found in (place.with_name(f"{place.name}.py"), place / "__init__.py"):
                 if (parts[0] == top or not is_installed) and found not in files and found.is_file():
                     files.append(found)
-    return digest.hexdigest()[:16]
+    return files
 
 
 @contextlib.contextmanager
@@ -78,6 +93,7 @@ def blamed(key: str, doing: str) -> Iterator[None]:
 
 def import_module(name: str, key: str) -> ModuleType:
     _search_last(os.environ.get(CODE_PATH_VARIABLE, ""))
+    _packages.update({name.partition(".")[0]} - {"tpuflow", "optax", "flax"})
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from tpuflow.core import decoding
 from tpuflow.core.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -21,13 +22,16 @@ def parse(content: bytes | str, origin: str) -> Any:
     if len(content) > MAX_BYTES:
         raise InputError(f"{origin} is over {MAX_BYTES >> 20} MiB. Is it the settings file?")
     too_much = InputError(
-        f"{origin} nests deeper than {MAX_DEPTH} levels or holds over {MAX_VALUES:,} values. "
-        "Is it the settings file?"
+        f"{origin} nests deeper than {MAX_DEPTH} levels, or holds over {MAX_VALUES:,} values or "
+        f"{MAX_BYTES >> 20} MiB of text. Is it the settings file?"
     )
-    budget = iter(range(MAX_VALUES))  # aliases let a small file expand without end
+    values = characters = 0  # aliases let a small file expand without end
 
     def convert(node: yaml.Node, depth: int) -> Any:
-        if depth > MAX_DEPTH or next(budget, None) is None:
+        nonlocal values, characters
+        values += 1
+        characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if depth > MAX_DEPTH or values > MAX_VALUES or characters > MAX_BYTES:
             raise too_much
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
@@ -47,7 +51,7 @@ def parse(content: bytes | str, origin: str) -> Any:
         return merged | own
 
     try:
-        root = yaml.compose(_decode(content), yaml.SafeLoader)
+        root = yaml.compose(_decode(content, origin), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = "'\\t'" in str(error.problem)
@@ -64,15 +68,14 @@ def parse(content: bytes | str, origin: str) -> Any:
     return convert(root, 0) if root else None
 
 
-def _decode(content: bytes | str) -> str:
+def _decode(content: bytes | str, origin: str) -> str:
     if isinstance(content, str):
         return content
-    if content[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return content.decode("utf-16", errors="replace")
     try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+        return content.decode(decoding.encoding_of(content))
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise InputError(f"{origin}, line {line} is not text. Save it as UTF-8 YAML.") from None
 
 
 def typed(value: Any) -> Any:

@@ -57,7 +57,7 @@ def before_submitting(settings: Settings, pipeline: str, target: str) -> None:
     findings = examine(quick, QUICK_SECONDS)
     for name, found in findings.items():
         if found.state == "warning":
-            progress.note(f"Warning: {name}: {found.text}")
+            progress.warn(f"{name}: {found.text}")
     if unchecked := [name for name, found in findings.items() if found.state == "not checked"]:
         progress.note(f"Not checked: {', '.join(unchecked)}. `tpuflow doctor` says why.")
     if failed := [f"{n}: {found.text}" for n, found in findings.items() if found.state == "failed"]:

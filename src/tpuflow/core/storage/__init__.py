@@ -98,7 +98,12 @@ def walk(uri: str, skip: str = "") -> Iterator[File]:
 
 
 def remove(uri: str) -> None:
+    """For `ownership` alone, which knows what may go."""
     _store(uri).remove(uri)
+
+
+def tidy(uri: str) -> None:
+    _store(uri).tidy(uri)
 
 
 def retention(uri: str) -> Retention | None:

@@ -44,6 +44,9 @@ class Store(Protocol):
         """Yield every file under a folder, apart from those under the folder `skip`."""
 
     def remove(self, uri: str) -> None:
-        """Remove a file or a folder, if it is there."""
+        """Remove one file, if it is there."""
+
+    def tidy(self, uri: str) -> None:
+        """Remove the empty folders at and under a path, and the store's own unfinished writes."""
 
     def retention(self, uri: str) -> Retention | None: ...

@@ -86,10 +86,11 @@ class Bucket:
                 yield File(name.removeprefix(prefix), int(info["size"]), self._version(info))
 
     def remove(self, uri: str) -> None:
-        # Object by object, because fsspec's own `rm` takes `[` and `*` in a name as patterns.
-        for name in [*(f"{uri}/{file.path}" for file in self.walk(uri, "")), uri]:
-            with _as_os_error(name), contextlib.suppress(FileNotFoundError):
-                self._files.rm_file(name)
+        with _as_os_error(uri), contextlib.suppress(FileNotFoundError):
+            self._files.rm_file(uri)  # for `rm` takes `[` and `*` in a name as patterns
+
+    def tidy(self, uri: str) -> None:
+        pass
 
     def _version(self, info: dict[str, Any]) -> str:
         return str(info.get(self.VERSION_FIELD) or "")

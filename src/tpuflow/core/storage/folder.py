@@ -1,8 +1,10 @@
 """Storage on a local or mounted file system."""
 
 import contextlib
+import errno
 import io
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -29,7 +31,10 @@ class Folder:
         return open(uri, "rb")
 
     def read(self, uri: str) -> bytes:
-        return Path(uri).read_bytes()
+        try:
+            return Path(uri).read_bytes()
+        except NotADirectoryError:  # which a bucket cannot tell from a missing file
+            raise FileNotFoundError(errno.ENOENT, "No such file", uri) from None
 
     def write(self, uri: str, content: BinaryIO) -> None:
         with _draft(uri, content) as draft:
@@ -50,10 +55,15 @@ class Folder:
         return _walk(uri, "", frozenset({os.path.realpath(skip)} if skip else ()))
 
     def remove(self, uri: str) -> None:
-        if os.path.isdir(uri):
-            shutil.rmtree(uri)
-        else:
-            Path(uri).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(uri)
+
+    def tidy(self, uri: str) -> None:
+        for folder, _, names in os.walk(uri, topdown=False):
+            for name in filter(re.compile(rf"\{_DRAFT}[0-9a-f]{{16}}").fullmatch, names):
+                self.remove(os.path.join(folder, name))
+            with contextlib.suppress(OSError):  # it is not empty
+                os.rmdir(folder)
 
     def retention(self, uri: str) -> None:
         return None
@@ -69,12 +79,13 @@ def _walk(folder: str, prefix: str, closed: frozenset[str]) -> Iterator[File]:
     for entry in entries:
         if entry.name.startswith(_DRAFT):  # which its writer may rename at any moment
             continue
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", closed | {real})
-        elif entry.is_file():
-            yield File(prefix + entry.name, entry.stat().st_size, "", entry.stat().st_mtime_ns)
-        elif entry.is_symlink():  # a broken link is listed, so that its reader reports it
-            yield File(prefix + entry.name, 0, "")
+        with contextlib.suppress(FileNotFoundError):  # an uploader has renamed it meanwhile
+            if entry.is_dir():
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", closed | {real})
+            elif entry.is_file():
+                yield File(prefix + entry.name, entry.stat().st_size, "", entry.stat().st_mtime_ns)
+            elif entry.is_symlink():  # a broken link is listed, so that its reader reports it
+                yield File(prefix + entry.name, 0, "")
 
 
 @contextlib.contextmanager

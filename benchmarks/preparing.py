@@ -108,7 +108,7 @@ def main() -> None:
         start = time.perf_counter()
         work()
         return print(time.perf_counter() - start)
-    kinds = {"rows.csv": (write_table, given.rows), "text.jsonl": (write_text, given.rows // 200)}
+    kinds = {"rows.csv": (write_table, given.rows), "text.jsonl": (write_text, given.rows // 100)}
     with tempfile.TemporaryDirectory() as folder:
         from huggingface_hub import hf_hub_download
 

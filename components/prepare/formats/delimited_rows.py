@@ -41,12 +41,24 @@ class RowFinder:
         content = np.frombuffer(text, np.uint8)
         bounds, rest = np.append(0, np.flatnonzero(content == 10) + 1), b""
         rows = _cut(text, bounds)
-        if b'"' in text:
+        if b'"' in text and not self._are_regular(content, bounds):
             odd = np.flatnonzero(~pc.match_substring_regex(rows, self._regular).to_numpy(False))
             if len(odd):
                 rows, bounds = self._mended(text, bounds, odd.tolist(), is_last)
                 rest = text[bounds[-1] :]
         return self._with_data(rows, content[bounds[:-1]]), rest
+
+    def _are_regular(self, content: np.ndarray, bounds: np.ndarray) -> bool:
+        """Whether quotes only enclose whole cells, within one line. The pattern is slower."""
+        quotes = np.flatnonzero(content == ord('"'))
+        if (np.searchsorted(quotes, bounds) % 2).any():
+            return False
+        is_edge = np.zeros(256, bool)
+        is_edge[list(f'"\n{self._dialect.separator}'.encode())] = True
+        # Before the first byte comes the last, which ends a line.
+        return bool(
+            is_edge[content[quotes[::2] - 1]].all() and is_edge[content[quotes[1::2] + 1]].all()
+        )
 
     def _mended(
         self, text: bytes, bounds: np.ndarray, odd: list[int], is_last: bool

@@ -28,6 +28,7 @@ _USUAL_TYPES = dict.fromkeys((pa.string_view(), pa.large_string()), pa.string())
 _USUAL_TYPES |= {pa.binary_view(): pa.binary()}
 _TRUTHS = pa.array([word for pair in TRUTHS for word in pair])
 _ANY_COLUMN, _ANY_TABLE = ColumnSchema(unit=None), TableSchema()
+_WHOLE = r"^(-?\d+)[.,]0{1,2}$"
 _ENDLESS = r"^[-+]?inf(inity)?$"
 _UNIT = re.compile("[$€£¥%]")
 _DRESSING = re.compile(r"\s*[$€£¥%]\s*|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
@@ -138,7 +139,9 @@ class Cells:
         plain = pc.utf8_lower(text)
         if not pc.all(pc.string_is_ascii(plain)).as_py():
             plain = pc.utf8_normalize(plain, "NFKC")
-        plain = pc.replace_substring_regex(plain, r"^(-?\d+)[.,]0{1,2}$", r"\1")
+        if pc.any(may_be_whole := pc.ends_with(plain, "0")).as_py():
+            whole = pc.replace_substring_regex(plain.filter(may_be_whole), _WHOLE, r"\1")
+            plain = pc.replace_with_mask(plain, may_be_whole.fill_null(False), whole)
         if (given := self._table.missing) is None:
             return _Distinct(text, plain, pc.is_in(plain, MISSING), coded.indices)
         spellings = pa.array(given, pa.string())

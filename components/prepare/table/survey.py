@@ -137,7 +137,9 @@ def _profile(name: str, sampled: list[Cells], table: TableSchema, rows: int) -> 
     known, distinct = len(numbers) + words, pc.count_distinct(said).as_py()
 
     def share(pattern: str) -> float:
-        return pc.mean(pc.match_substring_regex(said, pattern)).as_py() or 0
+        return (
+            pc.mean(pc.match_substring_regex(said[:: 1 + len(said) // 4096], pattern)).as_py() or 0
+        )
 
     # A few words among many different numbers are mistakes, whereas `3+` beside 1 and 2 is none.
     is_numeric = words <= 0.02 * known or (words <= 0.2 * known and len(np.unique(numbers)) > 12)

@@ -88,7 +88,7 @@ class Tokenizer:
         if self._name == BYTES:  # a hundred times as fast as through the library
             encoded = [np.append(256, np.frombuffer(text.encode(), np.uint8)) for text in texts]
         else:
-            encoded = [np.array(found.ids) for found in self._inner.encode_batch_fast(texts)]
+            encoded = [np.array(it.ids, np.int32) for it in self._inner.encode_batch_fast(texts)]
         results = []
         for document, ids in zip(documents, encoded, strict=True):
             if not document.is_cut_short and self._end not in ids[-1:]:

@@ -20,7 +20,7 @@ _WESTERN_UTF8 = re.compile(rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80-\x82][\x80-\xb
 def encoding_of(start: bytes, given: str = "") -> str:
     """`given` is for text that is not Unicode, and `start` must end with a whole character."""
     # UTF-8 with one bad byte is valid Windows-1252 too, but would be read as nonsense.
-    others = [] if given or _WESTERN_UTF8.search(start) else ["cp1252"]
+    others = [] if given or start.isascii() or _WESTERN_UTF8.search(start) else ["cp1252"]
     found = charset_normalizer.from_bytes(
         start, steps=16, cp_isolation=_UNICODE + others, preemptive_behaviour=False
     ).best()

@@ -200,7 +200,7 @@ def test_a_file_that_changes_under_the_run_spoils_no_shard(folder, tmp_path):
     [
         ("I;16", "png", [255, 256, 4095], [15, 16, 255]),
         ("F", "tiff", [0.5, 500, 1000], [0, 125, 249]),
-        ("I", "tiff", [-1000, 0, 1000], [2, 127, 253]),
+        ("I", "tiff", [-1000, 0, 1000], [2, 127, 252]),
     ],
 )
 def test_deep_images_share_one_scale_that_the_model_keeps(

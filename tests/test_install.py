@@ -8,7 +8,7 @@ import pytest
 
 from support.command import ROOT
 
-pytestmark = [pytest.mark.full, pytest.mark.long]
+pytestmark = pytest.mark.full
 
 
 def output_of(*command, cwd=None):
@@ -17,7 +17,7 @@ def output_of(*command, cwd=None):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_install_runs_outside_the_checkout(way, tmp_path):
     clone, venv, home = tmp_path / "clone", tmp_path / "my venv", tmp_path / "home"
     made = shutil.ignore_patterns(".*", "build", "*.egg-info", "compiled", "tpuflow-storage")

@@ -44,7 +44,6 @@ def saved_steps(folder):
     return sorted(int(manifest.parent.name) for manifest in manifests)
 
 
-@pytest.mark.long
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one():
     figures = benchmark("kills.py", "3")
     assert figures["last_resumed_from"] > 0 and figures["left_half_a_checkpoint"] > 0

@@ -113,6 +113,5 @@ def test_regression_has_the_metrics_of_scikit_learn(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.long
 def test_each_row_is_there_once_on_any_slice_and_through_kills():
     assert benchmark("exactly_once.py", "2", "1001")["kills"] == 2

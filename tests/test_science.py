@@ -199,3 +199,22 @@ def test_a_sweep_does_not_compare_a_scaffold_split_with_another(tmp_path):
     )
     with pytest.raises(InputError, match="with other splits"):
         resolve_trial(sweep, settings_for(source, tmp_path, "model.name=mlp"), "all-1")
+
+
+def test_cis_and_trans_are_told_apart_however_they_are_written(tmp_path):
+    chains = ["C" * length for length in range(1, 13)]
+    bonds = {"trans": "/C=C/", "cis": "/C=C\\"}
+    rows = [
+        {"smiles": a + bonds[kind] + b, "label": kind}
+        for a in chains
+        for b in chains
+        for kind in bonds
+    ]
+    changes = ("model.name=gnn", "data.length=26", "train.steps=150", "train.learning_rate=0.01")
+    small = ("model.options={width: 8, depth: 1}", "checkpoint.every_steps=150")
+    summary = whole_run(
+        settings_for(write_csv(tmp_path / "a.csv", rows), tmp_path / "s", *changes, *small)
+    )
+    assert summary.metrics["accuracy"] == 1
+    found = tpuflow.load_model(summary.model).predict(["C/C=C/CC", "C(\\C)=C/CC", "C(/C)=C/CC"])
+    assert found["prediction"].to_pylist() == ["trans", "trans", "cis"]

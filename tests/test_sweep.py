@@ -65,7 +65,6 @@ def test_shares_leave_nothing_for_the_prepare_step(tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.long
 def test_the_best_on_validation_is_promoted_though_a_trial_fails(tmp_path):
     source = write_csv(tmp_path / "a.csv", customers(400))
     space = "sweep.space.train.learning_rate=[1e-9, 1e12, 1e-2]"

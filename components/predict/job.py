@@ -1,6 +1,7 @@
 """The job that predicts every row of a split. Hosts take a unit each, turn by turn."""
 
 import collections
+import functools
 
 import jax
 from jax.sharding import Mesh
@@ -11,7 +12,7 @@ from tpuflow.components.launch.job import Job
 from tpuflow.components.predict import units
 from tpuflow.components.predict.predictor import Predictor
 from tpuflow.components.predict.reading import are_prompts
-from tpuflow.components.predict.units import Plan, Receipt, predictions_uri
+from tpuflow.components.predict.units import Plan, predictions_uri
 from tpuflow.components.predict.writing import store_unit
 from tpuflow.components.registry import Model
 from tpuflow.core.dataset import Blocks, Dataset
@@ -67,8 +68,8 @@ def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mes
         if unit is None:
             collections.deque(results, 0)
         else:
-            stamp = store_unit(predictions_uri(run, plan.file(unit)), results, model.uri)
-            units.note_stored(run, unit, Receipt(stamp=stamp, execution=run.execution))
+            note = functools.partial(units.note_stored, run, unit, run.execution)
+            store_unit(predictions_uri(run, plan.file(unit)), results, model.uri, note)
     hosts.barrier("units stored")
 
 

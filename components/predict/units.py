@@ -88,11 +88,15 @@ def resumed(run: Run, wanted: str) -> Plan | None:
         if receipt and receipt.execution != run.execution
     }
     damaged = set(reuse.changed(earlier))
+    stored = set(storage.children(predictions_uri(run)))
     lost = [
-        u for u, r in receipts.items() if not r or predictions_uri(run, plan.file(u)) in damaged
+        name
+        for unit in plan.units()
+        if (name := plan.file(unit)) in stored
+        if not receipts.get(unit) or predictions_uri(run, name) in damaged
     ]
     if lost:
-        run.predictions.remove(*(f"{RECEIPTS}/{unit}" for unit in lost))
+        run.predictions.remove(*lost)
     return plan
 
 
@@ -111,8 +115,8 @@ def missing_units(run: Run, plan: Plan) -> list[int]:
     return [u for u in plan.units() if str(u) not in noted or plan.file(u) not in stored]
 
 
-def note_stored(run: Run, unit: int, receipt: Receipt) -> None:
-    receipt.write(predictions_uri(run, RECEIPTS, str(unit)))
+def note_stored(run: Run, unit: int, execution: str, stamp: Stamp) -> None:
+    Receipt(stamp=stamp, execution=execution).write(predictions_uri(run, RECEIPTS, str(unit)))
 
 
 def finish(run: Run, model: str) -> Plan:

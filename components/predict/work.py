@@ -7,7 +7,7 @@ from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.predict import ledger, units
-from tpuflow.components.predict.units import Plan, Receipt
+from tpuflow.components.predict.units import Plan
 from tpuflow.components.prepare.dataset import prepare_dataset
 from tpuflow.components.prepare.work import dataset_for, incoming_order, predicted_rows
 from tpuflow.components.registry import Model, Registry, open_model
@@ -101,9 +101,9 @@ def _take_over(run: Run, known: str, subject: str) -> bool:
     with hold_run_lock(run):
         units.begin(run, plan)
         files = set(map(plan.file, plan.units()))
-        storage.copy_folder(folder, units.predictions_uri(run), files.__contains__)
         for unit, stamp in enumerate(plan.stamps):
-            units.note_stored(run, unit, Receipt(stamp=stamp, execution=plan.execution))
+            units.note_stored(run, unit, plan.execution, stamp)
+        storage.copy_folder(folder, units.predictions_uri(run), files.__contains__)
     return True
 
 

@@ -10,16 +10,21 @@ from typing import IO, Any, BinaryIO, cast
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tpuflow.core import storage
 from tpuflow.core.reuse import Stamp
 
 GROUP_BYTES = 2**24
 
 
-def store_unit(uri: str, results: Iterator[pa.Table], model: str) -> Stamp:
+def store_unit(
+    uri: str, results: Iterator[pa.Table], model: str, note: Callable[[Stamp], None]
+) -> None:
+    """`note` hears of the content first, so that no unit is ever there without its digest."""
     named = (table.replace_schema_metadata({"tpuflow.model": model}) for table in results)
     with tempfile.TemporaryFile() as file:
         WRITERS[uri.rpartition(".")[2]](file, named)
-        return Stamp.written(uri, cast(BinaryIO, file))
+        note(Stamp.to_write(content := cast(BinaryIO, file)))
+        storage.write(uri, content)
 
 
 def _parquet(file: IO[bytes], results: Iterator[pa.Table]) -> None:

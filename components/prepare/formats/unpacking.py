@@ -105,7 +105,7 @@ def decoded(content: Any, encoding: str) -> Iterator[bytes]:
                 f"{codecs.lookup(encoding).name} (save it as UTF-8, or set data.encoding)"
             ) from None
         yield (own := (text.removeprefix("\ufeff") if is_first else text).encode())
-        line, is_first = line + np.count_nonzero(np.frombuffer(own, np.uint8) == 10), False
+        line, is_first = line + int(np.count_nonzero(np.frombuffer(own, np.uint8) == 10)), False
         if not block:
             return
 

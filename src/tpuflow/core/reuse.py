@@ -37,11 +37,16 @@ class Stamp(Record):
     version: str = ""  # the bucket's own checksum, which spares reading the file
 
     @classmethod
-    def written(cls, uri: str, content: BinaryIO) -> "Stamp":
-        """Store a file, and return its stamp."""
+    def to_write(cls, content: BinaryIO) -> "Stamp":
         content.seek(0)
         digest = _sha256(content)
         content.seek(0)
+        return cls(sha256=digest)
+
+    @classmethod
+    def written(cls, uri: str, content: BinaryIO) -> "Stamp":
+        """Store a file, and return its stamp."""
+        digest = cls.to_write(content).sha256
         storage.write(uri, content)
         return cls(sha256=digest, version=storage.stat(uri).version)
 

@@ -19,7 +19,6 @@ def configured(components: Components, settings: Settings, target: str) -> Compo
     identity = {"default_run_id": dsl.PIPELINE_JOB_ID_PLACEHOLDER}
     if target == "kubeflow":
         identity["run_name"] = dsl.PIPELINE_JOB_NAME_PLACEHOLDER
-        identity["workflow_name"] = dsl.PIPELINE_JOB_RESOURCE_NAME_PLACEHOLDER
 
     def configuring(name: str) -> Callable[..., Any]:
         extra = identity if name == "resolve" else {}

@@ -87,7 +87,9 @@ def test_decimal_commas_anywhere_decide_for_the_whole_column(tmp_path, monkeypat
         ("a.jsonl", ["$1,009", "$7"], "", 1009),
         ("a.jsonl", [1.125, "2,5"], "", 1.125),
         ("a.jsonl", ["1,009", "7"], "", "nothing tells whether 1,009 in the column x"),
-        ("a.csv", ["1,009", "2.5", "2,5"], ";", "beside both 2.5 and 2,5"),
+        ("a.csv", ["1,009", "2.5", "2,5"], ";", "beside 2.5 and 2,5"),
+        ("a.csv", ["18.628", "12,5"], ",", "whether 18.628 in the column x .* beside 12,5"),
+        ("a.csv", ["18.628", "12,5"], ";", 18628),
         ("a.csv", ["$1", "€2"], ",", "its x is '.*', and others are in"),
         ("a.csv", ["5%", "5%", "0.05"], ",", "its x is '0.05', and others are in %"),
         ("a.csv", ["1", "1e60"], ",", "its x, '1e60', is too large"),
@@ -132,6 +134,10 @@ def test_the_model_reads_each_column_as_it_was_taught(tmp_path):
             result(**{name: same})["score"] == result()["score"] != result(**{name: other})["score"]
         )
     assert result(flag="yes")["score"] == result()["score"] == result(x="1.1250")["score"]
+    assert result(zip="2.000000000")["score"] == result()["score"] == result(zip='="002"')["score"]
+    for other in ({"x": {"$numberDouble": "1.5"}}, {"x": None, "y": 1.5}):
+        errors = model.predict([exact, exact | other])["error"].to_pylist()
+        assert errors[0] is None and "and no 'x'" in errors[1]
     assert "its x is '5%'" in result(x="5%")["error"]
     with pytest.raises(InputError, match=r"whether 1\.125 in the column x"):
         result(x="1.125")
@@ -292,3 +298,17 @@ def test_a_table_in_any_convention_gives_the_same_rows_or_a_refusal(
         flag = None if row["flag"] is None else str(row["flag"]).lower()
         assert (cells["label"], cells["kind"], cells["flag"]) == (row["label"], row["kind"], flag)
         assert cells["x"] == (None if row["x"] is None else np.float32(row["x"]))
+
+
+def test_a_file_of_another_program_does_not_decide_for_a_german_one(tmp_path):
+    rows = labelled(km=["1.732", "613"] * 40, kg=["1,5"] * 80, tariff=["1.10", "2.20"] * 40)
+    save(tmp_path / "data/de.csv", rows[:60], delimiter=";")
+    save(tmp_path / "data/us.csv", [row | {"km": "613.0", "kg": "1.5"} for row in rows[60:]])
+    assert read(tmp_path / "data", "km", "data.categories=tariff")[:2] == [1732, 613]
+
+
+def test_a_column_of_unknown_categories_is_warned_of(tmp_path):
+    source = save(tmp_path / "a.csv", labelled(flag=["true", "false"] * 40))
+    new = save(tmp_path / "new.csv", labelled(flag=["WAHR", "FALSCH"]))
+    summary = whole_run(settings_for(source, tmp_path / "s", *TINY, f"predict.source={new}"))
+    assert any("100% of the values of flag, such as 'wahr'" in text for text in summary.warnings)

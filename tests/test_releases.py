@@ -19,7 +19,7 @@ every_release = pytest.mark.parametrize(
 
 
 @every_release
-@pytest.mark.parametrize("name", ["table", "molecules"])
+@pytest.mark.parametrize("name", ["table", pytest.param("molecules", marks=pytest.mark.full)])
 def test_a_run_that_it_left_unfinished_ends_as_it_would_have(release, name, tmp_path):
     folder = shutil.copytree(release / "unfinished", tmp_path / "moved")
     unbroken = json.loads((folder / "unbroken.json").read_text())[name]

@@ -201,6 +201,7 @@ def test_a_sweep_does_not_compare_a_scaffold_split_with_another(tmp_path):
         resolve_trial(sweep, settings_for(source, tmp_path, "model.name=mlp"), "all-1")
 
 
+@pytest.mark.full
 def test_cis_and_trans_are_told_apart_however_they_are_written(tmp_path):
     chains = ["C" * length for length in range(1, 13)]
     bonds = {"trans": "/C=C/", "cis": "/C=C\\"}

@@ -337,3 +337,15 @@ def test_a_list_of_numbers_may_be_called_text(tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     _, dataset = prepared_run(tmp_path / "a.parquet", tmp_path / "storage")
     assert dataset.preprocessing.row.inputs["text"].shape == (2,) and not dataset.card.columns
+
+
+def test_joined_files_with_their_columns_in_other_orders_are_refused(tmp_path):
+    text = csv_text(ROWS[:90]) + csv_text([dict(reversed(row.items())) for row in ROWS[90:]])
+    with pytest.raises(InputError, match=r"Row 91 .* a header in another order"):
+        prepared(save(tmp_path / "a.csv", text))
+
+
+def test_two_stray_quotes_do_not_swallow_the_rows_between():
+    text = 'x\tnote\n1\t"fragile\n' + "2\tbox\n" * 9 + '3\tpipe 12"\n'
+    [batch] = delimited.batches(Opened(io.BytesIO(text.encode())))
+    assert batch.content["note"].to_pylist() == ['"fragile', *["box"] * 9, 'pipe 12"']

@@ -29,6 +29,9 @@ class Stored(Manifest):
 def predict(run: Run, prepared: Prepared, exported: Exported | None) -> Predicted:
     model = open_model(_choose_model(run, exported))
     if done := units.finished(run):
+        if run.settings.predict.incremental and prepared.rows.get("predict", 0) > done.rows:
+            progress.warn(f"{run.run_id} had finished, so new files wait for a run with a new id")
+            keep_warnings(run)
         return _as_finished(run, done, model)
     with ledger.taking_turns(run, model):
         predicted = _predict(run, prepared, model)

@@ -8,11 +8,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuflow.core import columns
-from tpuflow.core.dataset import Blocks, Card
+from tpuflow.core.dataset import Blocks, Card, Sample
 from tpuflow.core.mixing import permutation
-from tpuflow.core.schema import CATEGORIES, DIGEST, ID, IDS, NUMBERS, TEXT, Preprocessing
+from tpuflow.core.schema import (
+    CATEGORIES,
+    DIGEST,
+    ID,
+    IDS,
+    NUMBERS,
+    TEXT,
+    Preprocessing,
+    input_column,
+)
 
-SHOWN_CLASSES = 100
+SHOWN_CLASSES, STRANGE_ROWS = 100, 10_000
 MAX_BLOCKS = {"train": 2048, "validation": 128, "test": 128}  # that are searched for copies
 MAX_IDS = 200_000  # that are searched for one that repeats
 
@@ -39,6 +48,25 @@ def repeated_id(blocks: Blocks) -> str:
     counts = pc.value_counts(pa.concat_tables(blocks.read(b, [ID]) for b in chosen)[ID])
     repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
     return repeated[0].as_py() if len(repeated) else ""
+
+
+def strange_columns(model: Preprocessing, rows: Blocks) -> list[str]:
+    """Return a warning for each column in which the model knows few of the categories."""
+    if not (column := model.row.inputs.get(CATEGORIES)):
+        return []
+    sample, found = Sample(rows, STRANGE_ROWS), []
+    blocks = (sample.read(block, [input_column(CATEGORIES)]) for block in range(len(sample.sizes)))
+    values = columns.categories(pa.concat_tables(blocks), CATEGORIES)
+    for name, known, own in zip(column.names, model.vocabularies, values, strict=True):
+        strange = (given := own.drop_null()).filter(
+            pc.invert(pc.is_in(given, pa.array(known, "string")))
+        )
+        if len(strange) > len(given) / 2:
+            found.append(
+                f"{len(strange) / len(given):.0%} of the values of {name}, such as "
+                f"{strange[0].as_py()!r:.40}, were not in training, and add nothing to a prediction"
+            )
+    return found
 
 
 def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import BinaryIO, cast
 
 from tpuflow.components.prepare import learning, spreading
-from tpuflow.components.prepare.card import make_card, repeated_id
+from tpuflow.components.prepare.card import make_card, repeated_id, strange_columns
 from tpuflow.components.prepare.id_lookups import whole_lookups
 from tpuflow.components.prepare.shards import NAMED_REJECTS, REJECTED_FILE, Assignment, PreparedPart
 from tpuflow.components.prepare.sources import source_for
@@ -38,7 +38,7 @@ class Order:
         asked = self.request
         choices = asked.data.model_dump(exclude={"source", "manual_dir"})
         how = asked.tokenizer, asked.split, asked.learns_numbers, asked.kept, asked.seen
-        wanted = self.model and (self.model.row, table_of(self.model))
+        wanted = self.model and (self.model.row, table_of(self.model), self.model.vocabularies)
         reading = asked.form.name, asked.partitions
         return self.begun_on or reuse.data_key(self.snapshot, choices, how, reading, wanted)
 
@@ -115,6 +115,8 @@ def prepare_dataset(order: Order) -> bool:
         raise InputError(f"{request.key}: {request.location} holds no rows. Name other data.")
     preprocessing, card = _describe(request, contents, totals)
     warnings += learning.untaught(totals.labels, preprocessing.classes)
+    if order.model and request.predicting and totals.splits:
+        warnings += strange_columns(order.model, Blocks(request.layout, totals.splits[UNSPLIT]))
     notes: dict[str, object] = {
         "left_out": dict(contents.left_out),
         "rejected": tuple(totals.named),

@@ -20,7 +20,6 @@ def resolve(
     seed: int = -1,
     command: str = "",
     run_name: str = "",
-    workflow_name: str = "",
 ) -> None:
     """Merges and checks the settings, and fingerprints the data.
 
@@ -33,7 +32,6 @@ def resolve(
         default_run_id: The id of a new run. Empty makes one up.
         overrides: Further settings, as KEY=VALUE with spaces between.
         run_name: The run's name in the UI. A new run's id then starts with it.
-        workflow_name: Stands in for that where Kubeflow gives none, as in a scheduled run.
     """
     fields = dict(locals())
     from tpuflow.components.step import step
@@ -45,6 +43,6 @@ def resolve(
         checks.check_pipeline(pipeline)
         fields = as_typed(fields)
         merged = form.merge(settings, pipeline, fields, fields["overrides"])
-        chosen = form.run_id_for(run_id, default_run_id, run_name or workflow_name)
+        chosen = form.run_id_for(run_id, default_run_id, run_name or form.scheduled_name())
         work.resolve(merged, pipeline, chosen).write(run.path)
         run.metadata.update(run_id=chosen)

@@ -1,5 +1,6 @@
 """The run form: its fields, the settings that they stand for, and how text crosses KFP."""
 
+import os
 import re
 import secrets
 import time
@@ -60,6 +61,13 @@ def run_id_for(given: str, platform_id: str, run_name: str) -> str:
         return platform_id or new_run_id()
     words = re.findall("[a-z0-9]+", _NAME_NOISE.sub("", run_name.lower()))
     return f"{'-'.join(words)[:60].rstrip('-') or 'run'}-{platform_id.replace('-', '')[:10]}"
+
+
+def scheduled_name() -> str:
+    """Kubeflow gives a scheduled run's steps no name, but their pods' names start with it."""
+    pod = os.environ.get("KFP_POD_NAME", "")
+    found = re.fullmatch(r"(.+-\d+-\d{6,10})(-[a-z-]+)?-\d+", pod)
+    return found[1] if found else ""
 
 
 def shield(text: str) -> str:

@@ -332,17 +332,16 @@ def test_text_that_kubeflow_would_refuse_or_rewrite_arrives_as_typed(connect, se
     ],
 )
 def test_a_run_from_the_ui_or_a_schedule_has_one_id_for_the_client_and_the_steps(
-    connect, server, photos, tmp_path, name, run_id
+    connect, server, photos, tmp_path, monkeypatch, name, run_id
 ):
     platform_id = "1b4e28ba-2fa1-11d2-883f-0016d3cca427"
     server.runs.append({"run_id": platform_id, "display_name": name, "experiment_id": "default"})
     assert connect().run(run_id).id == platform_id
-    # A scheduled run's steps are given no name, but its workflow has the one that the UI shows.
-    names = (
-        {"run_name": name, "workflow_name": "a-x7k2p"} if " " in name else {"workflow_name": name}
-    )
-    run = dsl.Artifact(uri=str(tmp_path / "run"))
-    resolve(write_config(tmp_path, photos).read_text(), run, default_run_id=platform_id, **names)
+    is_scheduled = " " not in name
+    workflow = name if is_scheduled else "flowers-2-train-x7k2p"
+    monkeypatch.setenv("KFP_POD_NAME", f"{workflow}-system-container-impl-2980453891")
+    run, text = dsl.Artifact(uri=str(tmp_path / "run")), write_config(tmp_path, photos).read_text()
+    resolve(text, run, default_run_id=platform_id, run_name="" if is_scheduled else name)
     assert run.metadata["run_id"] == run_id
 
 

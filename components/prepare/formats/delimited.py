@@ -21,8 +21,10 @@ from tpuflow.components.prepare.formats.contract import (
 )
 from tpuflow.components.prepare.formats.delimited_rows import STRAY_QUOTES, RowFinder, content_of
 from tpuflow.components.prepare.formats.dialect import Dialect, dialect_of
+from tpuflow.core.errors import InputError
 
 HEAD_BYTES = 2**17
+MAX_HEADERS = 64  # rows of a batch that are looked at for being one
 _FAULTS = {
     unpacking.TOO_LONG: f"it has over {MAX_ROW_SIZE:,} characters",
     STRAY_QUOTES: "its quotes do not match",
@@ -39,6 +41,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
     found = RowFinder(dialect).rows(_lines(text, dialect.header_lines if is_start else 0, is_start))
     for rows in _batched(found, len(dialect.names)):
         columns, errors = _parsed(rows, dialect)
+        errors |= _repeated_headers(columns, dialect, first)
         yield Batch(first, by_name(dialect.names, columns), errors, dialect.separator)
         first += len(rows)
 
@@ -126,6 +129,22 @@ def _parsed(rows: pa.Array, dialect: Dialect) -> tuple[list[pa.Array], dict[int,
         table = pa.concat_tables([*tables, blank]).take(order)
     columns = [column.combine_chunks() for column in table.columns]
     return [pc.ascii_ltrim(c, " ") for c in columns] if dialect.is_spaced else columns, errors
+
+
+def _repeated_headers(columns: list[pa.Array], dialect: Dialect, first: int) -> dict[int, str]:
+    """Files that were joined may have had their columns in other orders."""
+    names, found = [name.lower() for name in dialect.names], {}
+    starts = pc.is_in(pc.ascii_lower(columns[0]), pa.array([*names, *dialect.names]))
+    for at in np.flatnonzero(starts.to_numpy(False))[:MAX_HEADERS].tolist() if names[1:] else ():
+        cells = [column[at].as_py().strip().lower() for column in columns]
+        if cells == names:
+            found[at] = "it repeats the header"
+        elif sorted(cells) == sorted(names):
+            raise InputError(
+                f"Row {first + at:,} of a CSV file is a header in another order, "
+                f"{', '.join(cells):.200}. Keep the joined files apart, in a folder."
+            )
+    return found
 
 
 def _table(rows: pa.Array, width: int, dialect: Dialect) -> tuple[pa.Table, dict[int, int]]:

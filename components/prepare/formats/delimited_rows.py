@@ -67,7 +67,7 @@ class RowFinder:
         for line in odd:
             if (start := int(bounds[line])) < end:
                 continue
-            if whole := self._row.match(text, start):
+            if (whole := self._row.match(text, start)) and not self._holds_rows(whole[0]):
                 end = whole.end()
                 is_bound[line + 1 : np.searchsorted(bounds, end)] = False
                 if self._dialect.is_spaced:
@@ -86,6 +86,12 @@ class RowFinder:
             places = pa.array(np.isin(bounds[:-1], list(rewritten)))
             rows = pc.replace_with_mask(rows, places, pa.array(rewritten.values(), pa.string()))
         return rows, bounds
+
+    def _holds_rows(self, row: bytes) -> bool:
+        """Two stray quotes, many lines apart, would make one cell of all the rows between."""
+        lines, others = row.splitlines(), len(self._dialect.names) - 1
+        mark = self._dialect.separator.encode()
+        return len(lines) > 3 and others > 0 and all(line.count(mark) == others for line in lines)
 
     def _literal(self, line: bytes) -> bytes:
         """Take its quotes as they stand."""

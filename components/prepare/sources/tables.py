@@ -31,6 +31,7 @@ from tpuflow.core.schema import Schema, TableSchema
 from tpuflow.models.catalogue import INTERACTIONS
 
 DECODED_BYTES = 2**25  # of images at once: a batch is sized by their files, which are far smaller
+_EMPTY = "It is empty, or has only a header."
 _NO_HEADER = "If the header is missing, as it seems, name the columns in data.columns."
 
 
@@ -43,7 +44,7 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     surveyed = survey(request, [stretch for part in main for stretch in part])
     if not surveyed.columns and not request.allows_none:
         hint = f" {_NO_HEADER}" * ("columns are called" in surveyed.problem)
-        said = f"no row of {request.location} can be read. {surveyed.problem}{hint}"
+        said = f"no row of {request.location} can be read. {surveyed.problem or _EMPTY}{hint}"
         raise InputError(f"{request.key}: {said}".strip())
     try:
         row, left_out = (wanted, {}) if wanted else table_form(request).choose(request, surveyed)
@@ -114,7 +115,8 @@ def _processor(request: Request, surveyed: Survey, row: Schema) -> Processor:
         unhashed=tuple(request.partitions),
     )
     used = [name for name in processor.numeric if name != processor.label or not request.predicting]
-    numeric = [name for name, profile in surveyed.columns.items() if profile.kind == "numbers"]
+    numeric = {name for name, profile in surveyed.columns.items() if profile.kind == "numbers"}
+    numeric -= {*processor.needed, processor.id, *map(plain_name, data.categories)} - set(used)
     columns_read = with_marks(request, table, facts, numeric, used)
     fitted: dict[str, Any] = {"columns": columns_read, "pixels": processor.depth.spans}
     found = table.model_copy(

@@ -96,9 +96,10 @@ class Cells:
         if column.truths:
             places = pc.bit_wise_and(pc.index_in(names, _TRUTHS), 1)
             names = pc.coalesce(pa.array(column.truths).take(places), names)
-        if column.digits:  # which a spreadsheet or a column of integers has lost
-            padded = pc.ascii_lpad(names, column.digits, "0")
-            names = pc.if_else(pc.ascii_is_decimal(names), padded, names)
+        if column.digits:  # however a spreadsheet, or a column of decimals, has written them
+            bare = pc.replace_substring_regex(names, r'^(?:=")?0*(\d+)(?:\.0+)?"?$', r"\1")
+            padded = pc.ascii_lpad(bare, column.digits, "0")
+            names = pc.if_else(pc.ascii_is_decimal(bare), padded, names)
         return pc.if_else(self._is_no_category, None, names).take(distinct.places)
 
     @property

@@ -40,14 +40,13 @@ def facts_in(text: pa.Array, mark: str, separator: str) -> dict[str, str]:
     if not (present := [each for each in MARKS if each.encode() in content]):
         return {}
     if present == ["."] == [mark] and (usual := _example(text[:_FIRST], _SHOWS["."])):
-        return {"shows .": usual}  # so all of these are read rightly, whatever other cells show
-    found = {f"shows {each}": _example(text, _SHOWS[each]) for each in MARKS}
+        return {f"shows .{separator}": usual}  # so these are read rightly, whatever others show
+    found = {f"shows {each}{separator}": _example(text, _SHOWS[each]) for each in MARKS}
     for each in present:
-        if not (each == mark == "." and found["shows ."]):
+        if not (each == mark == "." and found[f"shows .{separator}"]):
             found[f"either {each}{separator}"] = _example(text, _EITHER[each])
-    return {
-        fact: cell for fact, cell in (found | {GROUPS: _example(text, _GROUPS)}).items() if cell
-    }
+    found[GROUPS] = _example(text, _GROUPS)
+    return {fact: cell for fact, cell in found.items() if cell}
 
 
 def decide(
@@ -57,38 +56,56 @@ def decide(
 
     `others` are the facts of the table's other numbers, and `stored` is what a model has learnt.
     """
-    either = {
-        fact.removeprefix("either "): cell for fact, cell in facts.items() if "either" in fact
-    }
-    shown = [mark for mark in MARKS if f"shows {mark}" in facts]
-    if len(shown) == 1 or not either:
-        return "".join(shown[:1]) or stored.decimal, None
-    used, separators = {fact[0] for fact in either}, {fact[1:] for fact in either}
-    usual = {mark for mark in MARKS if any(f"shows {mark}" in other for other in others)}
-    # Where commas part the columns they are no decimal marks, and semicolons are used if they are.
-    natural = "," if separators == {";"} else "."
-    if shown:
-        mark = ""
-    elif stored.decimal:
-        is_hinted = separators <= {",", ";"} and natural == stored.decimal
-        mark = (
-            stored.decimal if used == {stored.decimal} or stored.has_thousands or is_hinted else ""
-        )
-    elif len(usual) == 1 and (separators, used) != ({","}, {"."}):
-        mark = usual.pop()
-    else:
-        mark = natural if used == {natural} or (separators, used) == ({","}, {","}) else ""
-    if mark:
+    either = {fact: cell for fact, cell in sorted(facts.items()) if fact.startswith("either ")}
+    if not either:
+        return "".join(sorted(_marks("shows", facts), reverse=True)[:1]) or stored.decimal, None
+    # Files with another separator come from another program, which may have another convention.
+    marks = {_mark_for(kind, facts, others, stored) for kind in {fact[8:] for fact in either}}
+    if len(marks) == 1 and (mark := marks.pop()):
         return mark, None
-    beside = f", beside both {facts['shows .']} and {facts['shows ,']}" if shown else ""
+    shown = {fact[6]: cell for fact, cell in sorted(facts.items()) if fact.startswith("shows ")}
+    beside = f", beside {' and '.join(reversed(shown.values()))}" if shown else ""
     return "", InputError(
         f"nothing tells whether {next(iter(either.values()))} in the column {name} has decimals or "
         f"thousands{beside}. Save its numbers with a decimal point, and no marks for thousands."
     )
 
 
+def _mark_for(
+    separator: str,
+    facts: Mapping[str, str],
+    others: Sequence[Mapping[str, str]],
+    stored: ColumnSchema,
+) -> str:
+    used, shown = _marks("either", facts, separator), _marks("shows", facts, separator)
+    usual = set[str]().union(*(_marks("shows", other, separator) for other in others))
+    # Where commas part the columns they are no decimal marks, and semicolons are used if they are.
+    natural = "," if separator == ";" else "."
+    if len(shown) == 1:
+        # One mistyped 12,5 must not turn every 18.628 into thousands.
+        is_backed = GROUPS in facts or shown <= {natural, stored.decimal} or usual == shown
+        return "".join(shown) if used == shown or is_backed else ""
+    if shown:
+        return ""
+    is_usual = len(usual) == 1 and (separator, used) != (",", {"."})
+    if mark := stored.decimal:
+        is_hinted = usual == {mark} or (separator in (",", ";") and natural == mark)
+        fits = used == {mark} or stored.has_thousands or is_hinted
+        return mark if fits and not (is_usual and usual != {mark}) else ""
+    if is_usual:
+        return usual.pop()
+    if used == {natural} or (separator, used) == (",", {","}):
+        return natural
+    return "".join(used) if used == _marks("shows", facts) != {natural} and separator != ";" else ""
+
+
+def _marks(kind: str, facts: Mapping[str, str], separator: str | None = None) -> set[str]:
+    own = (fact.removeprefix(f"{kind} ") for fact in facts if fact.startswith(f"{kind} "))
+    return {fact[0] for fact in own if separator in (None, fact[1:])}
+
+
 def has_thousands(facts: Mapping[str, str], mark: str) -> bool:
-    return GROUPS in facts or any(f[7] != mark for f in facts if f.startswith("either "))
+    return GROUPS in facts or bool(_marks("either", facts) - {mark})
 
 
 def _example(text: pa.Array, pattern: str) -> str:

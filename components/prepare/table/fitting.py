@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,10 @@ def with_marks(
     columns = dict(table.columns)
     telling = {name: own for name, own in facts.items() if name in numeric}
     for name, own in facts.items():
-        stored, others = columns.get(name, ColumnSchema(unit=None)), [*telling.values()]
+        stored, others = (
+            columns.get(name, ColumnSchema(unit=None)),
+            [telling[n] for n in telling if n != name],
+        )
         mark, doubt = decimals.decide(name, own, others, stored)
         # A sample may leave open what the rest of the source tells.
         if doubt and name in used and request.facts is not None:
@@ -85,7 +89,8 @@ def _spellings(categories: Collection[str]) -> dict[str, Any]:
     truths = () if truths == TRUTHS[-1] and len(categories) < 2 else truths
     widths = {len(name) if name.isascii() and name.isdigit() else 0 for name in categories}
     is_padded = len(widths) == 1 and any(name[0] == "0" and name[1:] for name in categories)
-    return {"truths": truths, "digits": widths.pop() if is_padded else 0}
+    are_whole = bool(categories) and all(re.fullmatch(r"0|[1-9][0-9]*", n) for n in categories)
+    return {"truths": truths, "digits": widths.pop() if is_padded else int(are_whole)}
 
 
 def _offset(numbers: np.ndarray) -> float:

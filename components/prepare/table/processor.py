@@ -1,6 +1,6 @@
 """The one way from a table's raw cells to prepared rows, in training and in prediction."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,6 +89,8 @@ class Processor:
                 own_fields = Batch(0, batch.records()[place : place + 1]).columns()
                 is_bare[place] = own_fields.keys().isdisjoint(self.needed)
             reject(is_bare, nothing, "it has none of the inputs")
+            for name, other, are_renamed in self._renamings(cells):
+                reject(are_renamed, nothing, f"it has {other!r:.40}, and no {name!r}")
         table, identities = {}, None
         for name, column in self.row.inputs.items():
             sources = {source: cells.get(source, nothing) for source in self.sources[name]}
@@ -137,6 +139,18 @@ class Processor:
             return f"it has {strangers[0]!r:.40}, and no {absent[0]!r} {fix}"
         usual = [name for name in absent if name in columns and columns[name].is_complete]
         return f"it has no {usual[0]!r}, which all training rows had {fix}" if usual else ""
+
+    def _renamings(self, cells: Mapping[str, Cells]) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Find rows that have an input under another name, or wrapped in an object."""
+        for name in (n for n in self.needed if n in cells and cells[n].values.null_count):
+            has_it = cells[name].values.is_valid().to_numpy(False)
+            is_complete = name in self.table.columns and self.table.columns[name].is_complete
+            for other, own in cells.items():
+                is_stranger = is_complete and other not in self.table.columns
+                if is_stranger or other.startswith(f"{name}."):
+                    has_other = own.values.is_valid().to_numpy(False)
+                    if not (has_it & has_other).any():
+                        yield name, other, has_other
 
     def _image(
         self, content: object, column: Column, place: int, errors: dict[int, str], facts: Facts

@@ -97,7 +97,7 @@ class ColumnSchema(Record):
     unit: str | None = ""  # a currency's sign or %. None takes any
     offset: float = 0  # taken from each number first, so that float32 keeps their differences
     truths: tuple[str, ...] = ()  # how false and true are spelled, where it holds nothing else
-    digits: int = 0  # of codes with leading zeros
+    digits: int = 0  # of codes with leading zeros, or 1 for other whole numbers
     is_complete: bool = False  # whether every sampled row had a value
 
 

@@ -58,14 +58,14 @@ def test_it_shows_first_and_spares_models_predictions_and_the_champions_run(tmp_
     config, before = write_config(tmp_path, "unused"), files(tmp_path / "storage")
     assert champion.promoted and not loser.promoted and clean()["unused"] == []
     shown = clean("--days=0")
-    assert [found["kind"] for found in shown["unused"]] == ["run", "dataset", "shards"]
+    assert [found["kind"] for found in shown["unused"]] == ["run", "dataset", "shards", "listings"]
     assert shown["kept"] == {"the run run1": "it trained the champion"}
     assert files(tmp_path / "storage") == before
     sizes = {path: (tmp_path / "storage" / path).stat().st_size for path in before}
     assert clean("--days=0", "--yes") == shown | {"removed": True}
     gone = before - files(tmp_path / "storage")
     assert sum(sizes[path] for path in gone) == shown["bytes"]
-    assert {path.split("/")[0] for path in gone} == {"runs", "datasets", "shards"}
+    assert {path.split("/")[0] for path in gone} == {"runs", "datasets", "shards", "listings"}
     assert Path(champion.report).exists() and not Path(loser.report).parent.exists()
     assert run(1).steps["prepare"] == "reused"
     assert run(2, "promote.threshold=1.5").metrics == loser.metrics

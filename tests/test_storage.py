@@ -47,7 +47,7 @@ def test_files_and_folders_behave_the_same(root):
     assert storage.children(f"{root}/a/b") == ["two 1.txt"]
     for file in list(storage.walk(f"{root}/a")):
         storage.remove(f"{root}/a/{file.path}")
-    storage.tidy(root)
+    storage.tidy(f"{root}/a")
     assert storage.children(root) == ["ab"]
     storage.remove(f"{root}/none")
     assert [file.path for file in storage.walk(root)] == ["ab"]

@@ -107,7 +107,7 @@ def survey(registry: Registry, days: float) -> Survey:
         needed = set().union(*filter(None, shards.values()))
         spare = (name for name in _digests(layout.shards()) if name not in needed)
         old += [Unused("shards", Owned(ownership.SHARDS, layout.shards(name))) for name in spare]
-    if not is_any_live:
+    if old and not is_any_live:
         old.append(Unused("listings", Listings(ownership.LISTINGS, layout.findings(), True)))
     return Survey([found for found in _each("measuring", _measured, old) if found], kept)
 

@@ -67,7 +67,7 @@ class Job(Manifest):
     @property
     def work(self) -> str:
         """The same for two jobs if either can stand in for the other."""
-        passing: Any = {"champion": True, "run": {"execution", "plan", "unplanned"}}
+        passing: Any = {"champion": True, "run": {"execution", "snapshots", "plan", "unplanned"}}
         return fingerprint(self.model_dump(exclude=passing))[:16]
 
     def on_its_accelerator(self) -> "Job":

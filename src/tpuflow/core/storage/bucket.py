@@ -90,7 +90,9 @@ class Bucket:
             self._files.rm_file(uri)  # for `rm` takes `[` and `*` in a name as patterns
 
     def tidy(self, uri: str) -> None:
-        pass
+        # SeaweedFS goes on listing a folder that has been emptied, until that is deleted too.
+        if not any(self.walk(uri, "")) and not self.is_file(uri):
+            self.remove(uri)
 
     def _version(self, info: dict[str, Any]) -> str:
         return str(info.get(self.VERSION_FIELD) or "")

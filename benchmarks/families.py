@@ -21,7 +21,7 @@ from sklearn import feature_extraction, linear_model, naive_bayes, pipeline, pre
 
 import tpuflow
 from tpuflow.components.handoffs import Run
-from tpuflow.components.prepare.work import main_order
+from tpuflow.components.prepare.orders import main_order
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.schema import PLACES, TEXT

@@ -53,7 +53,7 @@ def write_text(path: Path, rows: int) -> None:
 
 def ours(source: Path, folder: Path) -> Callable[[], object]:
     from tpuflow.components.prepare.dataset import prepare_dataset
-    from tpuflow.components.prepare.work import main_order
+    from tpuflow.components.prepare.orders import main_order
     from tpuflow.components.resolve.work import resolve
     from tpuflow.core.settings_file import settings_from
 

@@ -66,7 +66,7 @@ def compile_case(name: str, changes: list[str], stands_in: bool = False) -> dict
         "model": settings.model.size or name,
         "options": {key: spec.options[key] for key in W1},
         "accelerator": slice_.name,
-        "tokens": f"{settings.train.batch_size} x {column.shape[1]}",
+        "tokens": f"{settings.train.global_batch} x {column.shape[1]}",
         "mesh": dict(mesh.shape),
         "remat": remat,
         "accumulation": accumulation,

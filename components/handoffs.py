@@ -1,6 +1,7 @@
 """The small manifests that steps hand to each other as artifacts. Bulk data stays in storage."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, Self
 
 from pydantic import JsonValue
 
@@ -10,6 +11,7 @@ from tpuflow.core.dataset import Card
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record
 from tpuflow.core.ownership import Owned
+from tpuflow.core.schema import Framing
 from tpuflow.core.settings import Settings
 from tpuflow.models.contracts import Measures
 
@@ -30,6 +32,10 @@ class Origin(Record):
     content: str = ""  # the fingerprint of its weights
     task: str = ""  # that a Hugging Face model's head is for, with its classes
     classes: tuple[str, ...] = ()
+    unusable_head: str = ""  # the name of one that it has, and tpuflow lacks
+    generation: dict[str, JsonValue] = {}
+    framing: Framing | None = None
+    dtype: str = ""  # that its weights were published in
 
 
 class Run(Manifest):
@@ -44,6 +50,7 @@ class Run(Manifest):
     model: str = ""  # the URI of the stored model that predicts, where that is settled
     origin: Origin | None = None
     tokenizer: str = ""  # its fingerprint, where the task reads text
+    longest: int = 0  # the tokens that rows may grow to, where data.length was left to the data
     code: str = ""  # the fingerprint of tpuflow and of its libraries
     own_code: dict[str, str] = {}  # those of the user's, by setting
     plan: Plan | None = None  # whose choices the settings then hold
@@ -65,6 +72,15 @@ class Run(Manifest):
         shared = self.layout.predictions(self.run_id)
         uri = self.uri("predictions") if self.is_rehearsal else shared
         return Owned(ownership.PREDICTIONS, uri + self.edition)
+
+    def with_defaults(self, chosen: Mapping[str, int]) -> Self:
+        """Fill in the settings that were left to the data."""
+        sections = dict[str, Record]()
+        for key, value in chosen.items():
+            name, field = key.split(".")
+            section = sections.get(name, getattr(self.settings, name))
+            sections[name] = section.model_copy(update={field: getattr(section, field) or value})
+        return self.model_copy(update={"settings": self.settings.model_copy(update=sections)})
 
     def model_uri(self, version: str) -> str:
         shared = self.layout.models(self.settings.name, version)
@@ -93,6 +109,21 @@ class Prepared(Outcome):
     inputs: str
     tokens: dict[str, int] = {}
     card: Card = Card()
+    chosen: dict[str, int] = {}  # for `Run.with_defaults`
+    defaults: dict[str, str] = {}  # all that has followed from the data, to show
+    epochs: float = 0
+    scores_start: bool = False  # whether the starting model is a baseline
+
+
+class Contest(Record):
+    """The test rows on which a new model meets the champion."""
+
+    champion: str
+    ours: str = ""  # URIs of dataset manifests, with those rows as each model reads them
+    theirs: str = ""
+    rows: int = 0
+    seen_rows: int = 0  # that are left out, since the champion was trained on them
+    is_known: bool = True  # whether there is a record of all that it was trained on
 
 
 class Exported(Outcome):
@@ -111,12 +142,15 @@ class Trained(Outcome):
     resumed_from_step: int
     weights_sha256: str = ""  # taken from the last checkpoint, once the chips are free
     model: Exported | None = None  # that another run has made, where this one trained nothing
+    chosen: dict[str, int] = {}
 
 
 class Evaluated(Outcome):
     FORMAT = "evaluated"
 
     measures: Measures
+    baseline: dict[str, float] = {}
+    baseline_name: str = ""
 
 
 class Verdict(Outcome):

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
+from tpuflow.components.origin.corrections import corrected
 from tpuflow.core import locations, ownership, storage
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record, fingerprint
+from tpuflow.core.reuse import Stamp
 from tpuflow.core.settings import Settings
 from tpuflow.models.spec import ModelSpec
 
 MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"
-EVALUATION_FILE = "evaluation.json"
+EVALUATION_FILE, SEEN_FILE = "evaluation.json", "seen.parquet"
 _VERSION = re.compile(r"[^.].*-[0-9a-f]{8}")
 
 
@@ -31,7 +33,9 @@ class Model(Record):
 
     @property
     def identity(self) -> str:
-        return fingerprint(self.spec, self.checksums)
+        # Without the generation config, which a model of 0.1.0 gets only as it is opened.
+        bare = self.spec.preprocessing.model_copy(update={"generation": {}})
+        return fingerprint(self.spec.model_copy(update={"preprocessing": bare}), self.checksums)
 
 
 class Lineage(Record):
@@ -41,6 +45,16 @@ class Lineage(Record):
     code: str = ""
     init_from: str = ""
     settings: dict[str, JsonValue] = {}
+    dtype: str = ""  # of the published model that it descends from
+
+
+class SeenRecord(Record):
+    """Describes the file of the rows that a model and its ancestors were trained on."""
+
+    kinds: tuple[str, ...]
+    is_filter: bool
+    is_complete: bool
+    stamp: Stamp
 
 
 class ModelManifest(Manifest):
@@ -53,6 +67,7 @@ class ModelManifest(Manifest):
     lineage: Lineage = Lineage()
     safetensors: str = ""  # the folder of a Hugging Face model's weights: a URI, or a neighbour
     probe: tuple[float, ...] = ()  # a user's own model's outputs for fixed inputs
+    seen: SeenRecord | None = None
 
 
 class Evaluation(Manifest):
@@ -77,8 +92,9 @@ def open_model(uri: str) -> Model:
     if not found:
         raise InputError(f"{uri} is not a tpuflow model. Name the folder that holds {MODEL_FILE}.")
     weights = found.safetensors or storage.join(uri, "arrays")
+    is_old = found.run_id and not found.seen and found.lineage.init_from
     return Model(
-        spec=found.spec,
+        spec=corrected(found.spec, uri, found.lineage.init_from) if is_old else found.spec,
         checksums=found.checksums,
         arrays=weights if "/" in weights else storage.join(uri.rpartition("/")[0], weights),
         is_safetensors=bool(found.safetensors),

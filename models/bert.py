@@ -37,6 +37,11 @@ class BertConfig(ModelConfig):
     pair_width: Count = 32
     pair_depth: Annotated[int, Field(ge=0, le=256)] = 4
     headless: bool = False  # as published for embeddings alone
+    # How a published model makes an embedding, or why that cannot be done here.
+    pooling: Literal["mean", "cls", "max"] = "mean"
+    normalize: bool = False
+    embedded_length: Count | None = None  # at which it cuts a text
+    unpooled: str = ""
 
     def fit(self, signature: Signature) -> Self:
         if transformer.head_size_of(self.width, self.heads) % 2 and self.layout == "rotary":
@@ -132,14 +137,24 @@ class Bert(nnx.Module):
         )
 
     def embedding(self, inputs: Arrays) -> jax.Array:
-        """What a classifier's head reads, or else the mean over a row's tokens."""
+        """What a classifier's head reads, or else a row's tokens, pooled."""
         hidden, segments = self.encode(inputs)
         if self.per != "row":
-            return transformer.mean_over(hidden, segments)
+            return self._pooled(hidden.astype(jnp.float32), segments)
         # A published BERT has learnt to sum a text up in its first token. A new one has not.
         is_original = self.config.layout == "original"
         summary = hidden[:, 0] if is_original else transformer.mean_over(hidden, segments)
         return jnp.tanh(self.pooler(summary))
+
+    def _pooled(self, hidden: jax.Array, segments: jax.Array) -> jax.Array:
+        if self.config.pooling == "cls":  # rows may be padded on the left
+            vectors = hidden[jnp.arange(len(hidden)), (segments > 0).argmax(1)]
+        elif self.config.pooling == "max":
+            vectors = jnp.where(segments[..., None] > 0, hidden, -1e9).max(1)
+        else:
+            vectors = transformer.mean_over(hidden, segments)
+        norms = jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors / norms if self.config.normalize else vectors
 
     def encode(self, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
         """Read packed `tokens` and `segments`, or a sentence. Return the states and segments."""

@@ -22,16 +22,19 @@ class Form:
     is_table: bool = True  # whose rows have labels. Else the data is its own label
     packs: bool = False  # several documents into a row
     asks: str = ""  # the kind of input that `predict.source` becomes, where training has another
+    longest: int = 0  # that the default length grows to, if the data needs it
 
 
 _TEXT = ("text", "tokenizer", "length")
 TABLE = Form("table")
-SENTENCES = Form("sentences", _TEXT, BYTES, 128)
+SENTENCES = Form("sentences", _TEXT, BYTES, 128, longest=2048)
 MOLECULES = Form("molecules", ("text", "length"), length=64)
 INTERACTIONS = Form("interactions", ("user", "item"), asks="ids")
-DOCUMENTS = Form("documents", _TEXT, BYTES, 1024, False, packs=True, asks="prompt")
+DOCUMENTS = Form("documents", _TEXT, BYTES, 1024, False, packs=True, asks="prompt", longest=8192)
 PASSAGES = Form("passages", _TEXT, BYTES, 512, False, packs=True, asks="passage")
-PAIRS = Form("pairs", (*_TEXT, "target_length"), BYTES, 512, False, packs=True, asks="passage")
+PAIRS = Form(
+    "pairs", (*_TEXT, "target_length"), BYTES, 512, False, packs=True, asks="passage", longest=2048
+)
 STRUCTURES = Form("structures", ("tokenizer", "length"), PROTEIN, 256, False)
 
 
@@ -81,6 +84,7 @@ class TaskEntry:
     form: Form | None = None
     learns_numbers: bool = False
     generates: bool = False
+    has_guess: bool = False  # a plain one as its baseline. Else that is the untrained model
     adam_beta2: float = 0.999
     extends: str = ""  # the task that one of the user's own builds on
 
@@ -90,11 +94,14 @@ _OF_TOKENS = {"loss": _ERROR, "perplexity": _ERROR, "accuracy": _SHARE}
 _SHORT_MEMORY = 0.95  # a longer one lets the loss of large models spike
 TASKS = {
     "classify": TaskEntry(
-        "tpuflow.models.classify:Classify", {"accuracy": _SHARE, "macro_f1": _SHARE, "loss": _ERROR}
+        "tpuflow.models.classify:Classify",
+        {"accuracy": _SHARE, "macro_f1": _SHARE, "loss": _ERROR},
+        has_guess=True,
     ),
     "regress": TaskEntry(
         "tpuflow.models.regress:Regress",
         {"r2": _SHARE, "rmse": _ERROR, "mae": _ERROR},
+        has_guess=True,
         learns_numbers=True,
     ),
     "language": TaskEntry(
@@ -118,6 +125,7 @@ TASKS = {
         "tpuflow.models.recommend:Recommend",
         {"hit_rate": _SHARE, "ndcg": _SHARE, "rmse": _ERROR},
         INTERACTIONS,
+        has_guess=True,
         learns_numbers=True,
     ),
     "contacts": TaskEntry(

@@ -12,7 +12,18 @@ import pyarrow.compute as pc
 
 from tpuflow.core.schema import LABEL, Preprocessing
 from tpuflow.core.spellings import plain_label
-from tpuflow.models.contracts import MASK, Arrays, Confusion, Forward, Measures, Task, results
+from tpuflow.models.contracts import (
+    LOT,
+    MASK,
+    Arrays,
+    Confusion,
+    Forward,
+    Guess,
+    Measures,
+    Task,
+    results,
+    weights_of,
+)
 from tpuflow.models.inputs import Inputs
 
 MAX_CONFUSION_CLASSES = 100
@@ -44,18 +55,38 @@ class Classify(Task):
 
     def tally(self, forward: Forward, batch: Arrays) -> Arrays:
         logits, count = self._logits(forward, batch), len(self._classes)
-        real = batch[MASK].astype(jnp.int32)
-        truth = jax.nn.one_hot(batch[LABEL], count, dtype=jnp.int32) * real[:, None]
-        guess = jax.nn.one_hot(logits.argmax(-1), count, dtype=jnp.int32) * real[:, None]
+        real, truth, guess = batch[MASK], batch[LABEL], logits.argmax(-1)
+
+        def by_class(classes: jax.Array, weights: jax.Array, size: int = count) -> jax.Array:
+            return jnp.zeros(size).at[jnp.maximum(classes, 0)].add(weights * (classes >= 0))
+
         loss, weight = _cross_entropy(logits, batch)
         counts = {
             "loss": loss + UNKNOWN_LOSS * (real.sum() - weight),
             "rows": real.sum(),
-            "true": truth.sum(0),
-            "guessed": guess.sum(0),
-            "right": (truth * guess).sum(0),
+            "true": by_class(truth, real),
+            "guessed": by_class(guess, real),
+            "right": by_class(truth, real * (truth == guess)),
         }
-        return counts | ({"confusion": truth.T @ guess} if count <= MAX_CONFUSION_CLASSES else {})
+        if count <= MAX_CONFUSION_CLASSES:  # of rows, whatever their weights
+            pairs = by_class(truth * count + guess, 1.0 * (real > 0), count**2)
+            counts["confusion"] = pairs.reshape(count, count)
+        return counts
+
+    def guesses(self, train: pa.Table) -> dict[str, Guess]:
+        numbers, count = self._numbers(train).fill_null(UNKNOWN).to_numpy(), len(self._classes)
+        totals = np.bincount(numbers + 1, weights_of(train), count + 1)[1:]
+        shares = (totals + 1e-9) / (totals + 1e-9).sum()
+        logits, ends = np.log(shares).astype(np.float32), shares.cumsum().astype(np.float32)
+        return {
+            "always the commonest class": Guess.of(
+                lambda batch: jnp.broadcast_to(logits, (len(batch[LOT]), count))
+            ),
+            # One class alone has so poor an F1 that a coin beats it.
+            "a class at random": Guess.of(
+                lambda batch: jax.nn.one_hot(jnp.searchsorted(ends, batch[LOT]), count), "macro_f1"
+            ),
+        }
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
         seen = totals["true"] + totals["guessed"]

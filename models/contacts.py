@@ -32,7 +32,8 @@ class Contacts(Task):
         return {TEXT: batch[input_column(TEXT)]}
 
     def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
-        return _cross_entropy(forward(self.model_inputs(batch)), *_truth(batch)[:2])
+        loss, pairs = _cross_entropy(forward(self.model_inputs(batch)), *_truth(batch)[:2])
+        return (loss * batch[MASK]).sum(), (pairs * batch[MASK]).sum()
 
     def tally(self, forward: Forward, batch: Arrays) -> Arrays:
         """Precision is that of a chain's L likeliest pairs, where L residues have a known place."""
@@ -42,8 +43,9 @@ class Contacts(Task):
         taken = (jnp.arange(length) < residues[:, None]) & jnp.isfinite(highest)
         right = jnp.take_along_axis(touches.reshape(rows, -1), best, 1) & taken
         loss, pairs = _cross_entropy(logits, touches, counts)
-        precision = (right.sum(1) / jnp.maximum(taken.sum(1), 1)).sum()
-        return {"loss": loss, "pairs": pairs, "precision": precision, "chains": taken.any(1).sum()}
+        precision = right.sum(1) / jnp.maximum(taken.sum(1), 1)
+        each = {"loss": loss, "pairs": pairs, "precision": precision, "chains": taken.any(1)}
+        return {name: (values * batch[MASK]).sum() for name, values in each.items()}
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
         over = {"precision": "chains", "loss": "pairs"}
@@ -69,7 +71,7 @@ def _truth(batch: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Return which pairs touch, which count, and how many residues have a place."""
     places = batch[input_column(PLACES)]
     is_known, order = (
-        jnp.isfinite(places[..., 0]) & (batch[MASK][:, None] > 0),
+        jnp.isfinite(places[..., 0]),
         jnp.arange(places.shape[1]),
     )
     touches = ((places[:, :, None] - places[:, None]) ** 2).sum(-1) < ANGSTROMS**2
@@ -79,4 +81,4 @@ def _truth(batch: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 def _cross_entropy(logits: jax.Array, touches: jax.Array, counts: jax.Array) -> tuple[Any, Any]:
     losses = optax.sigmoid_binary_cross_entropy(logits, touches)
-    return (losses * counts).sum(), counts.sum(dtype=jnp.float32)
+    return (losses * counts).sum((1, 2)), counts.sum((1, 2), dtype=jnp.float32)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +12,14 @@ import pyarrow.compute as pc
 from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
-from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, Column, Preprocessing, Schema
+from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, WEIGHT, Column, Preprocessing, Schema
 from tpuflow.core.settings import PredictSettings
 from tpuflow.models.demand import Demand
 
 Arrays = dict[str, Any]  # NumPy on a host, JAX on devices; rows along the first axis
 Forward = Any  # the model, with its weights
-MASK = "mask"  # in every batch: 1 for a real row, 0 for padding
+MASK = "mask"  # in every batch: a row's weight, or 0 for padding
+LOT = "lot"  # for guesses: a number from 0 to 1 for each row
 SALT = "salt"  # in training alone: random bits for each row, which are new at each step
 VECTORS = "vectors"  # for each of the model's tables, those that the task's `lookups` ask for
 
@@ -60,6 +61,11 @@ class ModelConfig(Record):
     the engine sets that to a `Runtime`. Weights under `head` belong to one task and its classes.
     """
 
+    @classmethod
+    def changed(cls, base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """Apply the user's options to those of a size or of a trained model."""
+        return base | given
+
     def fit(self, signature: Signature) -> Self:
         """Fill in the options that follow from the data, or refuse data that does not suit."""
         return self
@@ -95,6 +101,27 @@ class Measures(Record):
     confusion: Confusion | None = None
 
 
+class Guess(NamedTuple):
+    """A baseline that has learnt only from the labels."""
+
+    model: Callable[[Arrays], Forward]  # what stands in for the model, on one batch
+    only_for: str = ""  # the one metric for which it is a baseline
+
+    @classmethod
+    def of(cls, outputs: Callable[[Arrays], Any], only_for: str = "") -> "Guess":
+        return cls(lambda batch: lambda _: outputs(batch), only_for)
+
+
+def weights_of(rows: pa.Table) -> np.ndarray:
+    return (
+        rows[WEIGHT].to_numpy() if WEIGHT in rows.column_names else np.ones(len(rows), np.float32)
+    )
+
+
+def share(total: Any, weight: Any) -> float:
+    return float(total / weight) if weight else 0.0
+
+
 class Task(abc.ABC):
     """The methods that take a batch run under `jax.jit`."""
 
@@ -110,6 +137,10 @@ class Task(abc.ABC):
     def to_score(self) -> "Task":
         """Return the task whose `encode` gives all that `tally` needs."""
         return self
+
+    def guesses(self, train: pa.Table) -> dict[str, Guess]:
+        """Return its baselines, by name, from a sample of the train split's labels."""
+        return {}
 
     def to_predict(self, row: Schema, predict: PredictSettings) -> "Task":
         """Return the task that answers such rows."""

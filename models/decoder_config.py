@@ -37,6 +37,16 @@ class DecoderConfig(ModelConfig):
     lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
     lora_alpha: Positive | None = None
 
+    @classmethod
+    def changed(cls, base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """A new `rope_scaling` stretches the length that the model was made for."""
+        name, scaling = "original_max_position_embeddings", given.get("rope_scaling")
+        earlier = base.get("rope_scaling")
+        length = earlier.get(name) if earlier else base.get("max_length") or given.get("max_length")
+        if length and isinstance(scaling, dict):
+            given = given | {"rope_scaling": {name: length} | scaling}
+        return base | given
+
     def fit(self, signature: Signature) -> Self:
         size = self.head_size or head_size_of(self.width, self.heads, ", or set head_size")
         if self.heads % (self.kv_heads or 1):

@@ -17,6 +17,11 @@ class Sampling(NamedTuple):
     vocabulary: int  # of the tokenizer, which may be smaller than the model's
     temperature: float = 0
     top_p: float = 1
+    # As a published model's generation config has them.
+    repetition_penalty: float = 1
+    suppress_tokens: Sequence[int] = ()
+    min_new_tokens: int = 0
+    follows_prompt: bool = True  # else the prompt is an encoder's, and no token of it is a repeat
 
 
 def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
@@ -28,10 +33,14 @@ def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
 
     def take(state: Arrays, step: jax.Array, logits: jax.Array) -> Arrays:
         logits = jnp.where(jnp.arange(logits.shape[1]) < how.vocabulary, logits, -jnp.inf)
-        tokens = _pick(logits, jax.vmap(jax.random.fold_in, (0, None))(keys, step), how)
+        allowed = _allowed(logits, step, state.get("is_met"), how)
+        tokens = _pick(allowed, jax.vmap(jax.random.fold_in, (0, None))(keys, step), how)
         chances = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], 1)[:, 0]
         going = state["going"]
-        return {
+        met = {
+            n: state[n].at[jnp.arange(rows), tokens].set(True) for n in state.keys() & {"is_met"}
+        }
+        return met | {
             "tokens": state["tokens"].at[:, step].set(tokens),
             "count": state["count"] + going,
             "log_chance": state["log_chance"] + jnp.where(going, chances, 0),
@@ -53,8 +62,25 @@ def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
         "log_chance": jnp.zeros(rows),
         "going": batch[MASK] > 0,
     }
+    if how.repetition_penalty != 1:
+        is_real = (batch["segments"] > 0) & how.follows_prompt
+        nothing = jnp.zeros(logits.shape, bool)
+        state["is_met"] = nothing.at[jnp.arange(rows)[:, None], batch["tokens"]].max(is_real)
     first = jnp.int32(1), take(state, jnp.int32(0), logits), cache
-    return jax.lax.while_loop(is_going, go_on, first)[1]
+    last = jax.lax.while_loop(is_going, go_on, first)[1]
+    return {name: array for name, array in last.items() if name != "is_met"}
+
+
+def _allowed(logits: jax.Array, step: jax.Array, is_met: Any, how: Sampling) -> jax.Array:
+    if is_met is not None:
+        lowered = logits * jnp.where(logits > 0, 1 / how.repetition_penalty, how.repetition_penalty)
+        logits = jnp.where(is_met, lowered, logits)
+    if how.suppress_tokens:
+        logits = logits.at[:, jnp.array(how.suppress_tokens)].set(-jnp.inf)
+    if how.min_new_tokens:
+        barred = jnp.where(step < how.min_new_tokens, -jnp.inf, 0)
+        logits = logits.at[:, jnp.array(how.ends)].add(barred)
+    return logits
 
 
 def _pick(logits: jax.Array, keys: jax.Array, how: Sampling) -> jax.Array:

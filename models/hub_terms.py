@@ -68,10 +68,22 @@ def head_of(config: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:
     if task != "classify":
         return task, ()
     labels = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    if "id2label" not in config and config.get("num_labels") == 1:
+        labels = {"0": "LABEL_0"}
+    is_single = isinstance(labels, dict) and len(labels) == 1
+    if is_single and config.get("problem_type") in (None, "regression"):  # as a reranker's is
+        return "regress", ()
     is_plain = config.get("problem_type") in (None, "single_label_classification")
     if not is_plain or not isinstance(labels, dict) or len(labels) < 2:
         return "", ()
     return task, tuple(str(labels.get(str(number), number)) for number in range(len(labels)))
+
+
+def head_name(config: Mapping[str, Any]) -> str:
+    """Empty for a bare encoder."""
+    name = str((config.get("architectures") or [""])[0])
+    kind = f" for {config['problem_type']}" if config.get("problem_type") else ""
+    return f"{name}{kind}"[:100] if "For" in name else ""
 
 
 def usual_shape(weight: str, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 HASH, COUNT, NAME, SEEN = "hash", "count", "name", "seen"
-ITEMS_FILE, SEEN_FILE = "items.parquet", "seen.parquet"
+ITEMS_FILE, SEEN_FILE, HELD_OUT_FILE = "items.parquet", "seen.parquet", "held-out.parquet"
 USER, ITEM = 0, 1  # their places among the columns of ids
 UNKNOWN = 0
 
@@ -46,15 +46,28 @@ class IdIndex:
 
     def seen(self, users: np.ndarray, most: int) -> np.ndarray:
         """Return the items of each user in train, padded with `UNKNOWN`."""
-        ends, items = self._seen
-        places = ends[np.maximum(users - 1, 0), None] + np.arange(most)
-        return np.where(places < ends[users, None], items[places % len(items)], UNKNOWN)
+        return _listed(self._seen, users, most)
+
+    def held_out(self, hashes: np.ndarray, most: int) -> np.ndarray:
+        """The same for validation and test, which also have users that train has not."""
+        users, lists = self._held_out
+        return _listed(lists, rows_of(hashes, users), most)
 
     @functools.cached_property
     def _names(self) -> pa.Array:
         return self._read(ITEMS_FILE)[NAME].combine_chunks()
 
     @functools.cached_property
-    def _seen(self) -> tuple[np.ndarray, np.ndarray]:
-        lists = self._read(SEEN_FILE)[SEEN].combine_chunks()
-        return lists.offsets.to_numpy(), lists.values.to_numpy()
+    def _seen(self) -> pa.Array:
+        return self._read(SEEN_FILE)[SEEN].combine_chunks()
+
+    @functools.cached_property
+    def _held_out(self) -> tuple[np.ndarray, pa.Array]:
+        table = self._read(HELD_OUT_FILE)
+        return table[HASH].to_numpy(), table[SEEN].combine_chunks()
+
+
+def _listed(lists: pa.Array, users: np.ndarray, most: int) -> np.ndarray:
+    ends, items = lists.offsets.to_numpy(), lists.values.to_numpy()
+    places = ends[np.maximum(users - 1, 0), None] + np.arange(most)
+    return np.where(places < ends[users, None], items[places % len(items)], UNKNOWN)

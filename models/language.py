@@ -70,7 +70,10 @@ class Language(Task):
 
     def predict(self, forward: Forward, batch: Arrays) -> Arrays:
         scores = self.scores(forward, batch)
-        learnt = scores.is_learnt & (batch[MASK][:, None] > 0)
+        counts = batch[MASK] > 0  # for each row, or for each of its documents
+        is_whole = counts.ndim == 1
+        counts = counts[:, None] if is_whole else jnp.take_along_axis(counts, scores.segments, 1)
+        learnt = scores.is_learnt & counts
         return {
             "losses": jnp.where(learnt, -scores.log_probabilities, 0),
             "right": scores.is_first & learnt,

@@ -14,7 +14,7 @@ from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Preprocessing
 from tpuflow.models.catalogue import TASKS, Metric, TaskEntry
-from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Task
+from tpuflow.models.contracts import MASK, Arrays, Forward, Guess, Measures, Task, share
 
 KEY, EXTENDABLE, DIRECTIONS = "task", ("classify", "regress"), ("lower", "higher")
 TRIAL_ROWS = 3
@@ -75,8 +75,11 @@ class OwnTask(Task):
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
         base = self._base.summarize(totals)
-        own = {name: float(totals[f"own {name}"] / max(1, totals["own"])) for name in self._names}
+        own = {name: share(totals[f"own {name}"], totals["own"]) for name in self._names}
         return base.model_copy(update={"metrics": own | base.metrics | own})
+
+    def guesses(self, train: pa.Table) -> dict[str, Guess]:
+        return self._base.guesses(train)
 
     def predict(self, forward: Forward, batch: Arrays) -> Arrays:
         return self._base.predict(forward, batch)
@@ -95,5 +98,5 @@ class OwnTask(Task):
                     f"{KEY}: {self._reference}.{name} returns an array {values.shape} for "
                     f"{len(weights)} rows. Return one number for each row, and not their mean."
                 )
-            sums[f"own {name}"] = jnp.where(weights > 0, values, 0).sum()
+            sums[f"own {name}"] = (jnp.where(weights > 0, values, 0) * weights).sum()
         return sums

@@ -15,7 +15,20 @@ from tpuflow.core import columns
 from tpuflow.core.mixing import scramble
 from tpuflow.core.schema import IDS, LABEL, Preprocessing, Schema
 from tpuflow.core.settings import PredictSettings
-from tpuflow.models.contracts import MASK, SALT, VECTORS, Arrays, Forward, Measures, Task, results
+from tpuflow.core.tables import Ranking
+from tpuflow.models.contracts import (
+    MASK,
+    SALT,
+    VECTORS,
+    Arrays,
+    Forward,
+    Guess,
+    Measures,
+    Task,
+    results,
+    share,
+    weights_of,
+)
 from tpuflow.models.id_index import ITEM, UNKNOWN, USER, IdIndex
 from tpuflow.models.inputs import Inputs
 
@@ -24,8 +37,29 @@ GROUP = 256  # rows whose items serve each other as those that were not chosen
 FORGOTTEN_EVERY = 64  # so many rows, an id is hidden: that trains the row for unknown ids
 
 
+@dataclasses.dataclass
+class _Popularity:
+    """Stands in for a model: it offers everyone the same items, and gives the mean label."""
+
+    items: np.ndarray  # the most liked first
+    label: float
+
+    def __call__(self, inputs: Arrays) -> jax.Array:
+        return jnp.full((len(inputs[VECTORS][USER]), 1), self.label)
+
+    def embedding(self, inputs: Arrays) -> jax.Array:
+        return jnp.zeros(1)
+
+    def best_items(self, inputs: Arrays, count: int, known: range, barred: jax.Array) -> Ranking:
+        items = np.pad(self.items, (0, count), constant_values=UNKNOWN)
+        is_barred = jax.vmap(lambda own: jnp.isin(items, own, method="binary_search"))(barred)
+        is_barred |= items == UNKNOWN
+        scores, best = jax.lax.top_k(jnp.where(is_barred, -jnp.inf, -jnp.arange(len(items))), count)
+        return Ranking(jnp.asarray(items)[best], scores, scores[:, 0])
+
+
 class Recommend(Task):
-    """A row is a choice of its item, unless it has a label of 0 or less."""
+    """A row is a choice of its item, unless its label says that the user did not like it."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
@@ -63,11 +97,17 @@ class Recommend(Task):
         if self._needs_seen:
             seen = self._index.seen(ids[:, USER], most) if count else np.zeros((0, most))
             arrays["seen"] = seen.astype(np.int32)
+        if self._listed and (more := self.preprocessing.most_held_out):
+            later = self._index.held_out(hashes[:, USER], more) if count else np.zeros((0, more))
+            arrays["seen"] = np.concatenate([arrays["seen"], later.astype(np.int32)], 1)
         if self._listed:
             return arrays
         shares = self._index.shares(ids[:, ITEM]) if count else np.zeros(0)
         labels = columns.numeric_labels(rows)
-        arrays |= {"share": shares.astype(np.float32), "chosen": ~(labels <= 0)}
+        arrays |= {
+            "share": shares.astype(np.float32),
+            "chosen": ~(labels <= self.preprocessing.liked_above),
+        }
         if self._target:
             standard = (labels - self._target.mean[0]) / self._target.deviation[0]
             arrays[LABEL] = standard.astype(np.float32)
@@ -94,6 +134,10 @@ class Recommend(Task):
             inputs
         )
         if self._target:
+            # What a user disliked must rank below an item that is drawn at random.
+            appeals = (forward.embedding(inputs)[:, None] * batch[VECTORS][ITEM]).sum(-1)
+            is_disliked = ~batch["chosen"] & (self.preprocessing.liked_above > 0)
+            losses += is_disliked * jax.nn.softplus(appeals[:, 0] - appeals[:, 1])
             losses += (self._labels(forward, inputs) - batch[LABEL]) ** 2
         return (losses * batch[MASK]).sum(), batch[MASK].sum()
 
@@ -112,13 +156,24 @@ class Recommend(Task):
         if self._target:
             counts = batch[MASK] * jnp.isfinite(batch[LABEL])
             errors = jnp.where(counts > 0, self._labels(forward, inputs) - batch[LABEL], 0)
-            totals |= {"labels": counts, "squared": errors**2}
+            totals |= {"labels": counts, "squared": counts * errors**2}
         return {name: values.sum() for name, values in totals.items()}
 
+    def guesses(self, train: pa.Table) -> dict[str, Guess]:
+        items = self._index.rows(columns.to_numpy(train, IDS, self.row.inputs[IDS]))[:, ITEM]
+        labels, weights = columns.numeric_labels(train), weights_of(train)
+        is_liked = ~(labels <= self.preprocessing.liked_above) & (items != UNKNOWN)
+        liked, which = np.unique(items[is_liked], return_inverse=True)
+        order = np.argsort(-np.bincount(which, weights[is_liked]), kind="stable")
+        popular, mean = liked[order[: RANKED + self.preprocessing.most_seen]], 0.0
+        if target := self._target:
+            mean = (np.average(labels, weights=weights) - target.mean[0]) / target.deviation[0]
+        return {"the most liked items": Guess(lambda _: _Popularity(popular, float(mean)))}
+
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
-        metrics = {n: float(totals[n] / max(1, totals["choices"])) for n in ("hit_rate", "ndcg")}
+        metrics = {n: share(totals[n], totals["choices"]) for n in ("hit_rate", "ndcg")}
         if self._target:
-            mean = totals["squared"] / max(1, totals["labels"])
+            mean = share(totals["squared"], totals["labels"])
             metrics["rmse"] = self._target.deviation[0] * math.sqrt(mean)
         return Measures(metrics=metrics)
 

@@ -1,4 +1,8 @@
-"""The task `regress`: one number for each row, learnt in deviations from the train split's mean."""
+"""The task `regress`: one number for each row.
+
+The model gives deviations from the train split's mean or, for the gamma and Poisson losses, the
+logarithm of the ratio to it.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
+from jax.scipy.special import xlogy
 
 from tpuflow.core.columns import numeric_labels
 from tpuflow.core.schema import LABEL, Preprocessing
-from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Task, results
+from tpuflow.models.contracts import (
+    MASK,
+    Arrays,
+    Forward,
+    Guess,
+    Measures,
+    Task,
+    results,
+    weights_of,
+)
 from tpuflow.models.inputs import Inputs
+
+RATIO, MAX_LOG = "ratio", 30
 
 
 class Regress(Task):
@@ -19,12 +35,16 @@ class Regress(Task):
         super().__init__(preprocessing)
         assert preprocessing.target
         [self._mean], [self._deviation] = preprocessing.target.mean, preprocessing.target.deviation
+        self._loss = preprocessing.loss
         self.inputs = Inputs(preprocessing)
         self.signature = self.inputs.signature(1)
 
     def encode(self, rows: pa.Table) -> Arrays:
         labels = (numeric_labels(rows) - self._mean) / self._deviation
-        return self.inputs.encode(rows) | {LABEL: labels.astype(np.float32)}
+        arrays = {LABEL: labels.astype(np.float32)}
+        if self._loss != "squared":  # for float32 would lose a small label beside the mean
+            arrays[RATIO] = (numeric_labels(rows).clip(0) / self._mean).astype(np.float32)
+        return self.inputs.encode(rows) | arrays
 
     def model_inputs(self, batch: Arrays) -> Arrays:
         return self.inputs.scale(batch)
@@ -37,16 +57,38 @@ class Regress(Task):
         return values, labels, weights
 
     def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
-        totals = self.tally(forward, batch)
-        return totals["squared"], totals["rows"]
+        if self._loss == "squared":
+            totals = self.tally(forward, batch)
+            return totals["squared"], totals["rows"]
+        logs, ratios = self._outputs(forward, batch).clip(-MAX_LOG, MAX_LOG), batch[RATIO]
+        if self._loss == "gamma":  # half the deviance of each
+            losses = ratios * jnp.exp(-logs) + logs - jnp.log(jnp.maximum(ratios, 1e-30)) - 1
+        else:
+            losses = jnp.exp(logs) - ratios * logs + xlogy(ratios, ratios) - ratios
+        return (losses * batch[MASK]).sum(), batch[MASK].sum()
 
     def tally(self, forward: Forward, batch: Arrays) -> Arrays:
         counts = batch[MASK] * jnp.isfinite(batch[LABEL])
-        truth = jnp.where(counts > 0, batch[LABEL], 0)
-        error = counts * (self._values(forward, batch) - truth)
-        terms = {"rows": counts, "squared": error**2, "absolute": jnp.abs(error)}
+        truth, values = jnp.nan_to_num(batch[LABEL]), self._outputs(forward, batch)
+        if self._loss != "squared":
+            values = (self._ratios(values) - 1) * (self._mean / self._deviation)
+        error = values - truth
+        terms = {"rows": 1, "squared": error**2, "absolute": jnp.abs(error)}
         terms |= {"truth": truth, "truth_squared": truth**2}
-        return {name: values.sum() for name, values in terms.items()}
+        return {name: (counts * own).sum() for name, own in terms.items()}
+
+    def guesses(self, train: pa.Table) -> dict[str, Guess]:
+        labels, weights = numeric_labels(train), weights_of(train)
+        median = np.quantile(labels, 0.5, weights=weights, method="inverted_cdf")
+
+        def always(value: float, only_for: str = "") -> Guess:
+            output = (value - self._mean) / self._deviation
+            if self._loss != "squared":
+                output = np.log(max(value / self._mean, 1e-12))
+            return Guess.of(lambda batch: jnp.full((len(batch[MASK]), 1), float(output)), only_for)
+
+        mean = float(np.average(labels, weights=weights))
+        return {"always the mean": always(mean), "always the median": always(median, "mae")}
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
         means = {name: float(total / totals["rows"]) for name, total in totals.items()}
@@ -60,12 +102,23 @@ class Regress(Task):
         return Measures(metrics=metrics)
 
     def predict(self, forward: Forward, batch: Arrays) -> Arrays:
-        return {"value": self._values(forward, batch)}
+        outputs = self._outputs(forward, batch)
+        return {"value": outputs if self._loss == "squared" else self._ratios(outputs)}
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
-        values = self._mean + self._deviation * outputs["value"].astype(np.float64)
-        answers = {"prediction": pa.array(values), "score": pa.nulls(len(rows), pa.float32())}
+        given, scores = outputs["value"].astype(np.float64), pa.nulls(len(rows), pa.float32())
+        is_ratio = self._loss != "squared"
+        values = self._mean * given if is_ratio else self._mean + self._deviation * given
+        if self.preprocessing.is_published:  # as `transformers` scores a single logit
+            scores = pa.array(np.exp(-np.logaddexp(0, -values)), pa.float64()).cast(pa.float32())
+        answers = {"prediction": pa.array(values), "score": scores}
         return results(rows, answers, pa.array(numeric_labels(rows), from_pandas=True))
 
-    def _values(self, forward: Forward, batch: Arrays) -> jax.Array:
+    def _ratios(self, logs: jax.Array) -> jax.Array:
+        """An unusual row must not get an absurd number from the exponential."""
+        return jnp.exp(
+            jnp.minimum(logs, np.log(2 * self.preprocessing.largest / self._mean).item())
+        )
+
+    def _outputs(self, forward: Forward, batch: Arrays) -> jax.Array:
         return forward(self.inputs.scale(batch))[:, 0].astype(jnp.float32)

@@ -53,7 +53,8 @@ def model_config(model: ModelSettings, inherited: Options | None = None) -> Mode
         )
     if model.name in catalogue.MODELS and {"lora_rank", "lora_alpha"} & set(model.options):
         raise InputError("model.options: LoRA is set in model.lora.rank and model.lora.alpha.")
-    options = (kind.SIZES.get(model.size, {}) if inherited is None else inherited) | model.options
+    base = kind.SIZES.get(model.size, {}) if inherited is None else inherited
+    options = kind.Config.changed(base, model.options)
     if model.lora.rank:
         if "lora_rank" not in kind.Config.model_fields:
             raise InputError(f"model.lora: {model.name} cannot use LoRA. Remove it.")

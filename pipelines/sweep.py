@@ -30,7 +30,7 @@ def graph(
             data_source: A file, folder or glob of tables, images or text, or tfds:NAME.
             model: Such as mlp, vit or bert, unless the trials name their own.
             accelerator: For each trial, such as v5e-16 or cpu-1.
-            steps: How many batches each trial trains on.
+            steps: How many batches each trial trains on. -1 follows the data.
             storage: Where data, checkpoints and models are kept.
             run_id: Empty starts a new sweep. The id of an earlier one resumes it.
             overrides: Further settings, as in: sweep.trials=20

@@ -32,8 +32,8 @@ def graph(
             data_source: A file, folder or glob of tables, images or text, or tfds:NAME.
             model: Such as mlp, vit, bert or package.module:Class. Empty with model.init_from.
             accelerator: Such as v5e-16, v5p-8, h100-8 or cpu-1.
-            steps: How many batches to train on.
-            batch_size: Rows in a batch, over all devices.
+            steps: How many batches to train on. -1 follows the data.
+            batch_size: Rows in a batch, over all devices. -1 chooses.
             learning_rate: The highest rate, reached after the warm-up. -1 takes the default.
             seed: Decides the first weights and the order of the rows.
             storage: Where data, checkpoints, models and predictions are kept.

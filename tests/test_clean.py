@@ -16,10 +16,12 @@ from tpuflow.components.clean.survey import DAY, survey
 from tpuflow.components.launch.job import PULSE_FILE
 from tpuflow.components.launch.pulse import Pulse
 from tpuflow.components.launch.run_lock import hold_run_lock
-from tpuflow.components.prepare.work import main_order, prepare
+from tpuflow.components.prepare.orders import main_order
+from tpuflow.components.prepare.work import prepare
 from tpuflow.components.registry import Registry
 from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.core import storage
+from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 
 TABLE = ("data.label=plan", "train.steps=4")
@@ -68,7 +70,8 @@ def test_it_shows_first_and_spares_models_predictions_and_the_champions_run(tmp_
     assert {path.split("/")[0] for path in gone} == {"runs", "datasets", "shards", "listings"}
     assert Path(champion.report).exists() and not Path(loser.report).parent.exists()
     assert run(1).steps["prepare"] == "reused"
-    assert run(2, "promote.threshold=1.5").metrics == loser.metrics
+    with pytest.raises(InputError, match="holds finished predictions"):
+        run(2, "promote.threshold=1.5")
 
 
 def test_live_runs_and_those_of_other_names_keep_their_data(root, tmp_path):

@@ -9,7 +9,7 @@ from support.runs import prepared_run
 from tpuflow.cli.main import main
 from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.launch.run_lock import hold_run_lock
-from tpuflow.components.prepare.work import main_order
+from tpuflow.components.prepare.orders import main_order
 from tpuflow.core.errors import InputError, TpuflowError
 
 

@@ -79,7 +79,7 @@ def test_the_example_of_a_pipeline_of_ones_own(photos, tmp_path, place, in_a_pod
 
 @pytest.mark.full
 def test_a_refused_plan_can_still_be_read(tmp_path, place, in_a_pod):
-    changes = ("accelerator=v5e-8", "max_cost_usd=0.0001", "data.length=16", "model.name=decoder")
+    changes = ("accelerator=v5e-8", "max_cost_usd=1e-12", "data.length=16", "model.name=decoder")
     settings = settings_for("synthetic", tmp_path / "storage", *place, ONE_TASK, *changes)
     done = attempt_pipeline(settings, "kubeflow", in_a_pod, tmp_path)
     said = done.stdout.partition("The step plan failed.")[2]

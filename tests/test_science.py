@@ -37,7 +37,7 @@ def records(kind, content, cut=None):
     "content",
     [
         CLEAN,
-        gzip.compress(CLEAN),
+        gzip.compress(CLEAN, mtime=0),
         CLEAN.decode().encode("utf-16"),
         b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
         CLEAN.replace(b"\n", b"\r").rstrip(),

@@ -44,7 +44,7 @@ def learnt_text(piece):
         ("a.ndjson", LINES.replace('"text"', '" Text "').replace("\n", "\n\n  \n").encode()),
         ("a.json", json.dumps(NOTES, indent=2).encode()),
         ("a.csv", "".join(["Text;n\n", *(f"{note['text']};1\n" for note in NOTES)]).encode()),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.jsonl.bz2", bz2.compress(LINES.encode(), 1)),
         ("a.jsonl.xz", lzma.compress(LINES.encode())),
         ("a.jsonl.zst", pa.compress(LINES.encode(), "zstd", asbytes=True)),
@@ -227,7 +227,7 @@ def test_bad_rows_are_named_and_long_responses_counted(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "content", "changes", "message"),
     [
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-30], (), "cut short or damaged"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-30], (), "cut short or damaged"),
         ("a.jsonl", b'{"body": "x"}\n' * 5000, (), "1,000 rows .*\n.* only body"),
         ("a.json", json.dumps(NOTES).encode()[:-9], (), "JSON is damaged at row 60"),
         ("a.txt", "Добрый день, господин. ".encode("cp1251") * 9, (), "save it as UTF-8"),

@@ -97,7 +97,7 @@ def resumable_checkpoints(run: Run) -> list[Checkpoint]:
     """Return the checkpoints, or refuse settings or data that would make this another run."""
     if saved := checkpoints(run):
         check_same_recipe(saved[-1].recipe, run)
-        if saved[-1].step > run.settings.train.steps:
+        if saved[-1].step > (run.settings.train.steps or saved[-1].step):
             raise InputError(
                 f"train.steps: the run {run.run_id} has already reached step {saved[-1].step}. "
                 "Ask for at least that many, or use a new run id."
@@ -106,12 +106,17 @@ def resumable_checkpoints(run: Run) -> list[Checkpoint]:
 
 
 def best_of(saved: Sequence[Checkpoint], settings: Settings) -> Checkpoint | None:
-    """Return the best on validation. The later wins a tie, or where there is no such split."""
+    """Return the best on validation. The lower loss wins a tie, and then the later."""
     name, metric = judged_metric(settings.task, settings.promote.metric)
     sign = 1 if metric.higher_is_better else -1
+
+    def merit(found: Checkpoint) -> tuple[float, float, int]:
+        metrics = found.validation or {}
+        return sign * metrics.get(name, 0), -metrics.get("loss", 0), found.step
+
     return max(
         (checkpoint for checkpoint in saved if checkpoint.validation is not None),
-        key=lambda found: (sign * (found.validation or {}).get(name, 0), found.step),
+        key=merit,
         default=None,
     )
 

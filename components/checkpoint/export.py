@@ -6,9 +6,12 @@ from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.engine import slabs
 from tpuflow.components.engine.damage import DamagedArrays
 from tpuflow.components.handoffs import Exported, Run, Trained, status
+from tpuflow.components.promote.history import seen_in
+from tpuflow.components.promote.seen import Seen
 from tpuflow.components.registry import (
     LOOKUPS_FOLDER,
     MODEL_FILE,
+    SEEN_FILE,
     TOKENIZER_FOLDER,
     Lineage,
     Model,
@@ -22,6 +25,7 @@ from tpuflow.core.ownership import Owned
 def export(run: Run, trained: Trained) -> Exported:
     if trained.model:
         return trained.model
+    run = run.with_defaults(trained.chosen)
     exported = export_best(run)
     reuse.offer(run, trained, exported)
     return exported
@@ -37,7 +41,9 @@ def export_best(run: Run) -> Exported:
                 status=status(False), uri=uri, step=best.step, validation=best.validation or {}
             )
         try:
-            write_model(model, run.layout.tokenizer(run.tokenizer), uri, manifest_of(run, best))
+            manifest = manifest_of(run, best)
+            tokenizer = run.layout.tokenizer(run.tokenizer)
+            write_model(model, tokenizer, uri, manifest, seen_in(run, manifest))
         except DamagedArrays as error:
             Owned(ownership.MODEL, uri, is_proven=True).remove()  # its name is its weights' digest
             if not catalogue.damage_of(run, best):  # the copy went wrong, and not the checkpoint
@@ -49,7 +55,9 @@ def export_best(run: Run) -> Exported:
             )
 
 
-def write_model(model: Model, tokenizer: str, uri: str, manifest: ModelManifest) -> None:
+def write_model(
+    model: Model, tokenizer: str, uri: str, manifest: ModelManifest, seen: Seen
+) -> None:
     """As files, so that this needs no accelerator and little memory, however large the model."""
     arrays = storage.join(uri, "arrays")
     progress.emit("progress", "copying the weights")
@@ -62,17 +70,21 @@ def write_model(model: Model, tokenizer: str, uri: str, manifest: ModelManifest)
         storage.copy_folder(tokenizer, storage.join(uri, TOKENIZER_FOLDER))
     if model.spec.preprocessing.lookups:
         storage.copy_folder(model.lookups, storage.join(uri, LOOKUPS_FOLDER))
-    manifest.write(storage.join(uri, MODEL_FILE))
+    record = seen.write(storage.join(uri, SEEN_FILE))
+    manifest.model_copy(update={"spec": model.spec, "seen": record}).write(
+        storage.join(uri, MODEL_FILE)
+    )
 
 
 def manifest_of(run: Run, checkpoint: catalogue.Checkpoint) -> ModelManifest:
-    sections = {"task", "accelerator", "data", "model", "train"}
+    sections = {"task", "task_options", "accelerator", "data", "model", "train"}
     lineage = Lineage(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         source=run.settings.data.source,
         data=run.data_snapshot,
         code=run.code,
         init_from=run.origin.location if run.origin else "",
+        dtype=run.origin.dtype if run.origin else "",
         settings=run.settings.model_dump(mode="json", include=sections, exclude_defaults=True),
     )
     return ModelManifest(

@@ -9,7 +9,12 @@ import numpy as np
 from tpuflow.components.engine.network import weight_shapes
 from tpuflow.components.engine.slabs import Slabs, open_slabs
 from tpuflow.components.prepare.text.chat import PLAIN_TEMPLATE
-from tpuflow.components.prepare.text.tokenizer_files import CONFIG_FILE, TOKENIZER_FILE
+from tpuflow.components.prepare.text.tokenizer import Tokenizer
+from tpuflow.components.prepare.text.tokenizer_files import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    TOKENIZER_FILE,
+)
 from tpuflow.components.registry import Model
 from tpuflow.core import safetensors, storage
 from tpuflow.core.errors import InputError
@@ -39,7 +44,14 @@ def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> No
     if spec.preprocessing.has_chats and not named.get("chat_template"):
         named["chat_template"] = PLAIN_TEMPLATE
         storage.write(storage.join(target, CONFIG_FILE), json.dumps(named, indent=1).encode())
-    described |= _special_ids(tokenizer, named) | {"dtype": dtype, "torch_dtype": dtype}
+    special = _special_ids(tokenizer, named)
+    ends = Tokenizer.in_folder(target).end_tokens(spec.preprocessing)
+    special["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    generation = {name: token for name, token in special.items() if token is not None}
+    generation |= spec.preprocessing.generation | {"eos_token_id": special["eos_token_id"]}
+    generation.pop("_from_model_config", None)
+    storage.write(storage.join(target, GENERATION_FILE), json.dumps(generation, indent=1).encode())
+    described |= special | {"dtype": dtype, "torch_dtype": dtype}
     storage.write(storage.join(target, "config.json"), json.dumps(described, indent=1).encode())
 
 

@@ -8,7 +8,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
 
 Recipe = dict[str, Any]
-FIXED_SECTIONS = {"task", "data", "model", "train"}
+FIXED_SECTIONS = {"task", "task_options", "data", "model", "train"}
 FREE_KEYS = (
     "data.manual_dir",
     "data.max_rejected_share",
@@ -35,6 +35,8 @@ def check_same_recipe(before: Recipe, run: Run) -> None:
     # A setting that an earlier version of tpuflow lacked had what is now its default.
     before = dict(_flat(Settings(name="").model_dump(mode="json"))) | before
     keys = {*now, *(key for key in before if key.startswith("model.options."))}
+    # One that is left to the data stays what it was.
+    keys -= {key for key in ("train.batch_size",) if None in (before[key], now[key])}
     changed = [key for key in sorted(keys) if before.get(key) != now.get(key)]
     differences = [
         f"{key}: the {_BY_CONTENT[key]} has changed since the run {run.run_id} began."

@@ -16,7 +16,7 @@ from tpuflow.components.engine.placement import Placement
 from tpuflow.components.engine.prefetch import prefetch
 from tpuflow.core import sharding
 from tpuflow.core.dataset import Blocks
-from tpuflow.models.contracts import MASK, Arrays, Forward, Task
+from tpuflow.models.contracts import MASK, Arrays, Forward, Task, weights_of
 
 IN_FLIGHT = 2
 MAX_DEVICE_TOKENS = 16_384  # a training batch may be far more than one pass can hold
@@ -28,10 +28,12 @@ class Pass:
         network: Network,
         task: Task,
         batch_size: int,
-        compute: Callable[[Forward, Arrays], Arrays],
+        compute: Callable[[Callable[[], Forward], Arrays], Arrays],
         *,
         per_row: bool,
+        more: Callable[[pa.Table], Arrays] = lambda _: {},
     ) -> None:
+        """`compute` binds the model itself, so that it may do so within a transformation."""
         mesh = network.mesh
         rows = sharding.distinct_rows_sharding(mesh)
         each = -(-batch_size // mesh.size)
@@ -39,9 +41,10 @@ class Pass:
             each = min(each, max(1, MAX_DEVICE_TOKENS // length))
         self._network, self._rows, self._size = network, rows, each * mesh.size
         self._task, self._per_row, self._no_rows = task, per_row, task.no_rows()
+        self._more = more
         self._compute = jax.jit(
             lambda weights, batch: compute(
-                network.bind(weights), network.with_vectors(weights, batch)
+                lambda: network.bind(weights), network.with_vectors(weights, batch)
             ),
             out_shardings=rows if per_row else sharding.replicated(mesh),
         )
@@ -74,7 +77,7 @@ class Pass:
         return Placement(self._rows, self._size)
 
     def _batch(self, rows: pa.Table, size: int) -> Arrays:
-        arrays = self._task.encode(rows) | {MASK: np.ones(len(rows), np.float32)}
+        arrays = self._task.encode(rows) | self._more(rows) | {MASK: weights_of(rows)}
         if missing := size - len(rows):
             arrays = {
                 name: np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])

@@ -4,18 +4,31 @@ from tpuflow.components.handoffs import Run
 from tpuflow.components.registry import Model
 from tpuflow.core import reuse
 from tpuflow.core.dataset import Dataset
-from tpuflow.core.manifests import Manifest
+from tpuflow.core.manifests import Manifest, Record
 from tpuflow.models.contracts import Measures
 
 
-class Score(Manifest):
+class Scored(Record):
+    measures: Measures
+    without: dict[int, dict[str, float]] = {}  # the metrics if one fold of the rows is left out
+    only_for: str = ""  # the one metric for which a guess is a baseline
+
+    def metrics_without(self, fold: int) -> dict[str, float]:
+        return self.without.get(fold, self.measures.metrics)
+
+
+class Score(Scored, Manifest):
     FORMAT = "score"
 
     execution: str
-    measures: Measures
+    rows: int
+    guesses: dict[str, Scored] = {}
 
 
-def score_uri(run: Run, model: Model, dataset: Dataset) -> str:
+def score_uri(run: Run, model: Model, dataset: Dataset, at_start: bool = False) -> str:
+    """`at_start` stands for the weights that this model's training began with."""
     precision = run.settings.for_job("evaluate").compute_dtype
-    rows, task = dataset.identity("test"), run.own_code.get("task")
-    return run.result("scores", reuse.key(run.code, task, model.identity, rows, precision))
+    rows, task = list(map(dataset.identity, ("train", "test"))), run.own_code.get("task")
+    start = run.origin and run.origin.content, run.settings.train.seed, run.own_code, model.spec
+    which = start if at_start else model.identity
+    return run.result("scores", reuse.key(run.code, task, which, rows, precision))

@@ -1,26 +1,52 @@
 """The evaluate step."""
 
 from tpuflow.components.evaluate.scores import Score, score_uri
-from tpuflow.components.handoffs import Evaluated, Exported, Prepared, Run, status
+from tpuflow.components.handoffs import Contest, Evaluated, Exported, Prepared, Run, status
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.prepare.work import dataset_for
+from tpuflow.components.prepare.orders import dataset_for
+from tpuflow.components.promote.verdict import baselines
 from tpuflow.components.registry import Registry, open_model
 from tpuflow.core import reuse
 from tpuflow.core.dataset import Dataset
 
 
 def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
-    score = score_on_test(run, prepared, exported.uri)
+    score, start, *_ = scores_on_test(run, prepared, exported.uri)
+    assert score
     Registry.of(run.settings).note_metrics(exported.uri, score.measures.metrics)
-    return Evaluated(status=status(score.execution == run.execution), measures=score.measures)
+    name, baseline = next(iter(baselines(score, start, "").items()))
+    return Evaluated(
+        status=status(score.execution == run.execution),
+        measures=score.measures,
+        baseline=baseline.measures.metrics,
+        baseline_name=name,
+    )
 
 
-def score_on_test(run: Run, prepared: Prepared, model_uri: str) -> Score:
-    """Find a model's score, which the training job has usually left, or launch a job for it."""
-    model = open_model(model_uri)
+def scores_on_test(
+    run: Run, prepared: Prepared, model_uri: str, contest: Contest | None = None
+) -> list[Score | None]:
+    """Return the scores of a model and of its start, and then of both sides in a contest.
+
+    The training job has usually left them. Otherwise one job works out all that are missing.
+    """
+    run, model = run.with_defaults(prepared.chosen), open_model(model_uri)
     dataset = dataset_for(run, prepared.dataset, model)
-    uri = score_uri(run, model, Dataset.read(dataset))
-    if not reuse.find(Score, uri):
-        launch(Job(kind="evaluate", run=run, dataset=dataset, model=model))
-    return Score.read(uri)
+    rows = Dataset.read(dataset)
+    uris = [score_uri(run, model, rows), score_uri(run, model, rows, True) * prepared.scores_start]
+    if contest:
+        uris.append(score_uri(run, model, Dataset.read(contest.ours)))
+        uris.append(score_uri(run, open_model(contest.champion), Dataset.read(contest.theirs)))
+    if not all(reuse.find(Score, uri) for uri in uris if uri):
+        launch(
+            Job(
+                kind="evaluate",
+                run=run,
+                dataset=dataset,
+                model=model,
+                scores_start=prepared.scores_start,
+                contest=contest,
+            )
+        )
+    return [Score.read(uri) if uri else None for uri in uris]

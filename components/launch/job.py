@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 import tpuflow
-from tpuflow.components.handoffs import Run
+from tpuflow.components.handoffs import Contest, Run
 from tpuflow.components.registry import Model
 from tpuflow.core import storage
 from tpuflow.core.errors import Interrupted, StartAgain
@@ -44,7 +44,8 @@ class Job(Manifest):
     split: str = "test"
     model: Model | None = None
     to_predict: str = ""
-    champion: str = ""
+    scores_start: bool = False
+    contest: Contest | None = None
     version: str = Field(default_factory=lambda: tpuflow.__version__)  # which workers must have
 
     @property
@@ -67,7 +68,8 @@ class Job(Manifest):
     @property
     def work(self) -> str:
         """The same for two jobs if either can stand in for the other."""
-        passing: Any = {"champion": True, "run": {"execution", "snapshots", "plan", "unplanned"}}
+        passing: Any = {"run": {"execution", "snapshots", "plan", "unplanned"}}
+        passing |= {"contest": True} if self.kind == "train" else {}
         return fingerprint(self.model_dump(exclude=passing))[:16]
 
     def on_its_accelerator(self) -> "Job":

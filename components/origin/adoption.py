@@ -33,6 +33,11 @@ def adopt(settings: Settings, named: str, key: str) -> str:
 def _adopt(settings: Settings, named: str, key: str) -> str:
     origin, layout = find_origin(settings, named, key), Layout(settings.storage)
     task, options = origin.task, origin.options
+    if origin.unusable_head and settings.predict.output != "embedding":
+        raise InputError(
+            f"{key}: the head of {named}, {origin.unusable_head}, is not implemented. Train "
+            "another with model.init_from, or set predict.output to embedding."
+        )
     if not task and "headless" in options:
         task, options = "masked", options | {"headless": True}
     if task not in catalogue.model_entry(origin.model).tasks:
@@ -42,7 +47,14 @@ def _adopt(settings: Settings, named: str, key: str) -> str:
     model = ModelSettings(name=origin.model)
     alone = settings.model_copy(update={"task": task, "model": model})
     row = _row(alone, origin)
-    spec = specify(alone, Preprocessing(row=row, classes=origin.classes), options)
+    preprocessing = Preprocessing(
+        row=row,
+        classes=origin.classes,
+        target=staging.UNSCALED if task == "regress" else None,
+        generation=origin.generation,
+        is_published=True,
+    )
+    spec = specify(alone, preprocessing, options)
     name = fingerprint(origin, spec)
     uri = layout.imported(name)
     if not storage.is_file(storage.join(uri, MODEL_FILE)):
@@ -65,11 +77,12 @@ def _row(settings: Settings, origin: Origin) -> Schema:
     if not form.tokenizer:
         side = data.image_size or origin.options["image_size"]
         shape = side, side, origin.options["channels"]
-        return Schema(inputs={"image": Column(kind="image", shape=shape)})  # type: ignore[arg-type]
+        return Schema(inputs={"image": Column(kind="image", shape=shape, framing=origin.framing)})  # type: ignore[arg-type]
     tokenizer = store_tokenizer(origin.location, Layout(settings.storage))
-    length = data.length or min(
-        form.length, int(str(origin.options.get("max_length") or form.length))
-    )
+    usual = (
+        form.longest if form.is_table else form.length
+    )  # so that no text is cut that it can read
+    length = data.length or min(usual, int(str(origin.options.get("max_length") or usual)))
     settings = settings_from(settings.model_dump(), [("data.length", length)])
     row = row_for(Request.to_train(settings, tokenizer))
     names = tuple(map(plain_name, data.input or (data.text or TEXT,))) if form.is_table else ()

@@ -3,8 +3,9 @@
 from typing import Any
 
 from tpuflow.components.handoffs import Origin
+from tpuflow.components.origin import corrections, published
 from tpuflow.components.prepare.listing import take_listing
-from tpuflow.components.registry import MODEL_FILE, Registry, open_model
+from tpuflow.components.registry import MODEL_FILE, ModelManifest, Registry, open_model
 from tpuflow.core import hub, locations, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
@@ -25,7 +26,13 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         # Its adapters are merged into its weights as it is loaded.
         options = {key: value for key, value in spec.options.items() if "lora_" not in key}
         return Origin(
-            format="tpuflow", location=location, model=spec.name, options=options, content=content
+            format="tpuflow",
+            location=location,
+            model=spec.name,
+            options=options,
+            content=content,
+            generation=spec.preprocessing.generation,
+            dtype=published_dtype(folder, ModelManifest.read(storage.join(folder, MODEL_FILE))),
         )
     config = read_object(key, storage.join(folder, "config.json"))
     if not config:
@@ -35,6 +42,14 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         )
     config[hub_terms.PREPROCESSOR] = read_object(key, storage.join(folder, hub_terms.PREPROCESSOR))
     (model, options), (task, classes) = _translate(config), hub_terms.head_of(config)
+    if "pooling" in catalogue.model_class(model).Config.model_fields:
+        options |= published.pooling_of(key, folder)
+    framing, generates = (
+        None,
+        any(catalogue.TASKS[t].generates for t in catalogue.MODELS[model].tasks),
+    )
+    if side := options.get("image_size"):
+        framing = published.framing_of(key, config[hub_terms.PREPROCESSOR], int(str(side)))
     content = location
     if not location.startswith(locations.HUB):
         content = take_listing(
@@ -48,7 +63,19 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         content=content,
         task=task,
         classes=classes,
+        unusable_head="" if task else hub_terms.head_name(config),
+        generation=published.generation_of(key, folder, config) if generates else {},
+        framing=framing,
+        dtype=published.dtype_of(config),
     )
+
+
+def published_dtype(uri: str, manifest: ModelManifest) -> str:
+    """That of the published model which a stored one descends from, if any."""
+    lineage = manifest.lineage
+    if lineage.dtype or manifest.seen or not lineage.init_from:
+        return lineage.dtype
+    return published.dtype_of(corrections.source_config(uri, lineage.init_from))
 
 
 def _translate(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -16,6 +16,18 @@ from tpuflow.models import catalogue
 _NEW_HEAD = "model.init_from has another task or other classes, so the head starts anew"
 
 
+def starting_weights(run: Run, network: Network) -> Weights:
+    """Those that training begins with."""
+    given = inherited_weights(run, run.origin, network) if run.origin else {}
+    new = {name: shape.sharding for name, shape in network.shapes.items() if name not in given}
+
+    def create() -> Weights:
+        weights = network.initial_weights(run.settings.train.seed)
+        return {name: weights[name] for name in new}
+
+    return given | jax.jit(create, out_shardings=new)() if new else given
+
+
 def inherited_weights(run: Run, origin: Origin, network: Network) -> Weights:
     if origin.format == "tpuflow":
         return _from_model(origin.location, network)

@@ -2,22 +2,26 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from tpuflow.components.engine.network import weight_shapes
 from tpuflow.components.handoffs import Origin, Run
+from tpuflow.components.origin.endings import check_can_end
 from tpuflow.components.origin.finding import KEY
 from tpuflow.components.prepare.id_lookups import have_same_ids
+from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.components.registry import open_model
 from tpuflow.core import hub, locations, progress, safetensors, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.safetensors import Tensor
-from tpuflow.core.schema import Preprocessing
+from tpuflow.core.schema import Preprocessing, Scale
 from tpuflow.models import catalogue, hub_terms
 from tpuflow.models.spec import ModelSpec, specify
 
 COMPARED_ROWS = 1024
+UNSCALED = Scale(mean=(0,), deviation=(1,))
 
 
 def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
@@ -34,11 +38,33 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
         ):
             raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
         kept = ["scales", "quantiles", "vocabularies"]
-        kept += ["target"] if earlier.target and preprocessing.target else []
+        kept += ["target", "loss", "largest"] if earlier.target and preprocessing.target else []
         preprocessing = preprocessing.model_copy(update={k: getattr(earlier, k) for k in kept})
+    elif origin and origin.task == "regress" == run.settings.task:  # whose head is kept
+        preprocessing = preprocessing.model_copy(update={"target": UNSCALED, "loss": "squared"})
     elif origin and sorted(origin.classes) == sorted(preprocessing.classes):
         preprocessing = preprocessing.model_copy(update={"classes": origin.classes})
+    chosen = {"generation": origin.generation if origin else {}} | _options(run, preprocessing)
+    preprocessing = preprocessing.model_copy(update=chosen)
     return specify(run.settings, preprocessing, origin.options if origin else None)
+
+
+def _options(run: Run, learnt: Preprocessing) -> dict[str, Any]:
+    options = run.settings.task_options
+    if options.loss in ("gamma", "poisson") and learnt.largest <= 0:
+        raise InputError(f"task_options.loss: {options.loss} needs labels of 0 or more. Remove it.")
+    if run.settings.task == "regress":
+        return {} if options.loss == "auto" else {"loss": options.loss}
+    # A task of the user's own has its own loss, on outputs that may have any sign.
+    return {"loss": "squared"}
+
+
+def starts_whole(run: Run, spec: ModelSpec) -> bool:
+    """Whether `model.init_from` can do the task as it is."""
+    if not (origin := run.origin) or origin.format == "hf":
+        return bool(origin and keeps_head(origin.task, origin.classes, spec))
+    earlier = open_model(origin.location).spec
+    return keeps_head(earlier.task, earlier.preprocessing.classes, spec)
 
 
 def keeps_head(task: str, classes: tuple[str, ...], spec: ModelSpec) -> bool:
@@ -65,6 +91,9 @@ def stage(layout: Layout, origin: Origin, spec: ModelSpec) -> None:
                 f"{KEY}: its tensor {name!r:.100} has no place in the model that its config.json "
                 "and model.options describe. Make them agree."
             )
+    if spec.options.get("lora_rank") and spec.preprocessing.has_answers:
+        [head] = found.get("head", found["embed"]).values()
+        check_can_end(Tokenizer(layout, spec.preprocessing.row.tokenizer), head)
 
 
 def weights_folder(layout: Layout, origin: Origin) -> str:

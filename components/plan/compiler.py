@@ -135,7 +135,7 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
             ),
             settings.predict.quantize,
             bool(settings.predict.source),
-            train.batch_size,
+            train.global_batch,
             train.accumulation,
         ),
     }

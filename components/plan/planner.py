@@ -40,9 +40,9 @@ def make_plan(
     With `job_decides`, what the cheap model alone doubts is left for the job to try.
     """
     workload, compiler = Workload(spec, settings.train), Compiler(cache or settings.storage)
-    is_trained, remarks = steps_done >= settings.train.steps, []
+    is_trained, remarks = steps_done >= settings.train.total_steps, []
     if steps_done and not is_trained:
-        left = settings.train.steps - steps_done
+        left = settings.train.total_steps - steps_done
         train = settings.train.model_copy(update={"steps": left})
         settings = settings.model_copy(update={"train": train})
         remarks.append(f"The run has reached step {steps_done:,}: this is for the {left:,} left.")
@@ -122,7 +122,7 @@ def _chosen(
     if not tried:
         raise InputError(
             f"accelerator: nothing that {settings.accelerator} may choose takes this model with "
-            f"train.batch_size {settings.train.batch_size}. Name a slice, to see why."
+            f"train.batch_size {settings.train.global_batch}. Name a slice, to see why."
         )
     return min(tried, key=lambda f: (not f.fits, bool(_objection(settings, f))))
 

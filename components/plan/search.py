@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 
     @property
     def hours(self) -> float:
-        return self.candidate.speed.seconds * self.settings.train.steps / 3600
+        return self.candidate.speed.seconds * self.settings.train.total_steps / 3600
 
 
 def with_choice(settings: Settings, choice: Choice) -> Settings:
@@ -133,12 +133,12 @@ def candidates(settings: Settings, workload: Workload) -> list[Candidate]:
     room, found = traits.room(slice_), []
     policies = list(workload.demand.kept) if train.remat == "auto" else [train.remat]
     for mesh in _meshes(settings, workload):
-        rows, rest = divmod(train.batch_size, mesh.data * mesh.fsdp)
+        rows, rest = divmod(train.global_batch, mesh.data * mesh.fsdp)
         counts = [train.accumulation] if train.accumulation else _divisors(rows)
         for remat in policies if not rest else ():
             own = []
             for choice in (Choice(mesh, remat, parts) for parts in counts if rows % parts == 0):
-                own.append((choice, memory_by_kind(workload, train.batch_size, size, choice)))
+                own.append((choice, memory_by_kind(workload, train.global_batch, size, choice)))
                 if sum(own[-1][1].values()) < room / 4 and not workload.demand.is_rough:
                     break  # more parts would only be slower
             found += own
@@ -153,7 +153,7 @@ def candidates(settings: Settings, workload: Workload) -> list[Candidate]:
         return candidate.speed.seconds / PLAIN_BONUS ** (is_plain + (parts == 1))
 
     timed = (
-        Candidate(choice, memory, step_speed(workload, slice_, train.batch_size, size, choice))
+        Candidate(choice, memory, step_speed(workload, slice_, train.global_batch, size, choice))
         for choice, memory in found
     )
     return sorted(timed, key=lambda candidate: (rank(candidate), candidate.bytes))

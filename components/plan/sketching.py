@@ -9,23 +9,24 @@ from tpuflow.components.handoffs import Run
 from tpuflow.components.origin.finding import KEY
 from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.prepare.dataset import sketch
+from tpuflow.components.prepare.defaults import chosen_for
+from tpuflow.components.prepare.orders import main_order
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.text.layouts import row_for
-from tpuflow.components.prepare.work import main_order
 from tpuflow.components.registry import Registry
 from tpuflow.components.resolve import checks, inheritance
-from tpuflow.core import locations, storage
+from tpuflow.core import locations, progress, storage
 from tpuflow.core.schema import Preprocessing
-from tpuflow.core.settings import Settings
+from tpuflow.core.settings import USUAL_STEPS, Settings
 from tpuflow.core.settings_file import settings_from
 from tpuflow.models.spec import ModelSpec
 
 
 def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
-    """Unlabelled text is not read at all, since its shape follows from the settings."""
+    """Unlabelled text is not read at all, if the settings give the length of training."""
     checks.check_settings(settings, "train")
-    settings, origin, tokenizer = inheritance.for_training(_working_here(settings), None)
+    settings, origin, tokenizer, longest = inheritance.for_training(_working_here(settings), None)
     run = Run(
         run_id="",
         execution="",
@@ -33,16 +34,26 @@ def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
         settings=settings,
         origin=origin,
         tokenizer=tokenizer,
+        longest=longest,
     )
     request = Request.to_train(settings, tokenizer)
-    if not request.form.is_table:
+    is_given = settings.train.steps or settings.data.source == "synthetic"
+    if not request.form.is_table and (is_given or not _is_here(settings)):
+        if not is_given:
+            progress.note(f"data.source is not here, so the plan is for {USUAL_STEPS:,} steps")
         return settings, spec_of(run, Preprocessing(row=row_for(request), classes=()))
     checks.check_sources(settings_from(settings.model_dump(), [("predict.source", "")]), "train")
     with tempfile.TemporaryDirectory() as listings:
         run = run.model_copy(update={"snapshots": listings})
         request = dataclasses.replace(request, layout=run.layout)
         run = run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
-        return settings, spec_of(run, sketch(main_order(run)))
+        preprocessing, rows = sketch(main_order(run))
+        return run.with_defaults(chosen_for(run, rows)).settings, spec_of(run, preprocessing)
+
+
+def _is_here(settings: Settings) -> bool:
+    path = locations.source_path(settings.data.source)
+    return not path or not storage.is_local(path) or os.path.exists(locations.split_glob(path)[0])
 
 
 def _working_here(settings: Settings) -> Settings:

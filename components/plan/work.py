@@ -15,6 +15,7 @@ NO_PLAN = "A run on the CPU needs no plan.\n"
 
 def plan(run: Run, prepared: Prepared) -> Run:
     """Return the run with its plan, whose choices its settings then hold."""
+    run = run.with_defaults(prepared.chosen)
     if run.settings.on_cpu:
         return run
     from tpuflow.components.checkpoint.catalogue import checkpoints

@@ -15,10 +15,11 @@ def predict(
     from tpuflow.components.step import step
 
     with step("predict"):
-        from tpuflow.components.handoffs import Exported, Prepared, Run
+        from tpuflow.components.handoffs import Exported, Prepared, Run, Verdict
         from tpuflow.components.predict import work
 
         exported = Exported.read(model.path) if model else None
-        predicted = work.predict(Run.read(run.path), Prepared.read(dataset.path), exported)
+        judged = Verdict.read(verdict.path) if verdict else None
+        predicted = work.predict(Run.read(run.path), Prepared.read(dataset.path), exported, judged)
         predicted.write(predictions.path)
         predictions.metadata.update(rows=predicted.rows)

@@ -43,7 +43,7 @@ class LoadedModel:
         own = {"name": "loaded", "storage": self._folder.name}
         settings = settings_from(own, {"train.precision": "float32", **changes}.items())
         self.uri = locate_model(settings, location, _KEY)
-        self._settings, _, self._tokenizer = inheritance.for_predicting(settings, self.uri)
+        self._settings, _, self._tokenizer, _ = inheritance.for_predicting(settings, self.uri)
         checks.check_quantize(self._settings, trains=False)
         model = open_model(self.uri)
         self._row = row_to_predict(settings.predict, model.spec)

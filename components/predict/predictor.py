@@ -68,8 +68,9 @@ class _Fixed:
         self._task = network.task.to_predict(row, settings.predict)
         self._embeds = settings.predict.output == "embedding"
         compute = self._embed if self._embeds else self._task.predict
+        size = _batch_size(settings, network)
         self._pass = Pass(
-            network, self._task, _batch_size(settings, network), compute, per_row=True
+            network, self._task, size, lambda bind, batch: compute(bind(), batch), per_row=True
         )
 
     def lowered(self) -> jax.stages.Lowered:
@@ -100,4 +101,4 @@ def _batch_size(settings: Settings, network: Network) -> int:
     if settings.predict.batch_size or not is_light:
         return settings.inference_batch_size
     each = min(TABLE_ROWS, TABLE_BYTES // sum(column.row_bytes for column in columns))
-    return max(settings.train.batch_size, each * network.mesh.size)
+    return max(settings.train.global_batch, each * network.mesh.size)

@@ -26,6 +26,7 @@ from tpuflow.core.settings import Settings
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation import Sampling, generate
+from tpuflow.models.generation_config import HONOURED
 
 MAX_CPU_ROWS = 64  # more are no faster there, and bring more padding
 WEIGHTS_SHARE, CACHE_SHARE = 0.4, 0.2  # of a device's memory
@@ -39,12 +40,16 @@ class Prompted:
         self._tokenizer = Tokenizer(Layout(settings.storage), row.tokenizer)
         self._embeds = predict.output == "embedding" or not task_entry(network.spec.task).generates
         self._context = CONTEXT_TOKENS if network.spec.form.asks == "prompt" else 0
+        learnt = network.spec.preprocessing
+        own: dict[str, Any] = learnt.generation
         self._how = Sampling(
             predict.max_new_tokens,
-            self._tokenizer.end_tokens(predict.stop),
+            self._tokenizer.end_tokens(learnt) + self._tokenizer.single_tokens(predict.stop),
             row.inputs[TEXT].vocabulary,
             predict.temperature,
             predict.top_p,
+            **{name: own[name] for name in HONOURED[1:] if name in own},
+            follows_prompt=bool(self._context),
         )
         self._room = device_room(settings, network.mesh)
         self._rows = sharding.distinct_rows_sharding(network.mesh)
@@ -160,6 +165,7 @@ class Prompted:
             text = self._tokenizer.text_of(
                 tokens[-1], prompt[max(0, len(prompt) - self._context) :]
             )
+            text = text.removeprefix(" " * self._network.spec.preprocessing.heals_prompts)
             stops = [text.index(stop) for stop in self._settings.predict.stop if stop in text]
             texts.append(text[: min(stops, default=len(text))])
             reasons.append(

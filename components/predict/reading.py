@@ -4,6 +4,8 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import IDS, TEXT, TOKEN_LISTS, Schema
 from tpuflow.core.settings import PredictSettings
+from tpuflow.models.catalogue import task_entry
+from tpuflow.models.generation_config import check_generation
 from tpuflow.models.spec import ModelSpec
 
 MAX_PROMPT = 2**15  # for a model that states no limit of its own
@@ -33,9 +35,14 @@ def row_to_predict(predict: PredictSettings, spec: ModelSpec) -> Schema:
         raise InputError(
             f"predict.max_new_tokens: the model is made for {limit:,} in all. Lower it."
         )
-    return Schema(
-        inputs={TEXT: row.inputs[TEXT].model_copy(update={"kind": kind, "shape": (room,)})}
-    )
+    if task_entry(spec.task).generates and predict.output != "embedding":
+        check_generation(spec.preprocessing.generation)
+    if why := spec.options.get("unpooled"):
+        raise InputError(f"predict.source: the model's embeddings are not implemented, for {why}.")
+    cut = int(str(spec.options.get("embedded_length") or 0))
+    asked = {"kind": kind, "shape": (min(room, cut or room),), "is_cut": bool(cut)}
+    asked["heals"] = goes_on and spec.preprocessing.heals_prompts
+    return Schema(inputs={TEXT: row.inputs[TEXT].model_copy(update=asked)})
 
 
 def are_prompts(row: Schema) -> bool:

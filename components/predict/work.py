@@ -2,14 +2,15 @@
 
 import posixpath
 
-from tpuflow.components.handoffs import Exported, Predicted, Prepared, Run, status
+from tpuflow.components.handoffs import Exported, Predicted, Prepared, Run, Verdict, status
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.predict import ledger, units
 from tpuflow.components.predict.units import Plan
 from tpuflow.components.prepare.dataset import prepare_dataset
-from tpuflow.components.prepare.work import dataset_for, incoming_order, predicted_rows
+from tpuflow.components.prepare.orders import dataset_for, incoming_order
+from tpuflow.components.prepare.work import predicted_rows
 from tpuflow.components.registry import Model, Registry, open_model
 from tpuflow.components.run_warnings import keep_warnings
 from tpuflow.core import progress, reuse, storage
@@ -26,8 +27,18 @@ class Stored(Manifest):
     run_id: str  # with its edition
 
 
-def predict(run: Run, prepared: Prepared, exported: Exported | None) -> Predicted:
-    model = open_model(_choose_model(run, exported))
+def predict(
+    run: Run, prepared: Prepared, exported: Exported | None, verdict: Verdict | None = None
+) -> Predicted:
+    run = run.with_defaults(prepared.chosen)
+    if not (uri := _choose_model(run, exported, verdict)):
+        progress.warn(
+            "Nothing of predict.source is predicted: the model was not promoted, and there is no "
+            "champion"
+        )
+        keep_warnings(run)
+        return Predicted(status="skipped", uri="", model="", rows=0)
+    model = open_model(uri)
     if done := units.finished(run):
         if run.settings.predict.incremental and prepared.rows.get("predict", 0) > done.rows:
             progress.warn(f"{run.run_id} had finished, so new files wait for a run with a new id")
@@ -110,10 +121,13 @@ def _take_over(run: Run, known: str, subject: str) -> bool:
     return True
 
 
-def _choose_model(run: Run, exported: Exported | None) -> str:
+def _choose_model(run: Run, exported: Exported | None, verdict: Verdict | None) -> str:
+    """A model that was rejected predicts only its test split, to show where it went wrong."""
     if run.model:
         return run.model
     registry = Registry.of(run.settings)
-    if exported and (run.is_rehearsal or not (run.predict_snapshot and registry.champion())):
+    if exported and (run.is_rehearsal or not run.predict_snapshot):
         return exported.uri
+    if exported and not registry.champion():
+        return "" if verdict else exported.uri
     return registry.locate("champion")

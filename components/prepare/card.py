@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpuflow.components.prepare.sources.contract import Contents
 from tpuflow.core import columns
-from tpuflow.core.dataset import Blocks, Card, Sample
+from tpuflow.core.dataset import Blocks, Card, Sample, Splitting
 from tpuflow.core.mixing import permutation
 from tpuflow.core.schema import (
     CATEGORIES,
-    DIGEST,
     ID,
     IDS,
     NUMBERS,
@@ -20,9 +20,9 @@ from tpuflow.core.schema import (
     Preprocessing,
     input_column,
 )
+from tpuflow.core.settings import SPLITS
 
 SHOWN_CLASSES, STRANGE_ROWS = 100, 10_000
-MAX_BLOCKS = {"train": 2048, "validation": 128, "test": 128}  # that are searched for copies
 MAX_IDS = 200_000  # that are searched for one that repeats
 
 
@@ -30,14 +30,11 @@ def make_card(
     preprocessing: Preprocessing,
     sample: pa.Table,
     labels: Mapping[str, Counter[str]],
-    splits: Mapping[str, Blocks],
 ) -> Card:
     shown = [name for name, _ in sum(labels.values(), Counter[str]()).most_common(SHOWN_CLASSES)]
     return Card(
-        classes={s: {n: labels[s][n] for n in shown} for s in MAX_BLOCKS if s in labels and shown},
+        classes={s: {n: labels[s][n] for n in shown} for s in SPLITS if s in labels and shown},
         columns=dict(sorted(_columns(preprocessing, sample))),
-        copies=_copies(splits),
-        copies_are_sampled=any(len(b.sizes) > MAX_BLOCKS[split] for split, b in splits.items()),
     )
 
 
@@ -95,15 +92,17 @@ def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[s
             yield name, f"{len(vocabulary):,} categories{lacking(values.null_count / len(values))}"
 
 
-def _copies(splits: Mapping[str, Blocks]) -> dict[str, int]:
-    def digests(split: str) -> Iterator[np.ndarray]:
-        for block in permutation(len(splits[split].sizes))[: MAX_BLOCKS[split]].tolist():
-            yield splits[split].read(block, [DIGEST])[DIGEST].to_numpy()
-
-    held_out = {s: np.concatenate(list(digests(s))) for s in splits if s != "train"}
-    distinct = np.unique(np.concatenate(list(held_out.values())))
-    is_taught = np.zeros(len(distinct), bool)
-    for taught in digests("train"):
-        places = np.searchsorted(distinct, taught) % len(distinct)
-        is_taught[places[distinct[places] == taught]] = True
-    return {s: int(is_taught[np.searchsorted(distinct, own)].sum()) for s, own in held_out.items()}
+def how_split(contents: Contents, splitting: Splitting) -> str:
+    given = sorted({part.split for part in contents.parts} - {"train"})
+    together = {"group": f"rows of one {contents.group}", "family": "relatives"}
+    sentences = {
+        f"The source gives {' and '.join(given)}.": given,
+        f"The newest rows by {contents.time} are held out.": contents.time,
+        "Rows repeat by chance, and are split one by one.": splitting.by_chance,
+        "Copies share a split.": not splitting.by_chance,
+        f"Also kept together: {together.get(contents.key_kind, 'rows of one id')}.": (
+            splitting.keys_are_groups
+        ),
+        f"Rows are weighted by {contents.weight}.": contents.weight,
+    }
+    return " ".join(sentence for sentence, holds in sentences.items() if holds)

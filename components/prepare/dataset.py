@@ -8,18 +8,33 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO, cast
 
+import numpy as np
+
 from tpuflow.components.prepare import learning, spreading
-from tpuflow.components.prepare.card import make_card, repeated_id, strange_columns
+from tpuflow.components.prepare.card import how_split, make_card, repeated_id, strange_columns
 from tpuflow.components.prepare.id_lookups import whole_lookups
 from tpuflow.components.prepare.shards import NAMED_REJECTS, REJECTED_FILE, Assignment, PreparedPart
 from tpuflow.components.prepare.sources import source_for
-from tpuflow.components.prepare.sources.contract import Contents, Facts, Request, join_facts
-from tpuflow.components.prepare.splits import split_rule
+from tpuflow.components.prepare.sources.contract import Contents, Facts, Part, Request, join_facts
+from tpuflow.components.prepare.splitting.key_files import KEYS_FILE, read_keys
+from tpuflow.components.prepare.splitting.keys import among
+from tpuflow.components.prepare.splitting.repeats import repeat_by_chance
+from tpuflow.components.prepare.splitting.rule import Moves, SplitRule, split_rule
+from tpuflow.components.prepare.splitting.settling import Draft, settle
 from tpuflow.components.prepare.table.fitting import table_of
 from tpuflow.core import progress, reuse, storage
-from tpuflow.core.dataset import UNSPLIT, Blocks, Card, Dataset, Shard, are_whole, dataset_uri
+from tpuflow.core.dataset import (
+    UNSPLIT,
+    Blocks,
+    Card,
+    Dataset,
+    Shard,
+    Splitting,
+    are_whole,
+    dataset_uri,
+)
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import Preprocessing
+from tpuflow.core.schema import IDS, Preprocessing
 
 PARTS_AT_ONCE, SKETCHED_PARTS = 64, 4
 
@@ -32,6 +47,7 @@ class Order:
     snapshot: str
     model: Preprocessing | None  # with the rows that an existing model reads; else the source says
     begun_on: str = ""  # the name of a dataset that another version of tpuflow has prepared
+    barred: Moves = Moves()  # with the rows that may be in train alone
 
     @property
     def name(self) -> str:
@@ -39,7 +55,8 @@ class Order:
         choices = asked.data.model_dump(exclude={"source", "manual_dir"})
         how = asked.tokenizer, asked.split, asked.learns_numbers, asked.kept, asked.seen
         wanted = self.model and (self.model.row, table_of(self.model), self.model.vocabularies)
-        reading = asked.form.name, asked.partitions
+        reading = asked.form.name, asked.partitions, asked.longest, asked.framing
+        reading += asked.like, asked.liked_above, self.barred.digest  # type: ignore[assignment]
         return self.begun_on or reuse.data_key(self.snapshot, choices, how, reading, wanted)
 
     @property
@@ -66,12 +83,14 @@ class Order:
                 "predict.columns: only tables and prompts have columns to pass through. Remove it."
             )
         offered = {part.split for part in contents.parts}
-        return contents, [
-            Assignment(
-                request, p, contents.row, contents.kept, split_rule(p.split, offered, request.data)
-            )
-            for p in contents.parts
-        ]
+
+        def assignment(part: Part) -> Assignment:
+            rule = split_rule(part.split, offered, request.data, contents.key_kind, by_time)
+            rule = rule.model_copy(update={"numbers_repeats": contents.numbers_repeats})
+            return Assignment(request, part, contents.row, contents.kept, rule, is_weighted)
+
+        by_time, is_weighted = bool(contents.time), bool(contents.weight)
+        return contents, list(map(assignment, contents.parts))
 
 
 @dataclass
@@ -84,6 +103,7 @@ class _Totals:
     lists: list[str] = field(default_factory=list)  # of rejected rows
     lost_labels: Counter[str] = field(default_factory=Counter)
     facts: Facts = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, assignment: Assignment, part: PreparedPart) -> None:
         for split, shard in part.shards.items():
@@ -94,7 +114,9 @@ class _Totals:
         self.sums.update(used=part.used, rejected=part.rejected, lost_bytes=part.lost_bytes)
         self.lost_labels.update(part.lost_labels)
         join_facts(self.facts, part.facts)
-        self.sums.update(size=assignment.part.size)
+        self.sums.update(size=assignment.part.size, left_out=part.left_out, unlearnt=part.unlearnt)
+        for split, weight in part.weights.items():
+            self.weights[split] += weight
         self.named = [*self.named, *part.named][:NAMED_REJECTS]
         self.lists += [assignment.uri(REJECTED_FILE)] if part.rejected else []
 
@@ -103,14 +125,19 @@ def prepare_dataset(order: Order) -> bool:
     """Return whether it had to be made."""
     if order.is_done():
         return False
-    request, (contents, totals) = order.request, _prepared_parts(order)
-    warnings = list(contents.warnings)
+    request, (contents, drafts, totals) = order.request, _drafted(order)
+    warnings, splitting = list(contents.warnings), None
     if totals.lists:
         uri = request.layout.dataset(order.name, REJECTED_FILE)
         warnings.append(_report_rejected(request, totals, uri))
         _refuse_lost_classes(request, totals)
     if not request.predicting:
-        _refuse_empty_splits(request, list(totals.splits))
+        _refuse_empty_splits(request, totals, ["train"] if contents.time else [])
+        assignments, splitting = _settled(order, contents, drafts, totals)
+        spreading.prepare_parts(spreading.missing(_changed(assignments, drafts)))
+        totals = _totals(assignments)
+        _refuse_empty_splits(request, totals, ["train", "test"])
+        warnings += _of_rows_left_out(totals)
     elif not totals.splits and not request.allows_none:
         raise InputError(f"{request.key}: {request.location} holds no rows. Name other data.")
     preprocessing, card = _describe(request, contents, totals)
@@ -121,6 +148,7 @@ def prepare_dataset(order: Order) -> bool:
         "left_out": dict(contents.left_out),
         "rejected": tuple(totals.named),
         "warnings": tuple(warnings),
+        "splits": how_split(contents, splitting) if splitting else "",
     }
     if request.data.id and (shown := totals.splits.get(UNSPLIT) or totals.splits.get("test")):
         notes["repeated_id"] = repeated_id(Blocks(request.layout, shown))
@@ -131,11 +159,14 @@ def prepare_dataset(order: Order) -> bool:
         ignored=contents.ignored,
         counts={split: dict(counts) for split, counts in totals.counts.items()},
         card=card.model_copy(update=notes),
+        splitting=splitting,
+        drafts=tuple(draft.name for draft in drafts),
+        unlearnt=totals.sums["unlearnt"],
     ).write(order.uri)
     return True
 
 
-def _prepared_parts(order: Order) -> tuple[Contents, _Totals]:
+def _drafted(order: Order) -> tuple[Contents, list[Assignment], _Totals]:
     """A sample decides how values are read. If the rest shows it wrong, they are read again."""
     (contents, assignments), facts = order.open(), Facts()
     while True:
@@ -146,28 +177,82 @@ def _prepared_parts(order: Order) -> tuple[Contents, _Totals]:
         spreading.prepare_parts(missing)
         totals = _totals(assignments)
         if not join_facts(facts, totals.facts):
-            return contents, totals
+            return contents, assignments, totals
         names = [found.name for found in assignments]
         contents, assignments = order.open(facts)
         if [found.name for found in assignments] == names:
-            return contents, totals
-        progress.note("Later rows are written otherwise than the first, so all are read again")
+            return contents, assignments, totals
+        progress.note("Some rows are longer, or written otherwise, so all are read again")
 
 
-def sketch(order: Order) -> Preprocessing:
-    """What the dataset will be like, from a few of its parts. A later run reuses those."""
+def _settled(
+    order: Order, contents: Contents, drafts: list[Assignment], totals: _Totals
+) -> tuple[list[Assignment], Splitting]:
+    """Return the parts with what each must know of the others."""
+    request = order.request
+
+    def by_chance() -> bool:
+        if request.like or not request.form.is_table or IDS in contents.row.inputs:
+            return bool(request.like and request.like.by_chance)
+        shards = [shard for own in totals.splits.values() for shard in own]
+        return repeat_by_chance(contents.row, Blocks(request.layout, shards))
+
+    def final(draft: Assignment, rule: SplitRule, moves: Moves) -> Assignment:
+        if len(barred := order.barred.barred):
+            keys = read_keys(draft.uri(KEYS_FILE))[0]
+            own = np.unique(np.concatenate([keys.key, keys.content]))
+            # The keys of rows that repeat by chance are not yet known.
+            is_open = rule.by_chance or len(moves.common)
+            moves = moves._replace(barred=barred if is_open else own[among(own, barred)])
+        return replace(draft, rule=rule, moves=moves)
+
+    has_ids = bool(request.data.id) and contents.key_kind == "name"
+    found = [Draft(draft.uri(KEYS_FILE), draft.rule) for draft in drafts]
+    settled = settle(found, totals.sums["used"], has_ids, request.form.packs, by_chance)
+    splitting = Splitting(
+        compared=contents.compared,
+        by_chance=settled.by_chance,
+        keys_are_groups=settled.keys_are_groups,
+        has_group=bool(contents.group),
+    )
+    return [final(d, *own) for d, own in zip(drafts, settled.parts, strict=True)], splitting
+
+
+def _changed(assignments: list[Assignment], drafts: list[Assignment]) -> list[Assignment]:
+    return [own for own, draft in zip(assignments, drafts, strict=True) if own.name != draft.name]
+
+
+def _of_rows_left_out(totals: _Totals) -> list[str]:
+    turns = sum(counts["unlearnt_turns"] for counts in totals.counts.values())
+    counted = {
+        "rows are left out of validation and test, because they, their copies or their groups "
+        "were met in training": totals.sums["left_out"],
+        "rows are marked as not to be learnt, and are left out": totals.sums["unlearnt"],
+        "turns are marked as not to be learnt, and are only read": turns,
+    }
+    return [f"{count:,} {what}" for what, count in counted.items() if count]
+
+
+def sketch(order: Order) -> tuple[Preprocessing, int]:
+    """What the dataset will be like, and about how many rows train will have, from a few of its
+    parts. A later run reuses those."""
     if dataset := order.found():
-        return dataset.preprocessing
+        return dataset.preprocessing, dataset.rows("train")
     request, (contents, assignments) = order.request, order.open()
     some = [a for a in assignments if a.part.split not in ("validation", "test")] or assignments
-    some = some[:: -(-len(some) // SKETCHED_PARTS) or 1]
+    size, some = sum(own.part.size for own in some), some[:: -(-len(some) // SKETCHED_PARTS) or 1]
     spreading.prepare_parts(spreading.missing(some))
     totals = _totals(some)
     if not (shards := [shard for each in totals.splits.values() for shard in each]):
-        _refuse_empty_splits(request, [])
+        _refuse_empty_splits(request, totals, ["train"])
+    trained = Blocks(request.layout, totals.splits["train"]).rows
+    trained = trained * max(1, size) // max(1, totals.sums["size"])
+    if not request.form.is_table:
+        row = order.open(totals.facts)[0].row
+        return Preprocessing(row=row, classes=()), trained * contents.row.length // row.length
     labels = sum(totals.labels.values(), Counter(contents.classes))
     sample = learning.train_sample(request, contents.row, rows := Blocks(request.layout, shards))
-    return learning.learn(request, contents, {"train": labels}, sample, rows)
+    return learning.learn(request, contents, {"train": labels}, sample, {"train": rows}), trained
 
 
 def _totals(assignments: Sequence[Assignment]) -> _Totals:
@@ -183,12 +268,19 @@ def _totals(assignments: Sequence[Assignment]) -> _Totals:
 def _describe(request: Request, contents: Contents, totals: _Totals) -> tuple[Preprocessing, Card]:
     if request.predicting or not request.form.is_table:
         has_chats = any(counts["chats"] for counts in totals.counts.values())
-        table = contents.table
-        return Preprocessing(row=contents.row, classes=(), has_chats=has_chats, table=table), Card()
+        heals = any(counts["straddles"] for counts in totals.counts.values())
+        return Preprocessing(
+            row=contents.row,
+            classes=(),
+            has_chats=has_chats,
+            has_answers=any(counts["answers"] for counts in totals.counts.values()),
+            heals_prompts=heals,
+            table=contents.table,
+        ), Card()
     splits = {split: Blocks(request.layout, shards) for split, shards in totals.splits.items()}
     sample = learning.train_sample(request, contents.row, splits["train"])
-    preprocessing = learning.learn(request, contents, totals.labels, sample, splits["train"])
-    return preprocessing, make_card(preprocessing, sample, totals.labels, splits)
+    preprocessing = learning.learn(request, contents, totals.labels, sample, splits)
+    return preprocessing, make_card(preprocessing, sample, totals.labels)
 
 
 def _report_rejected(request: Request, totals: _Totals, uri: str) -> str:
@@ -229,13 +321,24 @@ def _refuse_lost_classes(request: Request, totals: _Totals) -> None:
             )
 
 
-def _refuse_empty_splits(request: Request, splits: list[str]) -> None:
-    if "train" not in splits:
+class NoTestRows(InputError):
+    pass
+
+
+def _refuse_empty_splits(request: Request, totals: _Totals, needed: list[str]) -> None:
+    if not totals.splits or ("train" in needed and "train" not in totals.splits):
+        fix = "Add data, or lower data.test_share and data.validation_share."
+        fix = "All are marked as not to be learnt." if totals.sums["unlearnt"] else fix
+        raise InputError(f"{request.key}: no rows are left to train on. {fix}")
+    if "test" in needed and "test" not in totals.splits:
+        if count := totals.sums["left_out"]:
+            raise NoTestRows(
+                f"{request.key}: no test row is left, for {count:,} held-out rows, their copies or "
+                "their groups are trained on. Add new rows, or give other data.splits."
+            )
         raise InputError(
-            f"{request.key}: no rows are left to train on. Add data, or lower data.test_share "
-            "and data.validation_share."
+            f"{request.key}: no row fell in the test split, where copies and groups go together. "
+            "Add data, or raise data.test_share."
         )
-    if "test" not in splits:
-        raise InputError(
-            f"{request.key}: no row fell in the test split. Add data, or raise data.test_share."
-        )
+    if split := next((s for s in totals.splits if needed and not totals.weights[s]), ""):
+        raise InputError(f"data.weight: every row of the {split} split has the weight 0. Add data.")

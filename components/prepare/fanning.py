@@ -2,7 +2,7 @@
 
 from tpuflow.components.handoffs import Run
 from tpuflow.components.prepare import spreading
-from tpuflow.components.prepare.work import main_order
+from tpuflow.components.prepare.orders import main_order
 from tpuflow.core import progress
 
 TASK_BYTES = 2**30  # less is done sooner than another pod starts

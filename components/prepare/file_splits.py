@@ -8,7 +8,7 @@ from tpuflow.components.prepare.formats import format_name
 from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.listing import Listed, read_listing
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.prepare.splits import USUAL_NAMES, usual_split, words_in
+from tpuflow.components.prepare.splitting.names import USUAL_NAMES, usual_split, words_in
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError, suggest
 

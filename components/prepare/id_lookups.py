@@ -1,7 +1,8 @@
-"""Numbers a recommender's ids, and notes what each user has seen, from the train split."""
+"""Numbers a recommender's ids, and notes what each user has seen."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,7 @@ class Lookups(Manifest):
 
     id_counts: tuple[int, ...]
     most_seen: int
+    most_held_out: int = 0
     stamps: dict[str, Stamp] = {}
 
 
@@ -56,13 +58,15 @@ class _Tally:
         return self._values, self._counts
 
 
-def store_lookups(layout: Layout, column: Column, train: Blocks) -> dict[str, object]:
+def store_lookups(
+    layout: Layout, column: Column, splits: Mapping[str, Blocks]
+) -> dict[str, object]:
     """Return the fields of the preprocessing that describe them."""
-    name = fingerprint(Lookups.FORMAT_VERSION, train.paths)
+    name = fingerprint(Lookups.FORMAT_VERSION, {split: own.paths for split, own in splits.items()})
     if not (found := whole_lookups(layout, name)):
-        found = _store(layout.lookups(name), column, train)
+        found = _store(layout.lookups(name), column, splits)
         found.write(layout.lookups(name, "manifest.json"))
-    return {"lookups": name, "id_counts": found.id_counts, "most_seen": found.most_seen}
+    return {"lookups": name, **found.model_dump(exclude={"stamps"})}
 
 
 def whole_lookups(layout: Layout, name: str) -> Lookups | None:
@@ -82,11 +86,11 @@ def have_same_ids(folder: str, other: str) -> bool:
     return ids(folder) == ids(other)
 
 
-def _store(folder: str, column: Column, train: Blocks) -> Lookups:
-    def blocks(doing: str, *more: str) -> Iterator[tuple[np.ndarray, pa.Table]]:
-        meter = Progress(f"{doing}, rows", train.rows)
-        for block in range(len(train.sizes)):
-            rows = train.read(block, [input_column(name) for name in (IDS, *more)])
+def _store(folder: str, column: Column, splits: Mapping[str, Blocks]) -> Lookups:
+    def blocks(doing: str, *more: str, split: str = "train") -> Iterator[tuple[np.ndarray, Any]]:
+        meter = Progress(f"{doing}, rows", splits[split].rows)
+        for block in range(len(splits[split].sizes)):
+            rows = splits[split].read(block, [input_column(name) for name in (IDS, *more)])
             yield columns.to_numpy(rows, IDS, column), rows
             meter.advance(len(rows))
 
@@ -126,7 +130,23 @@ def _store(folder: str, column: Column, train: Blocks) -> Lookups:
     ends = np.searchsorted(distinct, np.arange(len(users) + 1, dtype=np.uint64) << 32)
     seen = (1 + by_popularity).astype(np.int32)[distinct.astype(np.uint32)]
     write(id_index.SEEN_FILE, {id_index.SEEN: pa.LargeListArray.from_arrays(ends, seen)})
+
+    # A model never learns from these, but must not offer them again either.
+    later = [np.zeros((0, 2), np.uint64)]
+    for split in sorted(splits.keys() - {"train"}):
+        for hashes, _ in blocks("noting what is held out", split=split):
+            item = id_index.rows_of(hashes[:, 1], items)
+            later.append(np.stack([hashes[:, 0], ranks[item - 1]], 1)[item != id_index.UNKNOWN])
+    held = np.unique(np.concatenate(later), axis=0)
+    had_users, starts = np.unique(held[:, 0], return_index=True)
+    had_ends, had = np.append(starts, len(held)), (1 + by_popularity).astype(np.int32)[held[:, 1]]
+    lists = pa.LargeListArray.from_arrays(had_ends, had)
+    write(id_index.HELD_OUT_FILE, {id_index.HASH: had_users, id_index.SEEN: lists})
     most = min(MAX_SEEN, int(np.diff(ends).max()))
+    most_held_out = min(MAX_SEEN, int(np.diff(had_ends).max(initial=0)))
     return Lookups(
-        id_counts=tuple(len(hashes) for hashes, _ in known), most_seen=most, stamps=stamps
+        id_counts=tuple(len(hashes) for hashes, _ in known),
+        most_seen=most,
+        most_held_out=most_held_out,
+        stamps=stamps,
     )

@@ -13,11 +13,13 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tpuflow.components.prepare.sources.contract import Facts, Request
-from tpuflow.core.schema import Column, Span
+from tpuflow.components.prepare.splitting.keys import hash_of
+from tpuflow.core.schema import Column, Framing, Span
 
 MAX_PIXELS = 250_000_000
 HUGE_PIXELS, STRIP_PIXELS = 2**25, 2**22
-DEFAULT_SIDE = 224
+DEFAULT_SIDE, MAX_ASPECT = 224, 200
+_LAST_SCAN = b"\xff\xda"  # in a JPEG file, pixels alone follow it
 _WHITES = (1, 255, 1023, 4095, 16383, 65535)
 _PIXELS = "(pixels)"  # in place of a column's name, among facts
 _one_at_a_time = threading.Lock()
@@ -52,24 +54,48 @@ def is_image(content: bytes) -> bool:
         return False
 
 
-def decode(content: bytes, column: Column, depth: Depth, facts: Facts) -> np.ndarray:
-    """What the image shows of the dataset's depth is added to `facts`."""
+def column_for(request: Request, shape: tuple[int, ...]) -> Column:
+    return Column(kind="image", shape=shape, framing=request.framing)
+
+
+def decode(content: bytes, column: Column, depth: Depth, facts: Facts) -> tuple[np.ndarray, int]:
+    """Return the pixels, and a hash that copies share, at any size and under any metadata.
+
+    What the image shows of the dataset's depth is added to `facts`.
+    """
     height, width, channels = column.shape
     image, side = _open(content), max(height, width)
     try:
-        image.draft(None, (2 * side, 2 * side))  # lets a large JPEG skip detail that would be lost
+        is_jpeg = image.format in ("JPEG", "MPO")
+        if not column.framing or image.width * image.height > HUGE_PIXELS:
+            image.draft(None, (2 * side, 2 * side))  # lets a JPEG skip detail that would be lost
         is_huge = image.width * image.height > HUGE_PIXELS
         with _one_at_a_time if is_huge else contextlib.nullcontext():
             if is_huge:
                 image = _shrunk(image, side, lambda strip: _flatten(strip, depth, facts))
             image = _flatten(ImageOps.exif_transpose(image), depth, facts)
-        image = image.convert("L" if channels == 1 else "RGB")
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        if is_jpeg or is_huge:
+            own = content[max(0, content.rfind(_LAST_SCAN)) * is_jpeg :]
+        else:
+            own = image.convert("RGB").tobytes()
+        image = _framed(image.convert("L" if channels == 1 else "RGB"), width, height, column)
     except (MemoryError, BadImage):  # the first is no fault of the image
         raise
     except Exception as error:  # each of Pillow's decoders raises kinds of its own
         raise BadImage(f"damaged image: {error}") from None
-    return np.asarray(image).reshape(column.shape)
+    return np.asarray(image).reshape(column.shape), hash_of(own)
+
+
+def _framed(image: Image.Image, width: int, height: int, column: Column) -> Image.Image:
+    """With the roundings of `transformers`."""
+    how = column.framing or Framing()
+    wide, high = (int(side / how.share + 1e-6) for side in (width, height))
+    if how.keeps_aspect:
+        if max(image.size) > MAX_ASPECT * (shorter := min(image.size)):
+            raise BadImage(f"it is over {MAX_ASPECT} times as long as it is wide")
+        wide, high = (int(wide * side / shorter) for side in image.size)
+    left, top = (wide - width) // 2, (high - height) // 2
+    return image.resize((wide, high), how.resample).crop((left, top, left + width, top + height))
 
 
 def depths_of(contents: Iterable[bytes | None]) -> Facts:

@@ -1,5 +1,6 @@
 """What a model must know of the train split: its classes, scales and vocabularies."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.components.prepare import shards
+from tpuflow.components.prepare import shards, targets
 from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.id_lookups import store_lookups
 from tpuflow.components.prepare.sources.contract import Contents, Request
@@ -30,6 +31,8 @@ SAMPLE_ROWS, SAMPLE_VALUES = 2**17, 2**22
 MAX_VOCABULARY = 4096
 MAX_BINS, MAX_TABLE_BINS = 16, 4096  # of one column, and of all
 NAMED_CLASSES = 10
+_INTERVAL = re.compile(r"\([^'\"]*\]|\[[^'\"]*\)|\[\d+-\d+\]")
+_LIST = re.compile(r"""\[([^\[\]()]*)\]|\{['"].*\}|\(['"].*\)""", re.DOTALL)
 
 
 def train_sample(request: Request, row: Schema, train: Blocks) -> pa.Table:
@@ -49,7 +52,7 @@ def learn(
     contents: Contents,
     labels: Mapping[str, Counter[str]],
     sample: pa.Table,
-    train: Blocks,
+    splits: Mapping[str, Blocks],
 ) -> Preprocessing:
     row = contents.row
     numbers = {
@@ -69,8 +72,26 @@ def learn(
         table=contents.table,
     )
     if IDS in row.inputs:
-        return learnt.model_copy(update=store_lookups(request.layout, row.inputs[IDS], train))
-    return learnt
+        liked = {"liked_above": _liked_above(request, row.label, sample)}
+        lookups = store_lookups(request.layout, row.inputs[IDS], splits)
+        return learnt.model_copy(update=liked | lookups)
+    return learnt.model_copy(update=targets.suited_loss(sample)) if has_target else learnt
+
+
+def _liked_above(request: Request, label: str, sample: pa.Table) -> float:
+    if not label:
+        if request.liked_above is not None:
+            raise InputError("task_options.liked_above: there are no labels. Name data.label.")
+        return 0
+    liked = (
+        targets.liked_above(label, sample) if request.liked_above is None else request.liked_above
+    )
+    if not (columns.numeric_labels(sample) > liked).any():
+        raise InputError(
+            f"task_options.liked_above: no {label} is above {liked:g}, so no user likes anything. "
+            "Set it lower."
+        )
+    return liked
 
 
 def _scale(rows: np.ndarray) -> Scale:
@@ -121,6 +142,12 @@ def _classes(
     if len(seen) > shards.MAX_CLASSES:
         raise shards.too_many_classes()
     is_sure = (contents.row.label or LABEL) in map(plain_name, request.data.categories)
+    lists = [name for name in seen if _LIST.fullmatch(name)]
+    if len(lists) > len(seen) / 2 and not any(map(_INTERVAL.fullmatch, seen)) and not is_sure:
+        raise InputError(
+            f"data.label: holds lists such as {lists[-1]:.60}, and a row can have only one class. "
+            "Several tags a row are not supported: train a model for each tag, on a yes/no column."
+        )
     if contents.row.label and len(seen) > 20 and not is_sure:
         numbers = columns.numeric_labels(pa.table({LABEL: [s.replace(",", ".") for s in seen]}))
         are_rare = len(seen) > labels["train"].total() / 5

@@ -12,18 +12,19 @@ from tpuflow.core import columns
 from tpuflow.core.dataset import Shard
 from tpuflow.core.layout import Layout
 from tpuflow.core.reuse import Stamp
-from tpuflow.core.schema import DIGEST, ERROR, ID, LABEL, Schema, input_column
+from tpuflow.core.schema import DIGEST, ERROR, ID, LABEL, WEIGHT, Schema, input_column
 
 BLOCK_BYTES = 2 * 2**20  # a reader holds about a hundred blocks, to shuffle among them
 MAX_BLOCK_ROWS = 8192
 
 
 class ShardWriter:
-    def __init__(self, file: IO[bytes], row: Schema, kept: pa.Schema) -> None:
-        self._file, self._row, self._kept = file, row, kept
+    def __init__(self, file: IO[bytes], row: Schema, kept: pa.Schema, more: pa.Schema) -> None:
+        """`more` has those that it needs of the keys and the weight."""
+        self._file, self._row, self._kept, self._more = file, row, kept, more
         row_bytes = sum(column.row_bytes for column in row.inputs.values())
         self._block_rows = max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES // row_bytes))
-        self._schema = pa.schema([*columns.arrow_schema(row), *kept])
+        self._schema = pa.schema([*columns.arrow_schema(row), *kept, *more])
         named = [f"{input_column(n)}.{name}" for n, c in row.inputs.items() for name in c.names]
         self._parquet = pq.ParquetWriter(
             file,
@@ -71,6 +72,7 @@ class ShardWriter:
         for name, column in self._row.inputs.items():
             values.append(columns.to_arrow([row.inputs.get(name) for row in rows], column))
         values += [pa.nulls(len(rows), field.type) for field in self._kept]
+        values += [[_value(row, name) for row in rows] for name in self._more.names]
         self.extend(pa.table(values, schema=self._schema))
 
     def _write_block(self) -> None:
@@ -89,3 +91,9 @@ class ShardWriter:
                     hashing.of_rows(columns.to_numpy(block, name, column)), name
                 )
         return digests
+
+
+def _value(row: Row, name: str) -> Any:
+    if name == WEIGHT:
+        return row.weight
+    return [getattr(key, name) for key in row.members] if row.members else getattr(row.key, name)

@@ -1,23 +1,20 @@
 """The prepare step."""
 
-from dataclasses import replace
-
 from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.clean import claims
 from tpuflow.components.evaluate.scores import score_uri
 from tpuflow.components.handoffs import Prepared, Run, status
-from tpuflow.components.predict.ledger import seen_files
-from tpuflow.components.predict.reading import row_to_predict
-from tpuflow.components.prepare.dataset import Order, prepare_dataset
-from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.registry import Model, Registry, open_model
+from tpuflow.components.prepare.dataset import prepare_dataset
+from tpuflow.components.prepare.defaults import chosen_for
+from tpuflow.components.prepare.orders import incoming_order, main_order, unseen_order
+from tpuflow.components.promote.contest import contest_with
+from tpuflow.components.registry import Registry, open_model
 from tpuflow.components.run_warnings import keep_warnings
 from tpuflow.core import progress, storage
-from tpuflow.core.dataset import UNSPLIT, Blocks, Card, Dataset
+from tpuflow.core.dataset import UNSPLIT, Card, Dataset
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import KEPT, MOLECULE, TARGET, Preprocessing
+from tpuflow.core.schema import TARGET, TEXT, Preprocessing
 from tpuflow.core.settings import SPLITS
-from tpuflow.models.catalogue import TABLE
+from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
 
 
@@ -25,18 +22,21 @@ def prepare(run: Run) -> Prepared:
     dataset = to_predict = ""
     spec = open_model(run.model).spec if run.model else None
     rows, made = dict[str, int](), False
+    chosen, defaults, epochs, scores_start = dict[str, int](), dict[str, str](), 0.0, False
     if run.data_snapshot:
-        order = main_order(run)
-        dataset, made = order.uri, prepare_dataset(order)
-        found = Dataset.read(dataset)
+        order, made = unseen_order(run)
+        found = Dataset.read(dataset := order.uri)
         rows = {split: found.source_rows(split) for split in SPLITS} | {"rejected": found.rejected}
+        rows |= {"unlearnt": found.unlearnt} if found.unlearnt else {}
         if run.pipeline == "sweep" and not found.rows("validation"):
             raise InputError(
                 "data.validation_share: a sweep picks on validation, which has no rows. Raise it."
             )
         if run.pipeline not in ("predict", "sweep"):  # whose trials check themselves
-            trained = _check_training(run, dataset, found)
-            spec = spec or trained
+            chosen = chosen_for(run, found.rows("train"))
+            trained = _check_training(run.with_defaults(chosen), dataset, found)
+            spec, scores_start = spec or trained, _scores_start(run, trained)
+            epochs, defaults = _tell_of_defaults(run, chosen, found, trained)
     # In a train run, the predict step finds the new files, for they depend on the promotion.
     is_later = run.pipeline != "predict" and run.settings.predict.incremental
     if spec and run.predict_snapshot and not is_later:
@@ -67,72 +67,17 @@ def prepare(run: Run) -> Prepared:
         inputs=main.preprocessing.row.describe(),
         tokens={split: counts["tokens"] for split, counts in main.counts.items()},
         card=main.card,
+        chosen=chosen,
+        defaults=defaults,
+        epochs=epochs,
+        scores_start=scores_start,
     )
-
-
-def main_order(run: Run) -> Order:
-    """The data to train on, or in the predict pipeline the data to predict."""
-    model = open_model(run.model) if run.pipeline == "predict" else None
-    if model and run.predict_snapshot:
-        return incoming_order(run, model.spec, seen_files(run, model))
-    wanted = model.spec.preprocessing if model else _inherited(run)
-    request = replace(Request.to_train(run.settings, run.tokenizer), layout=run.layout)
-    return _claimed(run, _as_begun(run, Order(request, run.data_snapshot, wanted)))
-
-
-def incoming_order(run: Run, spec: ModelSpec, seen: str) -> Order:
-    _check_reads(run, spec)
-    request = replace(Request.to_predict(run.settings, run.tokenizer), task=spec.task, seen=seen)
-    wanted = spec.preprocessing.model_copy(
-        update={"row": row_to_predict(run.settings.predict, spec)}
-    )
-    return _claimed(run, Order(replace(request, layout=run.layout), run.predict_snapshot, wanted))
-
-
-def dataset_for(run: Run, dataset: str, model: Model) -> str:
-    """Return `dataset`, or the same rows prepared again if the model reads other inputs."""
-    if (wanted := model.spec.preprocessing).reads(Dataset.read(dataset).preprocessing):
-        return dataset
-    _check_reads(run, model.spec)
-    request = replace(Request.to_train(run.settings, run.tokenizer), layout=run.layout)
-    prepare_dataset(order := _claimed(run, Order(request, run.data_snapshot, wanted)))
-    return order.uri
 
 
 def predicted_rows(dataset: Dataset, split: str) -> int:
     return dataset.source_rows(split) + (
         dataset.rejected if dataset.counts and split == UNSPLIT else 0
     )
-
-
-def _as_begun(run: Run, order: Order) -> Order:
-    """A run that another version began keeps its rows and splits, which this one might change."""
-    claimed = storage.children(run.uri(claims.CLAIMS_FOLDER)) if run.run_id else []
-    if not claimed or order.name in claimed or not (saved := checkpoints(run)):
-        return order
-    from tpuflow.components.origin.staging import spec_of  # which imports JAX
-
-    learnt, kept = saved[-1].spec.preprocessing, [KEPT + name for name in order.request.kept]
-    for begun in (replace(order, begun_on=name) for name in claimed):
-        found = begun.found()
-        if not found or "train" not in found.splits or found.preprocessing.row != learnt.row:
-            continue
-        if spec_of(run, found.preprocessing).preprocessing == learnt and begun.is_done():
-            columns = Blocks(run.layout, found.splits["test"]).read(0).column_names
-            if [name for name in columns if name.startswith(KEPT)] == kept:
-                return begun
-    return order
-
-
-def _claimed(run: Run, order: Order) -> Order:
-    claims.claim(run, order.name)
-    return order
-
-
-def _check_reads(run: Run, spec: ModelSpec) -> None:
-    if spec.form != Request.to_train(run.settings).form:
-        shown = spec.preprocessing.row.describe()
-        raise InputError(f"The model reads {shown}, which this task's data is not.")
 
 
 def _tell_of(card: Card) -> None:
@@ -146,18 +91,39 @@ def _tell_of(card: Card) -> None:
             f"data.id: several rows have the id {card.repeated_id!r:.80}, so their "
             "predictions cannot be told apart"
         )
+    if card.splits:
+        progress.note(card.splits)
     if copies := card.copies.get("test"):
         progress.warn(f"{copies:,} test rows have the same inputs as a row in train")
 
 
-def _inherited(run: Run) -> Preprocessing | None:
-    """Text and molecules may come in rows of any length, but other inputs must keep their shape."""
-    if not run.origin or run.origin.format != "tpuflow":
-        return None
-    earlier = open_model(run.origin.location).spec.preprocessing
-    if (molecule := earlier.row.inputs.get(MOLECULE)) and not molecule.vocabulary:  # no stereo
-        return earlier
-    return earlier if Request.to_train(run.settings).form == TABLE else None
+def _tell_of_defaults(
+    run: Run, chosen: dict[str, int], dataset: Dataset, spec: ModelSpec
+) -> tuple[float, dict[str, str]]:
+    """Return the epochs, and all that has followed from the data."""
+    train, learnt = run.with_defaults(chosen).settings.train, spec.preprocessing
+    options, inputs = run.settings.task_options, learnt.row.inputs
+    shown: dict[str, object] = dict(chosen)
+    if run.longest:
+        shown["data.length"] = inputs[TEXT].shape[-1]
+    if TARGET in inputs and not run.settings.data.target_length:
+        shown["data.target_length"] = inputs[TARGET].shape[-1]
+    if spec.task == "regress" and options.loss == "auto":
+        shown["task_options.loss"] = learnt.loss
+    if spec.task == "recommend" and learnt.target and options.liked_above is None:
+        shown["task_options.liked_above"] = f"{learnt.liked_above:g}"
+    epochs = train.total_steps * train.global_batch / dataset.rows("train")
+    listed = ", ".join(f"{key} {value}" for key, value in shown.items())
+    progress.note(
+        f"Training takes {epochs:,.3g} epochs" + f". From the data: {listed}" * bool(shown)
+    )
+    return epochs, {key: str(value) for key, value in shown.items()}
+
+
+def _scores_start(run: Run, spec: ModelSpec) -> bool:
+    from tpuflow.components.origin.staging import starts_whole
+
+    return starts_whole(run, spec) or not task_entry(spec.task).has_guess
 
 
 def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
@@ -177,9 +143,8 @@ def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
 
 
 def _check_same_data(run: Run, then: Preprocessing, now: Preprocessing) -> None:
-    if then.model_dump(exclude={"table", "lookups"}) != now.model_dump(
-        exclude={"table", "lookups"}
-    ):
+    free = {"table", "lookups", "generation"}
+    if then.model_dump(exclude=free) != now.model_dump(exclude=free):
         raise InputError(
             f"run id: the data that {run.run_id} began on is no longer prepared, and this version "
             "of tpuflow reads it otherwise. Use a new run id."
@@ -205,7 +170,7 @@ def _check_champion(run: Run, dataset: str) -> None:
                 raise InputError("It has another tokenizer, or another task.")
             if run.settings.promote.metric in model.spec.make_task().lacks:
                 raise InputError(f"It has no {run.settings.promote.metric}.")
-            rows = Dataset.read(dataset_for(run, dataset, model))
+            rows = Dataset.read(contest_with(run, dataset, champion).theirs or dataset)
             if not storage.is_file(score_uri(run, model, rows)) and has_other_code(model.spec):
                 load_model(
                     model,

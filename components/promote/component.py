@@ -10,7 +10,7 @@ def promote(
     metrics: Input[Metrics],
     verdict: Output[Artifact],
 ) -> None:
-    """Makes the model the champion if it reaches the threshold and beats the present one."""
+    """Makes the model the champion if it beats the threshold, its baseline and the present one."""
     from tpuflow.components.step import step
 
     with step("promote"):

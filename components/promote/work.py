@@ -2,8 +2,10 @@
 
 import posixpath
 
-from tpuflow.components.evaluate.work import score_on_test
-from tpuflow.components.handoffs import Evaluated, Exported, Prepared, Run, Verdict
+from tpuflow.components.evaluate.scores import Score
+from tpuflow.components.evaluate.work import scores_on_test
+from tpuflow.components.handoffs import Contest, Evaluated, Exported, Prepared, Run, Verdict
+from tpuflow.components.promote.contest import contest_with
 from tpuflow.components.promote.verdict import judge
 from tpuflow.components.registry import Promotion, Registry
 from tpuflow.core import reuse
@@ -13,6 +15,14 @@ from tpuflow.core.settings import Settings
 def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluated) -> Verdict:
     registry, version = Registry.of(run.settings), posixpath.basename(exported.uri)
     metrics = evaluated.measures.metrics
+    score, start = scores_on_test(run, prepared, exported.uri)
+    assert score
+
+    def meet(contest: Contest) -> tuple[Score, Score]:
+        *_, ours, theirs = scores_on_test(run, prepared, exported.uri, contest)
+        assert ours and theirs
+        return ours, theirs
+
     while True:  # again if another run was promoted meanwhile, because that is the one to beat
         history = registry.promotions()
         champion = history[-1] if history else None
@@ -20,10 +30,8 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
         if earlier and not run.is_rehearsal:
             announce(run.settings)
             return _repeated(run, earlier, history[-1])
-        promoted, reason = judge(run.settings, metrics, None)
-        if promoted and champion:
-            rival = score_on_test(run, prepared, registry.uri(champion.version))
-            promoted, reason = judge(run.settings, metrics, rival.measures.metrics)
+        contest = contest_with(run, prepared.dataset, champion) if champion else None
+        promoted, reason = judge(run.settings, score, start, contest, meet)
         if run.is_rehearsal:
             outcome = "would be promoted" if promoted else "would not be either"
             reason = f"a rehearsal is never promoted. In a real run, this model {outcome}: {reason}"

@@ -14,6 +14,9 @@ class Summary(Manifest):
     steps: dict[str, Status]
     rows: dict[str, int] = {}
     metrics: dict[str, float] = {}
+    baseline: dict[str, float] = {}
+    epochs: float | None = None
+    defaults: dict[str, str] = {}  # the settings that followed from the data
     promoted: bool = False
     reason: str = ""
     resumed_from_step: int = 0

@@ -29,6 +29,7 @@ def report(
     verdict: Verdict | None = None,
     swept: Swept | None = None,
 ) -> Summary:
+    run = run.with_defaults(prepared.chosen)
     steps: dict[str, Outcome | None] = {
         "train": trained,
         "checkpoint": exported,
@@ -49,6 +50,9 @@ def report(
         rows=prepared.rows
         | ({"predict": predicted.rows} if predicted and run.predict_snapshot else {}),
         metrics=evaluated.measures.metrics if evaluated else {},
+        baseline=evaluated.baseline if evaluated else {},
+        epochs=prepared.epochs or None,
+        defaults=prepared.defaults,
         promoted=bool(verdict and verdict.promoted),
         reason=verdict.reason if verdict else "",
         resumed_from_step=trained.resumed_from_step if trained else 0,

@@ -1,5 +1,6 @@
 """What can be found wrong with settings without reading data or importing JAX."""
 
+import math
 import os
 import re
 
@@ -152,7 +153,7 @@ def check_given(settings: Settings, trains: bool) -> None:
         raise InputError("model.size: the size is that of model.init_from. Remove one of them.")
     if model.lora.rank and not model.init_from:
         raise InputError("model.lora: adapts a trained model. Name one in model.init_from.")
-    if settings.train.profiled_steps.start > settings.train.steps:
+    if settings.train.profiled_steps.start > (settings.train.steps or math.inf):
         raise InputError("train.profile: starts after the last step. Choose earlier steps.")
     if settings.data.test_share + settings.data.validation_share >= 1:
         raise InputError("data.test_share: with data.validation_share, leaves no rows. Lower one.")
@@ -169,7 +170,7 @@ def may_share_rows(settings: Settings) -> bool:
     if settings.on_cpu or not settings.train.mesh.is_auto:
         return False
     name, train = settings.model.name, settings.train
-    rows, rest = divmod(train.batch_size, train.accumulation or 1)
+    rows, rest = divmod(train.global_batch, train.accumulation or 1)
     can_split = not name or catalogue.form_of(name, "") == catalogue.DOCUMENTS
     return can_split and not rest and settings.hardware.devices % rows == 0
 
@@ -184,7 +185,7 @@ def check_unplanned(settings: Settings) -> None:
 
 def check_batch(settings: Settings) -> None:
     mesh = settings.mesh_shape
-    batch, ways = settings.train.batch_size, mesh["data"] * mesh["fsdp"]
+    batch, ways = settings.train.global_batch, mesh["data"] * mesh["fsdp"]
     if batch % ways:
         near = [size for size in (batch // ways * ways, -(-batch // ways) * ways) if size]
         raise InputError(
@@ -282,6 +283,12 @@ def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:
     if pipeline in ("sweep", "command"):
         del sources["predict.source"]
     return {key: source for key, source in sources.items() if source}
+
+
+def check_task_options(settings: Settings) -> None:
+    for key, task in (("loss", "regress"), ("liked_above", "recommend")):
+        if getattr(settings.task_options, key) not in ("auto", None) and settings.task != task:
+            raise InputError(f"task_options.{key}: is for the task {task}. Remove it.")
 
 
 def check_promotion(settings: Settings, task: str) -> None:

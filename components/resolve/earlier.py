@@ -48,7 +48,7 @@ def going_on(run: Run) -> Run:
     run = run.model_copy(update={"edition": before.edition if before else ""})
     if before and run.pipeline == "train" and units.finished(run):
         check_same_recipe(recipe_of(before), run)
-        if (steps := run.settings.train.steps) != before.settings.train.steps:
+        if (steps := run.settings.train.steps) and steps != before.settings.train.steps:
             run = run.model_copy(update={"edition": f"@{steps}"})
     run.predictions.check_free("run id", NEW_ID)
     if units.finished(run):

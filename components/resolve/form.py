@@ -85,6 +85,7 @@ def defaults(settings: Settings, pipeline: str) -> dict[str, Any]:
     """Return the settings file's value for each field."""
     document = settings.model_dump()
     document["predict"]["batch_size"] = settings.predict.batch_size or -1
+    document["train"] |= {key: document["train"][key] or -1 for key in ("steps", "batch_size")}
     document["train"]["learning_rate"] = settings.train.learning_rate or -1.0
     values = {}
     for field, key in FIELDS[pipeline].items():

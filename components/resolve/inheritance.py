@@ -7,10 +7,11 @@ from tpuflow.components.origin.finding import find_origin
 from tpuflow.components.prepare import formats
 from tpuflow.components.prepare.text import tokenizer_files
 from tpuflow.components.registry import TOKENIZER_FOLDER, open_model
-from tpuflow.core import locations, progress, storage, user_code
+from tpuflow.components.resolve import checks
+from tpuflow.core import hub, locations, progress, storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
-from tpuflow.core.settings import FINE_TUNING_RATE, Settings
+from tpuflow.core.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
 from tpuflow.core.settings_file import settings_from
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
@@ -23,6 +24,7 @@ class Inheritance(NamedTuple):
     settings: Settings
     origin: Origin | None = None
     tokenizer: str = ""
+    longest: int = 0  # that rows may grow to
 
 
 def for_training(settings: Settings, begun: Run | None) -> Inheritance:
@@ -43,6 +45,7 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     name = origin.model if origin else model.name
     task = catalogue.task_for(name, settings.task)
     settings = settings_from(settings.model_dump(), [("model.name", name), ("task", task)])
+    checks.check_task_options(settings)
     form, config = catalogue.form_of(name, task), None
     if unused := [key for key in FORM_KEYS if getattr(data, key) and key not in form.keys]:
         raise InputError(
@@ -67,9 +70,10 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
         tokenizer = begun.tokenizer
     else:
         tokenizer = _tokenizer(settings, origin, form)
-    length = data.length or min(form.length, getattr(config, "max_length", 0) or form.length)
+    longest = min(form.longest or form.length, getattr(config, "max_length", 0) or MAX_LENGTH)
+    length = data.length or min(form.length, longest)
     settings = settings_from(settings.model_dump(), [("data.length", length)])
-    return Inheritance(settings, origin, tokenizer)
+    return Inheritance(settings, origin, tokenizer, 0 if data.length else longest)
 
 
 def for_predicting(settings: Settings, model_uri: str) -> Inheritance:
@@ -101,4 +105,27 @@ def _tokenizer(settings: Settings, origin: Origin | None, form: catalogue.Form) 
     is_protein = formats.format_name(settings.data.source) == formats.FASTA
     usual = locations.PROTEIN if is_protein else form.tokenizer
     location = named or (origin.location if origin else usual)
-    return tokenizer_files.store_tokenizer(location, Layout(settings.storage))
+    name = tokenizer_files.store_tokenizer(location, Layout(settings.storage))
+    if origin and named:
+        _check_same_tokens(settings, origin, name)
+    return name
+
+
+def _check_same_tokens(settings: Settings, origin: Origin, name: str) -> None:
+    """Another tokenizer may bring a template or further tokens, but no other numbering."""
+    folder = origin.location
+    if origin.format == "tpuflow":
+        folder = storage.join(folder, TOKENIZER_FOLDER)
+    elif folder.startswith(locations.HUB):
+        folder = hub.describe("model.init_from", folder)[0]
+    given = tokenizer_files.vocabulary_in(Layout(settings.storage).tokenizer(name))
+    if own := tokenizer_files.vocabulary_in(folder):
+        # Chat models give names to the tokens that their base only reserves.
+        fits = sum(given.get(token) == number for token, number in own.items()) > 0.99 * len(own)
+    else:
+        fits = 4 * len(given) > int(str(origin.options.get("vocabulary") or 0))
+    if not fits:
+        raise InputError(
+            "data.tokenizer: the weights of model.init_from belong to another tokenizer, so every "
+            "token would mean something else to them. Remove it, or name the model's own."
+        )

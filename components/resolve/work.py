@@ -53,12 +53,16 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     earlier.check_id(run)
     if pipeline == "command":
         return _recorded(run)
-    given_rate = settings.train.learning_rate
+    given = {
+        "train.learning_rate": settings.train.learning_rate,
+        "data.length": settings.data.length,
+    }
     model = _settled_model(settings, pipeline)
     if pipeline == "predict":
-        settings, origin, tokenizer = inheritance.for_predicting(settings, model)
+        settings, origin, tokenizer, longest = inheritance.for_predicting(settings, model)
     else:
-        settings, origin, tokenizer = inheritance.for_training(settings, _begun(settings, run_id))
+        begun = _begun(settings, run_id)
+        settings, origin, tokenizer, longest = inheritance.for_training(settings, begun)
         checks.check_promotion(settings, settings.task)
     checks.check_prediction(settings)
     checks.check_quantize(settings, trains=pipeline != "predict")
@@ -66,7 +70,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     if pipeline == "predict" and "predict.source" not in sources:
         progress.note("There is no predict.source, so the test split of data.source is predicted")
     if pipeline == "sweep":  # whose trials each derive their own default
-        settings = settings_from(settings.model_dump(), [("train.learning_rate", given_rate)])
+        settings = settings_from(settings.model_dump(), given.items())
 
     # Here at first, so that a run that is refused leaves nothing in storage.
     with tempfile.TemporaryDirectory() as listings:
@@ -80,6 +84,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
             "model": model,
             "origin": origin,
             "tokenizer": tokenizer,
+            "longest": longest,
             "data_snapshot": snapshot(Request.to_train(settings, tokenizer)),
             "predict_snapshot": snapshot(Request.to_predict(settings, tokenizer)),
             "snapshots": run.uri("snapshots", run.execution),
@@ -97,7 +102,8 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
     checks.check_settings(settings, "train")
     if target := current_target():
         checks.check_for_target(settings, "sweep", target)
-    settings, origin, tokenizer = inheritance.for_training(settings, _begun(settings, run_id))
+    begun = _begun(settings, run_id)
+    settings, origin, tokenizer, longest = inheritance.for_training(settings, begun)
     if tokenizer != sweep.tokenizer:
         raise InputError(
             "Its tokenizer is not that of the other trials, so their losses differ in kind."
@@ -107,7 +113,7 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
             "It reads the data in another way than the other trials, with other splits."
         )
     own = {"run_id": run_id, "pipeline": "trial", "settings": settings, "origin": origin}
-    own["own_code"] = own_fingerprints(settings)
+    own |= {"own_code": own_fingerprints(settings), "longest": longest}
     return _recorded(sweep.model_copy(update=own))
 
 

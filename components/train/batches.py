@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuflow.components.train.order import Order
 from tpuflow.core.dataset import Blocks
-from tpuflow.models.contracts import MASK, Arrays, Task
+from tpuflow.models.contracts import MASK, Arrays, Task, weights_of
 
 READERS = 16
 
@@ -18,7 +18,8 @@ def host_batches(
 ) -> Iterator[Arrays]:
     @functools.lru_cache(2 * order.lanes + 2)
     def encoded(block: int) -> Arrays:
-        return task.encode(blocks.read(block))
+        rows = blocks.read(block)
+        return task.encode(rows) | {MASK: weights_of(rows)}
 
     with ThreadPoolExecutor(READERS, "blocks") as pool:
         held: dict[int, Arrays] = {}
@@ -35,4 +36,4 @@ def host_batches(
                 inside = np.flatnonzero(block_of == block)
                 for name, array in arrays.items():
                     batch[name][inside] = array[row_of[inside]]
-            yield batch | {MASK: np.ones(len(slots), np.float32)}
+            yield batch

@@ -32,7 +32,7 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
         remat = plan.remat
     elif remat == "auto":
         remat = "full" if platform != "cpu" and spec.form.tokenizer else "none"
-    rows = train.batch_size // (mesh.shape["data"] * mesh.shape["fsdp"])
+    rows = train.global_batch // (mesh.shape["data"] * mesh.shape["fsdp"])
     parts, room = (
         train.accumulation or (plan.accumulation if plan else 1),
         device_room(settings, mesh),

@@ -57,5 +57,5 @@ def mean_gradients(
         each = jax.tree.map(cut, batch), jax.random.split(key, parts)
         ((total, count, gradients), rest), stacked = jax.lax.scan(add_part, (nothing, rest), each)
         of_vectors = [each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for each in stacked]
-    share = 1 / jnp.maximum(count, 1)
+    share = 1 / jnp.where(count > 0, count, 1)
     return total * share, optax.tree.scale(share, gradients), of_vectors, rest | trained

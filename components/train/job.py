@@ -7,7 +7,8 @@ from jax.sharding import Mesh
 from tpuflow.components.checkpoint.catalogue import best_checkpoint, set_aside
 from tpuflow.components.engine import hosts
 from tpuflow.components.engine.damage import DamagedArrays
-from tpuflow.components.evaluate.job import score_model
+from tpuflow.components.evaluate.job import score_both, score_model, score_start
+from tpuflow.components.evaluate.scores import Score
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.job import Job
 from tpuflow.components.predict.job import predict_rows
@@ -26,11 +27,13 @@ def work(job: Job, mesh: Mesh) -> None:
     hosts.on_leader("recording", lambda: record(run, trained))
     if run.settings.evaluate.accelerator:
         return  # these chips are not for scoring, and what to predict with may depend on the score
-    model, metrics = _score_best(run, dataset, mesh)
-    champion = open_model(job.champion) if job.champion else None
-    champion_metrics = None
-    if champion and _reads(champion, dataset):  # else the promote step prepares rows, and launches
-        champion_metrics = score_model(run, champion, dataset, mesh).metrics
+    model, score = _score_best(run, dataset, mesh)
+    start, contest = (
+        score_start(run, model, dataset, mesh) if job.scores_start else None,
+        job.contest,
+    )
+    meet = functools.partial(score_both, run, model, mesh=mesh)
+    is_promoted = judge(run.settings, score, start, contest, meet).promoted
     if run.settings.predict.accelerator or run.pipeline == "trial":
         return
     if not run.predict_snapshot:
@@ -39,26 +42,24 @@ def work(job: Job, mesh: Mesh) -> None:
         return
     if run.model:
         model = open_model(run.model)
-    elif champion and not run.is_rehearsal:
-        model = model if judge(run.settings, metrics, champion_metrics).promoted else champion
+    elif not is_promoted and not run.is_rehearsal:
+        if not contest:
+            return
+        model = open_model(contest.champion)
     rows = Dataset.read(job.to_predict)
     asked = {"row": row_to_predict(run.settings.predict, model.spec)}
     if rows.splits and model.spec.preprocessing.model_copy(update=asked).reads(rows.preprocessing):
         predict_rows(run, model, rows, UNSPLIT, mesh)
 
 
-def _score_best(run: Run, dataset: Dataset, mesh: Mesh) -> tuple[Model, dict[str, float]]:
+def _score_best(run: Run, dataset: Dataset, mesh: Mesh) -> tuple[Model, Score]:
     while True:
         best = best_checkpoint(run)
         hosts.barrier("best chosen")
         try:
             with reading_checkpoint(run, best.step):
-                return best.model(run), score_model(run, best.model(run), dataset, mesh).metrics
+                return best.model(run), score_model(run, best.model(run), dataset, mesh)
         except DamagedArrays as error:
             hosts.on_leader(
                 "setting aside", functools.partial(set_aside, run, best.step, str(error))
             )
-
-
-def _reads(model: Model, dataset: Dataset) -> bool:
-    return model.spec.preprocessing.reads(dataset.preprocessing)

@@ -42,19 +42,19 @@ def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
     open_lookups(network, run.layout.lookups(dataset.preprocessing.lookups))
     # The step compiles while the weights are made or read, unless it is likely not to be needed.
     fit = functools.partial(_fitted, run, network)
-    fitted = fit if settings.train.steps in begun_steps(run) else in_background(fit)
+    fitted = fit if settings.train.total_steps in begun_steps(run) else in_background(fit)
     checkpoint, state = _starting_point(run, network)
     start, validate = checkpoint.step if checkpoint else 0, _validator(run, dataset, network)
     if checkpoint and checkpoint.validation is None and _is_due(run, start):  # saved in a hurry
         measured = checkpoint.model_copy(update={"validation": validate(start, state)})
         hosts.on_leader("validating", lambda: measured.write(manifest_uri(run, start)))
-    if start < settings.train.steps:
+    if start < settings.train.total_steps:
         hosts.on_leader("starting", lambda: record.forget(run))
         _run_steps(run, dataset, network, start, state, validate, fitted())
     return Trained(
         status="ran",
         execution=run.execution,
-        steps=settings.train.steps,
+        steps=settings.train.total_steps,
         resumed_from_step=start,
     )
 
@@ -66,7 +66,7 @@ def _fitted(run: Run, network: Network) -> Fitted:
 
 def _is_due(run: Run, step: int) -> bool:
     """Whether this step's checkpoint is measured on validation, and so may be the best."""
-    return step == run.settings.train.steps or step % run.settings.checkpoint.every_steps == 0
+    return step == run.settings.train.total_steps or step % run.settings.checkpoint.interval == 0
 
 
 def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arrays.Groups]:
@@ -76,7 +76,7 @@ def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arra
         return None, update.initial_state(network, train.seed, given, train)
     checkpoint, state = restored
     progress.note(f"Resuming from step {checkpoint.step:,}")
-    if checkpoint.planned_steps != train.steps:
+    if checkpoint.planned_steps != train.total_steps:
         before = train.model_copy(update={"steps": checkpoint.planned_steps})
         old, new = (float(learning_rate(t, checkpoint.step)) for t in (before, train))
         progress.note(
@@ -114,9 +114,11 @@ def _run_steps(
 ) -> None:
     train = run.settings.train
     blocks = Blocks(run.layout, dataset.splits["train"])
-    placement = Placement(sharding.batch_sharding(network.mesh), train.batch_size)
-    order = Order(blocks.sizes, train.batch_size, train.seed)
-    rows = host_batches(blocks, network.task, order, placement.slots, range(start, train.steps))
+    placement = Placement(sharding.batch_sharding(network.mesh), train.global_batch)
+    order = Order(blocks.sizes, train.global_batch, train.seed)
+    rows = host_batches(
+        blocks, network.task, order, placement.slots, range(start, train.total_steps)
+    )
     train_step, remat, parts = fitted
     if parts > 1 and not train.accumulation:
         progress.note(f"To fit in memory, each batch is done in {parts} parts, with remat {remat}")
@@ -145,8 +147,8 @@ def _run_steps(
                 state, readings = train_step(state, batch, np.int32(step - 1))
             monitor.add(step, readings)
             saver.check()
-            due, leaving = _is_due(run, step), must_leave() and step < train.steps
-            profiler.after(step, state, is_last=leaving or step == train.steps)
+            due, leaving = _is_due(run, step), must_leave() and step < train.total_steps
+            profiler.after(step, state, is_last=leaving or step == train.total_steps)
             if due or leaving or clock.is_due(step, state):
                 save(step, is_measured=due and not leaving)
             if leaving:

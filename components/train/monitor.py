@@ -20,7 +20,7 @@ class Monitor:
         self, train: TrainSettings, log: MetricsLog, pace: Pace, resumed_from: int
     ) -> None:
         self._train, self._log, self._pace = train, log, pace
-        self._progress = Progress("step", train.steps, resumed_from)
+        self._progress = Progress("step", train.total_steps, resumed_from)
         self._pending: collections.deque[tuple[int, Arrays]] = collections.deque()
 
     def add(self, step: int, readings: Arrays) -> None:
@@ -45,6 +45,6 @@ class Monitor:
                     f"{self._train.peak_rate:g}) and start a new run."
                 )
         self._pace.count(readings.pop("tokens"))
-        if step in (1, self._train.steps) or step % self._train.log_every == 0:
+        if step in (1, self._train.total_steps) or step % self._train.log_every == 0:
             self._log.add(step, readings | self._pace.since_last(step))
         self._progress.advance(detail=f"loss {readings['loss']:.4f}")

@@ -31,8 +31,10 @@ class Optimizer(Protocol):
 
 def learning_rate(train: TrainSettings, step: Any) -> jax.Array:
     """A linear warm-up, then a cosine. Steps count from 0, and the first already learns."""
-    warmup = int(train.warmup_share * train.steps)
-    decay = optax.cosine_decay_schedule(train.peak_rate, train.steps - warmup, FINAL_RATE_SHARE)
+    warmup = int(train.warmup_share * train.total_steps)
+    decay = optax.cosine_decay_schedule(
+        train.peak_rate, train.total_steps - warmup, FINAL_RATE_SHARE
+    )
     rising = train.peak_rate * (step + 1) / (warmup + 1)
     return jnp.where(step < warmup, rising, decay(jnp.maximum(step - warmup, 0)))
 

@@ -25,7 +25,7 @@ class Pace:
         kept = [line for line in earlier if line["step"] <= step]
         self._useful = kept[-1].get("goodput", 0) * kept[-1].get("job_seconds", 0) if kept else 0
         self._before = earlier[-1].get("job_seconds", 0) if earlier else 0
-        self._rows = settings.train.batch_size
+        self._rows = settings.train.global_batch
         self._flops = spec.make_config().flops_per_token(spec.make_task().signature)
         self._peak = _peak_flops(settings) if self._flops else 0
         self._begin(step)

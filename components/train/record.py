@@ -30,5 +30,5 @@ def forget(run: Run) -> None:
 
 def finished(run: Run) -> Trained | None:
     trained, saved = Trained.find(run.uri(_FILE)), resumable_checkpoints(run)
-    steps = run.settings.train.steps
+    steps = run.settings.train.total_steps
     return trained if trained and saved and trained.steps == saved[-1].step == steps else None

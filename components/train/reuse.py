@@ -61,7 +61,7 @@ def earlier_training(run: Run) -> Trained | None:
     return Trained(
         status="reused",
         execution=run.execution,
-        steps=run.settings.train.steps,
+        steps=run.settings.train.total_steps,
         resumed_from_step=0,
         weights_sha256=earlier.weights_sha256,
         model=Exported(status="reused", uri=uri, step=earlier.step, validation=earlier.validation),

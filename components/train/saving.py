@@ -34,7 +34,7 @@ class Saver:
         progress.emit("progress", f"saving step {step:,}")
         manifest = Checkpoint(
             step=step,
-            planned_steps=self._run.settings.train.steps,
+            planned_steps=self._run.settings.train.total_steps,
             recipe=recipe_of(self._run),
             spec=self._spec,
             checksums=arrays.checksums(state),

@@ -66,7 +66,7 @@ def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
         batch = batch | _varied_images(
             network, train.augment, batch, jax.random.fold_in(key, _IMAGES)
         )
-        batch[SALT] = jax.random.bits(jax.random.fold_in(key, _SALT), (train.batch_size,))
+        batch[SALT] = jax.random.bits(jax.random.fold_in(key, _SALT), (train.global_batch,))
         batch = network.with_vectors(state["weights"], batch)
         loss, gradients, of_vectors, weights = mean_gradients(
             network, state["weights"], batch, key, parts
@@ -91,7 +91,7 @@ def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
     shapes, everywhere = state_shapes(network, train), sharding.replicated(network.mesh)
     jitted = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings_of(shapes), everywhere))
     step_shape = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
-    batch = network.batch_shapes(train.batch_size, sharding.batch_sharding(network.mesh))
+    batch = network.batch_shapes(train.global_batch, sharding.batch_sharding(network.mesh))
     return jitted.trace(shapes, batch, step_shape)
 
 

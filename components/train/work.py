@@ -5,6 +5,7 @@ from tpuflow.components.engine.damage import DamagedArrays
 from tpuflow.components.handoffs import Prepared, Run, Trained
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import is_unfinished, launch
+from tpuflow.components.promote.contest import contest_with
 from tpuflow.components.registry import Registry
 from tpuflow.components.resolve.checks import check_unplanned
 from tpuflow.components.train.record import finished, hashed
@@ -13,18 +14,23 @@ from tpuflow.core.errors import TpuflowError
 
 
 def train(run: Run, prepared: Prepared) -> Trained:
+    trained = _train(run.with_defaults(prepared.chosen), prepared)
+    return trained.model_copy(update={"chosen": prepared.chosen})
+
+
+def _train(run: Run, prepared: Prepared) -> Trained:
     if not run.plan:
         check_unplanned(run.settings)
     if reused := earlier_training(run):
         return reused
-    registry = Registry.of(run.settings)
-    champion = registry.champion()
+    champion = Registry.of(run.settings).champion()
     job = Job(
         kind="train",
         run=run,
         dataset=prepared.dataset,
         to_predict=prepared.to_predict,
-        champion=registry.uri(champion.version) if champion else "",
+        scores_start=prepared.scores_start,
+        contest=contest_with(run, prepared.dataset, champion) if champion else None,
     )
     # A job that has trained may still be predicting, and a restarted step must see it out.
     if not finished(run) or is_unfinished(job):

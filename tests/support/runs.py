@@ -41,7 +41,8 @@ def settings_for(source, storage, *changes):
 
 def prepared_run(source, storage, *changes, run_id="one"):
     run = resolve(settings_for(source, storage, *changes), "train", run_id)
-    return run, Dataset.read(prepare(run).dataset)
+    prepared = prepare(run)
+    return run.with_defaults(prepared.chosen), Dataset.read(prepared.dataset)
 
 
 def mesh_of(settings):
@@ -105,5 +106,5 @@ def whole_run(settings, pipeline="train", run_id="one"):
         go_ahead(run := plan(run, prepared))
         exported = export(run, trained := train_step(run, prepared))
         verdict = promote(run, prepared, exported, evaluated := evaluate(run, prepared, exported))
-        predicted = predict(run, prepared, exported)
+        predicted = predict(run, prepared, exported, verdict)
         return report(run, prepared, predicted, trained, exported, evaluated, verdict)

@@ -16,7 +16,7 @@ from tpuflow.models.spec import specify
 
 settings = load_settings(sys.argv[1])
 rows, column = (
-    settings.train.batch_size,
+    settings.train.global_batch,
     Column(kind="tokens", shape=(3, settings.data.length), vocabulary=258),
 )
 spec = specify(settings, Preprocessing(row=Schema(inputs={TEXT: column}), classes=()))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +11,12 @@ import pyarrow as pa
 from tpuflow.components.prepare.folder_formats import partitions_above
 from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.listing import folder_of
+from tpuflow.components.prepare.splitting.keys import Key, KeyKind, Keys
 from tpuflow.core import storage
+from tpuflow.core.dataset import Splitting
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
-from tpuflow.core.schema import Schema, TableSchema
+from tpuflow.core.schema import Framing, Schema, TableSchema
 from tpuflow.core.settings import DataSettings, Settings
 from tpuflow.models.catalogue import TABLE, Form, form_of, task_entry
 
@@ -40,6 +42,10 @@ class Request:
     is_for_a_model: bool = False  # that exists, and so has decided how rows are read
     table: TableSchema | None = None  # of that model
     facts: Facts | None = None  # that all of the source has shown, once it has been read
+    longest: int = 0  # the tokens that rows may grow to, where data.length was left to the data
+    liked_above: float | None = None
+    framing: Framing | None = None
+    like: Splitting | None = None  # that of the same rows, as another model reads them
 
     @classmethod
     def to_train(cls, settings: Settings, tokenizer: str = "") -> "Request":
@@ -76,6 +82,11 @@ class Request:
     def is_one_file(self) -> bool:
         return storage.is_file(self.location)
 
+    def refuse_roles(self, why: str, *keys: str) -> None:
+        for key in () if self.predicting else keys or ("group", "time", "weight"):
+            if getattr(self.data, key) not in ("", "none"):
+                raise InputError(f"data.{key}: {why}")
+
     def refuse_unused(self, why: str, *keys: str) -> None:
         """Rows to predict may come in another kind of source than the settings were made for."""
         for key in () if self.predicting else keys:
@@ -110,12 +121,16 @@ def join_facts(into: Facts, more: Mapping[str, Mapping[str, str]]) -> Facts:
 class Row:
     id: str
     label: str | None
-    identity: bytes = b""  # decides the row's split, so it must not change as the source grows
+    key: Key = Key()
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     error: str | None = None
     lost_bytes: int = 0  # where it stands for a file whose rows cannot be counted
+    weight: float = 1
+    is_unlearnt: bool = False  # as it asks
+    only_tells: bool = False  # its facts, and stands for no row
     # A row that packs documents knows its split, has no label, and counts what it holds.
     split: str | None = None
+    members: Sequence[Key] = ()
     counts: Mapping[str, int] = field(default_factory=dict)
     facts: Facts = field(default_factory=dict)
 
@@ -124,7 +139,7 @@ class Rows(NamedTuple):
     """Many at once, with the columns of a shard."""
 
     table: pa.Table
-    identities: np.ndarray  # uniform over uint64
+    keys: Keys
     facts: Facts
 
 
@@ -135,7 +150,7 @@ class Part:
     fingerprint: str
     split: str  # as the source gives it
     size: int  # about how many bytes it reads
-    read: Callable[[], Iterator[Row | Rows]]
+    read: Callable[[], Iterator[Any]]  # gives each as a `Row`, many as `Rows`, or documents to pack
 
 
 @dataclass(frozen=True)
@@ -149,6 +164,12 @@ class Contents:
     left_out: Mapping[str, str] = field(default_factory=dict)  # columns, with the reason
     table: TableSchema | None = None
     warnings: Sequence[str] = ()
+    key_kind: KeyKind = "name"
+    numbers_repeats: bool = False  # where rows that differ may have one key
+    compared: tuple[str, ...] = ()  # the columns in which copies are equal
+    group: str = ""  # the columns with these roles, if any
+    time: str = ""
+    weight: str = ""
 
 
 class Source(Protocol):

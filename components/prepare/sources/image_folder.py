@@ -14,17 +14,20 @@ from tpuflow.components.prepare.file_splits import unseen
 from tpuflow.components.prepare.grouping import grouped
 from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Contents, Facts, Part, Request, Row
-from tpuflow.components.prepare.sources.labels_table import Labels
-from tpuflow.components.prepare.splits import USUAL_NAMES
+from tpuflow.components.prepare.sources.labels_table import Labelled, Labels
+from tpuflow.components.prepare.splitting.keys import Key, hash_of
+from tpuflow.components.prepare.splitting.names import USUAL_NAMES
+from tpuflow.components.prepare.table.roles import Roles
 from tpuflow.core import reuse, storage
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import Manifest, fingerprint
-from tpuflow.core.schema import Column, Schema, TableSchema
+from tpuflow.core.schema import Schema, TableSchema
 
 PART_FILES = 2048
 THREADS, AHEAD = 4, 64
 THREAD_BYTES = 2**14  # in smaller files, most of the work is Python's, which threads only slow
+_ADD_A_TABLE = "Add a table of files and labels with that column, or remove the setting."
 DRIFT = 0.5  # in the logarithm of the pixels: about a quarter of a side
 
 
@@ -36,7 +39,7 @@ class FirstSize(Manifest):
 
 class Entry(NamedTuple):
     file: Listed
-    label: str | None
+    told: Labelled
 
 
 def contents(
@@ -46,7 +49,11 @@ def contents(
     files = sorted(pictures, key=lambda file: _hash(file.path))
     if not labels:
         request.refuse_unused("is for tables, and these are images", "columns", "missing")
-    splits = _by_split(request, files, labels)
+        request.refuse_roles(f"names a column, and these images have no table. {_ADD_A_TABLE}")
+        request.refuse_roles(f"images are named by their paths. {_ADD_A_TABLE}", "id")
+    splits, roles = _by_split(request, files, labels), labels.roles if labels else Roles()
+    if {"validation", "test"} <= splits.keys():
+        request.refuse_roles("the source gives its own validation and test. Remove it.", "time")
     row = wanted or _schema(request, [file.path for file in files[: images.SAMPLE]])
     if [column.kind for column in row.inputs.values()] != ["image"]:
         raise InputError(
@@ -63,7 +70,7 @@ def contents(
         ):
             run = [Entry(file, label_of[file]) for file in group]
             name = fingerprint(
-                [(listing.as_text(f.path), f.digest, label) for f, label in run], depth
+                [(listing.as_text(f.path), f.digest, repr(told)) for f, told in run], depth
             )
             reader = functools.partial(_read, request, run, row, depth)
             parts.append(Part(name, split, sum(file.size for file in group), reader))
@@ -71,7 +78,16 @@ def contents(
         name = fingerprint([(found.id, found.error) for found in labels.rejected])
         parts.append(Part(name, "train", 0, functools.partial(iter, labels.rejected)))
     used = sum(map(len, splits.values())) + (labels.tables if labels else 0)
-    return Contents(row, parts, files=used, table=TableSchema(pixels=depth.spans))
+    return Contents(
+        row,
+        parts,
+        files=used,
+        table=TableSchema(pixels=depth.spans),
+        key_kind="group" if roles.group else "name",
+        group=roles.group,
+        time=roles.time,
+        weight=roles.weight,
+    )
 
 
 def _hash(path: str) -> bytes:
@@ -135,11 +151,12 @@ def _by_split(
             names = names[1:] if any(names[0].lower() in n for n in USUAL_NAMES.values()) else names
         # macOS spells accents apart from their letters; a class is the same either way.
         label = unicodedata.normalize("NFC", listing.as_text(names[0])) if names else None
-        if labels:
-            label, told = by_path.get(file.path, (None, ""))
-            split = told if is_told and told else split
-        splits.setdefault(split, []).append(Entry(file, label))
-    if not request.predicting and not labels and not any(e.label for e in splits.get("train", ())):
+        told = by_path.get(file.path, Labelled(None if labels else label))
+        splits.setdefault(told.split if is_told and told.split else split, []).append(
+            Entry(file, told)
+        )
+    has_labels = labels or any(entry.told.label for entry in splits.get("train", ()))
+    if not request.predicting and not has_labels:
         raise InputError(
             f"{request.key}: the images to train on in {request.location} are in no class folder. "
             "Put each in a folder named for its class, or add a table of files and labels."
@@ -150,7 +167,7 @@ def _by_split(
 def _schema(request: Request, sample: list[str]) -> Schema:
     def measure() -> Schema:
         size = (side, side) if side else images.usual_size(_readable(request, sample))
-        return Schema(inputs={"image": Column(kind="image", shape=(*size, 3))})
+        return Schema(inputs={"image": images.column_for(request, (*size, 3))})
 
     # A size that drifted with the sample would have every part prepared again.
     side, uri = (
@@ -188,16 +205,17 @@ def _read(
 
 
 def _row_of(request: Request, row: Schema, depth: images.Depth, entry: Entry) -> Row:
-    [(name, column)], (file, label) = row.inputs.items(), entry
-    text = listing.as_text(file.path)
+    [(name, column)], (file, told) = row.inputs.items(), entry
+    text, label = told.id or listing.as_text(file.path), told.label
     if file.digest == listing.UNREADABLE:
         return Row(text, label, error="the file cannot be opened")
     # Any other failure to read ends the step: a passing fault must not be stored as a bad row.
     content = listing.read_listed(request.folder, file)
     try:
-        pixels = images.decode(content, column, depth, facts := Facts())
+        pixels, hashed = images.decode(content, column, depth, facts := Facts())
     except images.BadImage as error:
         return Row(text, label, error=str(error))
     # So that neither another format nor macOS's spelling of accents changes its split.
     stem = unicodedata.normalize("NFC", posixpath.splitext(text)[0])
-    return Row(text, label, stem.encode(), {name: pixels}, facts=facts)
+    key = Key(told.group or hash_of((told.id or stem).encode()), hashed, told.time)
+    return Row(text, label, key, {name: pixels}, weight=told.weight, facts=facts)

@@ -1,7 +1,9 @@
 """A table beside images that gives each one's label, as `file,label`."""
 
 import collections
+import dataclasses
 import functools
+import math
 import posixpath
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -10,13 +12,14 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from tpuflow.components.prepare import formats, images, listing, stretches
-from tpuflow.components.prepare.formats.contract import Opened
+from tpuflow.components.prepare.formats.contract import Opened, plain_name
 from tpuflow.components.prepare.listing import Listed
-from tpuflow.components.prepare.sources.contract import Request, Row
-from tpuflow.components.prepare.splits import usual_split
+from tpuflow.components.prepare.sources.contract import Facts, Request, Row
+from tpuflow.components.prepare.splitting.names import usual_split
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table import choice, decimals
 from tpuflow.components.prepare.table.cells import Cells, cells_of
+from tpuflow.components.prepare.table.roles import Roles, roles_of, told_in
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import ColumnSchema, TableSchema
 
@@ -27,19 +30,34 @@ _SEVERAL = ""  # in place of a path, for a name that more than one image has
 
 class Labelled(NamedTuple):
     label: str | None
-    split: str  # empty where the table does not tell
+    split: str = ""  # empty where the table does not tell
+    id: str = ""
+    group: int = 0  # its hash
+    time: float = math.nan
+    weight: float = 1
 
 
 class Labels(NamedTuple):
     by_path: dict[str, Labelled]
     rejected: list[Row]
     tables: int
+    roles: Roles
 
 
 def find_labels(
     request: Request, others: Sequence[Listed], pictures: Sequence[Listed]
 ) -> Labels | None:
     """Read the tables in which a column names the images, if there are any."""
+    labels = _labels(request, others, pictures, facts := Facts())
+    if not labels or not labels.roles.time:
+        return labels
+    # All dates together tell whether they start with the day.
+    return _labels(dataclasses.replace(request, facts=facts), others, pictures, Facts())
+
+
+def _labels(
+    request: Request, others: Sequence[Listed], pictures: Sequence[Listed], facts: Facts
+) -> Labels | None:
     kinds = (formats.DELIMITED, "json_rows", "parquet")
     tables = [
         f for f in others if formats.format_name(f.path) in kinds and "submission" not in f.path
@@ -47,10 +65,10 @@ def find_labels(
     if not 0 < len(tables) <= MAX_TABLES:
         return None
     paths, by_path = _spellings(pictures), dict[str, Labelled]()
-    rejected, used = list[Row](), 0
+    rejected, used, roles = list[Row](), 0, set[Roles]()
     for table in tables:
         stretch = Stretch(table, table.size)
-        reader = functools.partial(_rows, request, stretch, paths)
+        reader = functools.partial(_rows, request, stretch, paths, roles, facts)
         rows = list(stretches.read(request, stretch, reader))
         if all(isinstance(row, Row) and row.lost_bytes for row in rows) and not request.data.label:
             continue
@@ -58,10 +76,12 @@ def find_labels(
         for row in rows:
             if isinstance(row, Row):
                 rejected.append(row)
-            elif by_path.setdefault(row[1], row[2]) != row[2]:
+            elif by_path.setdefault(row[1], row[2])[:2] != row[2][:2]:
                 why = f"an earlier row gives {listing.as_text(row[1])} another label or split"
                 rejected.append(Row(row[0], None, error=why))
-    return Labels(by_path, rejected, used) if used else None
+    if len(roles) > 1:
+        raise InputError("data.weight: only some tables of labels have weights. Set it to none.")
+    return Labels(by_path, rejected, used, roles.pop() if roles else Roles()) if used else None
 
 
 def _spellings(pictures: Sequence[Listed]) -> dict[str, str]:
@@ -80,7 +100,12 @@ def _plain(name: str) -> str:
 
 
 def _rows(
-    request: Request, stretch: Stretch, paths: dict[str, str], opened: Opened
+    request: Request,
+    stretch: Stretch,
+    paths: dict[str, str],
+    found_roles: set[Roles],
+    of_times: Facts,
+    opened: Opened,
 ) -> Iterator[tuple[str, str, Labelled] | Row]:
     """Yield each row's place, image and label. Nothing, where the table is about other things."""
     beside, stem = posixpath.dirname(stretch.name), posixpath.basename(stretch.name).split(".")[0]
@@ -112,8 +137,13 @@ def _rows(
             )
             if not column or not _names_images(cells[column], len(hits[column])):
                 return
-            if not (label := _label(request, [name for name in cells if name != column])):
+            roles, named = roles_of(request, list(cells)), plain_name(request.data.id)
+            others = [name for name in cells if name not in (column, named, *roles.columns)]
+            if not (label := _label(request, others)):
                 return
+            found_roles.add(roles)
+            if named and not request.predicting:
+                choice.known_column("data.id", named, cells)
             facts = _facts_of(request, stretch, label) if request.learns_numbers else {}
         labels = cells[label].classes.to_pylist()
         if request.learns_numbers:
@@ -125,16 +155,20 @@ def _rows(
                 repr(n) if n == n and said else None
                 for n, said in zip(numbers.tolist(), labels, strict=True)
             ]
+        errors = dict(batch.errors)
+        ids = cells[named].text.fill_null("").to_pylist()
+        told = told_in(roles, cells, len(batch), errors, of_times)
         rows = zip(
-            cells[column].text.to_pylist(), labels, cells[SPLIT].text.to_pylist(), strict=True
+            cells[column].text.to_pylist(), labels, cells[SPLIT].text.to_pylist(), told, strict=True
         )
-        for at, (name, said, split) in enumerate(rows):
+        for at, (name, said, split, more) in enumerate(rows):
             place, path = f"{stretch.name}:{batch.first + at}", image(name)
             why = f"{'no' if path is None else 'more than one'} image is called {name!r:.80}"
-            if path and at not in batch.errors:
-                yield place, path, Labelled(said, _split(split, place) or usual_split(stretch.name))
+            if path and at not in errors:
+                split = _split(split, place) or usual_split(stretch.name)
+                yield place, path, Labelled(said, split, ids[at], *more)
             else:
-                yield Row(place, None, error=batch.errors.get(at, why))
+                yield Row(place, None, error=errors.get(at, why))
 
 
 def _facts_of(request: Request, stretch: Stretch, label: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ from tpuflow.components.prepare.formats.contract import BadRow, Opened
 from tpuflow.components.prepare.formats.fasta import residues_in
 from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
-from tpuflow.components.prepare.splits import SplitRule, split_rule
+from tpuflow.components.prepare.splitting.keys import Key, hash_of
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
@@ -25,6 +25,7 @@ WORD = 8  # residues
 
 
 def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
+    request.refuse_roles("names a column, and structures have none. Remove it, or give the splits.")
     if not request.predicting:
         files = [file for file in files if formats.format_name(file.path) != formats.FASTA]
         if not files:
@@ -39,15 +40,15 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
             ),
             split,
             sum(stretch.size for stretch in part),
-            functools.partial(_read, request, part, row, split_rule(split, splits, request.data)),
+            functools.partial(_read, request, part, row),
         )
         for split, found in splits.items()
         for part in stretches.divide(request, split, found)
     ]
-    return Contents(row, parts, files=sum(map(len, splits.values())))
+    return Contents(row, parts, files=sum(map(len, splits.values())), key_kind="family")
 
 
-def _read(request: Request, part: list[Stretch], row: Schema, rule: SplitRule) -> Iterator[Row]:
+def _read(request: Request, part: list[Stretch], row: Schema) -> Iterator[Row]:
     tokenizer = Tokenizer(request.layout, row.tokenizer)
 
     def rows(stretch: Stretch, opened: Opened) -> Iterator[Row]:
@@ -65,7 +66,7 @@ def _read(request: Request, part: list[Stretch], row: Schema, rule: SplitRule) -
                             f"it has {len(record['sequence']):,} residues, and the model was "
                             f"trained with room for {row.length - 2:,} (cut it into domains)"
                         )
-                    yield from _windows(name, record, tokenizer, row.length, rule)
+                    yield from _windows(name, record, tokenizer, row.length)
                 except BadRow as error:
                     yield Row(name, None, error=str(error))
 
@@ -73,9 +74,7 @@ def _read(request: Request, part: list[Stretch], row: Schema, rule: SplitRule) -
         yield from stretches.read(request, stretch, functools.partial(rows, stretch))
 
 
-def _windows(
-    name: str, record: dict[str, Any], tokenizer: Tokenizer, length: int, rule: SplitRule
-) -> Iterator[Row]:
+def _windows(name: str, record: dict[str, Any], tokenizer: Tokenizer, length: int) -> Iterator[Row]:
     """A long chain is cut into pieces of a like size, which all fall in one split."""
     sequence, [(before, residues, after)] = (
         record["sequence"],
@@ -85,13 +84,14 @@ def _windows(
         raise InputError("data.tokenizer: contacts need a token for each residue. Use protein.")
     known = np.array(record.get("places") or np.full((len(sequence), 3), np.nan))
     pieces = np.array_split(np.arange(len(sequence)), -(-len(sequence) // max(1, length - 2)))
-    split = rule.split_of(_family(sequence))
+    family = hash_of(_family(sequence))
     for number, piece in enumerate(pieces, 1):
         tokens, places = np.zeros((2, length), np.int32), np.full((length, 3), np.nan)
         tokens[0, : len(piece) + 2] = [*before, *residues[piece], *after]
         tokens[1, : len(piece) + 2], places[1 : len(piece) + 1] = 1, known[piece]
         own = f"{name}#{number}" if number > 1 else name
-        yield Row(own, None, inputs={TEXT: tokens, PLACES: places}, split=split)
+        key = Key(family, hash_of(sequence[piece[0] : piece[-1] + 1].encode()))
+        yield Row(own, None, key, {TEXT: tokens, PLACES: places})
 
 
 def _family(sequence: str) -> bytes:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
+from tpuflow.components.prepare.splitting.keys import Key, hash_of
 from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
@@ -22,6 +23,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
+    request.refuse_roles("names a column, and synthetic has none. Remove it.")
     row = wanted or row_for(request)
     if row.inputs[TEXT].kind == "prompt":
         raise InputError(f"{request.key}: synthetic has no prompts. Set predict.output to score.")
@@ -48,5 +50,6 @@ def _rows(split: str, count: int, column: Column) -> Iterator[Row]:
             None,
             inputs={TEXT: planes},
             split=split,
+            members=[Key(key := hash_of(f"{split} {index} {n}".encode()), key) for n in (0, 1)],
             counts={"documents": 2, "tokens": length},
         )

@@ -18,17 +18,20 @@ from tpuflow.components.prepare.sources.contract import (
     Rows,
     join_facts,
 )
+from tpuflow.components.prepare.splitting.keys import KeyKind
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table import choice
 from tpuflow.components.prepare.table.fitting import with_marks
 from tpuflow.components.prepare.table.forms import table_form
 from tpuflow.components.prepare.table.kept import kept_schema
+from tpuflow.components.prepare.table.key_columns import key_columns
 from tpuflow.components.prepare.table.processor import PLAIN_KINDS, Processor
+from tpuflow.components.prepare.table.roles import Roles, roles_of
 from tpuflow.components.prepare.table.survey import NOT_IN_EVERY_FILE, Survey, survey
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema, TableSchema
-from tpuflow.models.catalogue import INTERACTIONS
+from tpuflow.models.catalogue import INTERACTIONS, MOLECULES
 
 DECODED_BYTES = 2**25  # of images at once: a batch is sized by their files, which are far smaller
 _EMPTY = "It is empty, or has only a header."
@@ -47,8 +50,9 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         said = f"no row of {request.location} can be read. {surveyed.problem or _EMPTY}{hint}"
         raise InputError(f"{request.key}: {said}".strip())
     try:
-        row, left_out = (wanted, {}) if wanted else table_form(request).choose(request, surveyed)
-        processor = _processor(request, surveyed, row)
+        roles = roles_of(request, surveyed.columns, not {"validation", "test"} <= splits.keys())
+        row, left_out = (wanted, {}) if wanted else _choose(request, surveyed, roles)
+        processor = _processor(request, surveyed, row, roles)
     except InputError:
         _refuse_if_headerless(request, surveyed)
         raise
@@ -85,10 +89,37 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         left_out=left_out,
         table=processor.table,
         warnings=warnings + _of_ids(request, surveyed),
+        key_kind=_key_kind(request, roles),
+        numbers_repeats=_key_kind(request, roles) == "cells"
+        and not request.predicting
+        and not set(processor.compared) <= set(processor.keyed),
+        compared=processor.compared,
+        group=roles.group,
+        time=roles.time,
+        weight=roles.weight,
     )
 
 
-def _processor(request: Request, surveyed: Survey, row: Schema) -> Processor:
+def _key_kind(request: Request, roles: Roles) -> KeyKind:
+    if roles.group:
+        return "group"
+    if request.form in (MOLECULES, INTERACTIONS):
+        return "family"
+    return "name" if request.data.id else "cells"
+
+
+def _choose(request: Request, surveyed: Survey, roles: Roles) -> tuple[Schema, dict[str, str]]:
+    """A column with a role is an input only if `data.input` says so, or a recommender's id."""
+    data, reasons = request.data, {name: f"data.{key}" for key, name in roles._asdict().items()}
+    hidden = roles.columns - set(map(plain_name, (data.label, *data.input)))
+    ignored = data.model_copy(update={"ignore": (*data.ignore, *sorted(hidden))})
+    request = dataclasses.replace(request, data=ignored)
+    row, left_out = table_form(request).choose(request, surveyed)
+    read = {name for column in row.inputs.values() for name in column.names}
+    return row, left_out | {name: reasons[name] for name in sorted(hidden - read)}
+
+
+def _processor(request: Request, surveyed: Survey, row: Schema, roles: Roles) -> Processor:
     data, columns = request.data, list(surveyed.columns)
     label, has_label = data.label or row.label, bool(row.label) or request.form != INTERACTIONS
     if has_label and not request.predicting:
@@ -102,19 +133,25 @@ def _processor(request: Request, surveyed: Survey, row: Schema) -> Processor:
         columns={name: profile.read_as for name, profile in surveyed.columns.items()},
         is_typed=surveyed.is_typed,
     )
+    sources = choice.sources_of(request, surveyed, row)
+    compared = tuple(sorted({name for names in sources.values() for name in names}))
+    is_keyed = not request.predicting and _key_kind(request, roles) == "cells"
     processor = Processor(
         row=row,
         table=table,
-        sources=choice.sources_of(request, surveyed, row),
+        sources=sources,
         label=plain_name(label or choice.USUAL_LABELS[0]) if has_label else "",
         id=plain_name(data.id),
         kept=kept_schema(request, surveyed),
         learns_numbers=request.learns_numbers,
         predicting=request.predicting,
         depth=images.depth_for(request, facts),
-        unhashed=tuple(request.partitions),
+        roles=roles,
+        keyed=tuple(key_columns(request, surveyed, label, [roles.weight])) if is_keyed else (),
+        compared=request.like.compared if request.like else compared,
     )
     used = [name for name in processor.numeric if name != processor.label or not request.predicting]
+    used += [roles.weight] if roles.weight else []
     numeric = {name for name, profile in surveyed.columns.items() if profile.kind == "numbers"}
     numeric -= {*processor.needed, processor.id, *map(plain_name, data.categories)} - set(used)
     columns_read = with_marks(request, table, facts, numeric, used)

@@ -11,7 +11,7 @@ from tpuflow.components.prepare.sources import tfds_builders
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
 from tpuflow.components.prepare.sources.tfds_features import Features
 from tpuflow.components.prepare.sources.tfds_records import READERS, read_records
-from tpuflow.components.prepare.splits import USUAL_NAMES
+from tpuflow.components.prepare.splitting.names import USUAL_NAMES
 from tpuflow.core import storage
 from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
@@ -34,7 +34,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
-    request.refuse_unused("is for files, and not for TFDS", "columns", "missing")
+    request.refuse_unused("is for files, and not for TFDS", "columns", "missing", "ignore")
     info, folder = tfds_builders.prepared(request, snapshot)
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in READERS:
@@ -71,7 +71,19 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
         )
         for split, span in spans
     ]
-    return Contents(row, parts, features.classes, table=TableSchema(pixels=depth.spans))
+    if {"validation", "test"} <= {split for split, _ in spans}:
+        request.refuse_roles("the source gives its own validation and test. Remove it.", "time")
+    group, time, weight, _ = features.roles
+    return Contents(
+        row,
+        parts,
+        features.classes,
+        table=TableSchema(pixels=depth.spans),
+        key_kind="group" if group else "name" if request.data.id else "cells",
+        group=group,
+        time=time,
+        weight=weight,
+    )
 
 
 def _key(split: str) -> str:

@@ -9,7 +9,10 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from tpuflow.components.prepare import images
+from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.sources.contract import Facts, Request, Row
+from tpuflow.components.prepare.splitting.keys import Key, hash_of
+from tpuflow.components.prepare.table.roles import roles_of, told_by
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.schema import Column, Schema
 
@@ -22,13 +25,16 @@ class Features:
         self._label = self._choose_label(_names(supervised[1]))
         self._inputs = self._choose_inputs(_names(supervised[0]), wanted)
         self._id = request.data.id and self._scalar("data.id", request.data.id)
-        used = {*self._inputs, self._label, self._id} - {""}
+        names = {plain_name(name): name for name in self._all}
+        self.roles = roles_of(request, names)
+        self._told = {name: self._scalar("data", names[name]) for name in self.roles.columns}
+        used = {*self._inputs, self._label, self._id, *self._told.values()} - {""}
         specs = {name: self._all[name].get_serialized_info() for name in used}
         self._parser = tfds.core.example_parser.ExampleParserNp(specs)
 
     @property
     def choice(self) -> tuple[Any, ...]:
-        return self._inputs, self._label, self._id
+        return self._inputs, self._label, self._id, self.roles
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -45,8 +51,8 @@ class Features:
             )
         return wanted or found
 
-    def row(self, record: bytes, position: str, schema: Schema, depth: images.Depth) -> Row:
-        values = self._parser.parse_example(record)
+    def row(self, example: bytes, position: str, schema: Schema, depth: images.Depth) -> Row:
+        values = self._parser.parse_example(example)
         row_id = _spell(values[self._id]) if self._id else position
         label = self._read_label(values[self._label]) if self._label else None
         identity, inputs, facts = hashlib.sha256(), {}, Facts()
@@ -54,16 +60,20 @@ class Features:
             if column.kind == "image":
                 identity.update(values[feature])
                 try:
-                    inputs[name] = images.decode(values[feature], column, depth, facts)
+                    inputs[name] = images.decode(values[feature], column, depth, facts)[0]
                 except images.BadImage as error:
                     return Row(row_id, label, error=str(error))
             else:
                 decoded = self._all[feature].decode_example_np(values[feature])
                 inputs[name] = np.asarray(decoded, np.float32).reshape(column.shape)
                 identity.update(inputs[name].tobytes())
-        return Row(
-            row_id, label, row_id.encode() if self._id else identity.digest(), inputs, facts=facts
-        )
+        (group, time, weight), errors = (0, math.nan, 1.0), dict[int, str]()
+        if self._told:
+            record = {name: _spell(values[feature]) for name, feature in self._told.items()}
+            [(group, time, weight)] = told_by(self.roles, [record], errors, facts)
+        content = hash_of(identity.digest())
+        key = Key(group or (hash_of(row_id.encode()) if self._id else content), content, time)
+        return Row(row_id, label, key, inputs, errors.get(0), weight=weight, facts=facts)
 
     def _read_label(self, value: Any) -> str | None:
         feature = self._all[self._label]
@@ -127,7 +137,7 @@ class Features:
         side = self._request.data.image_size
         contents = (self._parser.parse_example(record)[name] for record in sample)
         size = (side, side) if side else images.usual_size(contents)
-        return Column(kind="image", shape=(*size, 1 if feature.shape[-1] == 1 else 3))
+        return images.column_for(self._request, (*size, 1 if feature.shape[-1] == 1 else 3))
 
 
 def _usable(feature: Any) -> bool:

@@ -223,6 +223,13 @@ class Cells:
         of_words = hashing.of_values(said)[distinct.places.fill_null(0).to_numpy()]
         return np.where(self.words, of_words, _of_numbers(self.numbers))
 
+    def lost_digits(self) -> np.ndarray | int:
+        """Hashes of the large numbers that float32, and so `hashes`, cannot tell apart."""
+        is_plain = not self.is_binary and not self.is_vector
+        if not is_plain or not (are_large := abs(self.numbers) > 2**24).any():
+            return 0
+        return np.where(are_large, hashing.splitmix(self.numbers.view(np.uint64)), np.uint64(0))
+
     def _number(self, word: str) -> float:
         word = _DRESSING.sub("", word).replace("\u2212", "-")
         word = f"-{word[1:-1]}" if word[:1] + word[-1:] == "()" else word

@@ -36,13 +36,21 @@ def text_column(request: Request, survey: Survey, usual: Sequence[str], what: st
     if request.data.text:
         return known_column("data.text", request.data.text, survey.columns)
     free = [name for name, profile in survey.columns.items() if profile.unfit == FREE_TEXT]
-    free = [name for name in free if name != plain_name(request.data.id)]
+    unread = set(map(plain_name, (request.data.id, *request.data.ignore)))
+    free = [name for name in free if name not in unread]
     if found := [name for name in usual if name in survey.columns] or (
         free if len(free) == 1 else []
     ):
         return found[0]
     shown = ", ".join(list(survey.columns)[:MAX_SHOWN])
     raise InputError(f"data.text: name the column that holds {what}, of {shown:.2000}.")
+
+
+def others(request: Request, survey: Survey, used: Sequence[str], why: str) -> dict[str, str]:
+    """The columns that a model of one input leaves out, unasked."""
+    ignored = [known_column("data.ignore", name, survey.columns) for name in request.data.ignore]
+    named = {*used, *ignored, plain_name(request.data.id)}
+    return {name: why for name in survey.columns if name not in named}
 
 
 def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
@@ -88,7 +96,7 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
     for name in chosen:
         shape, side = profiles[name].shape, data.image_size
         if kinds[name] == "image":
-            inputs[name] = Column(kind="image", shape=(side, side, 3) if side else shape)
+            inputs[name] = images.column_for(request, (side, side, 3) if side else shape)
         elif kinds[name] == "vector":
             inputs[name] = Column(kind="numbers", shape=shape)
     return Schema(inputs=inputs, label=label), left_out

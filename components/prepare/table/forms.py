@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, cast
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.components.prepare.sources.contract import Facts, Request
 from tpuflow.components.prepare.table.cells import Cells
 from tpuflow.components.prepare.table.survey import Survey
 from tpuflow.core.schema import Column, Schema
@@ -20,7 +20,9 @@ MODULES |= {"interactions": "interactions"}
 class Encoded(NamedTuple):
     values: pa.Array
     errors: Mapping[int, str]  # by the row's place
-    identities: np.ndarray | None = None  # where this input decides a row's split
+    keys: np.ndarray | None = None  # where this input decides a row's split
+    contents: np.ndarray | None = None  # and where it alone tells copies
+    facts: Facts = {}
 
 
 Encoder = Callable[[Sequence[Cells]], Encoded]  # from the columns that an input names

@@ -60,9 +60,8 @@ def encoder(request: Request, column: Column) -> Encoder:
         lacking = zip(*np.nonzero(hashes[:, :2] == 0), strict=True)
         errors = {int(at): f"it has no {column.names[n]}" for at, n in lacking}
         # By the pair, so that a test row is never one that training has seen already.
-        return Encoded(
-            from_numpy(hashes, column), errors, hashing.splitmix(hashing.of_rows(hashes[:, :2]))
-        )
+        pairs = hashing.splitmix(hashing.of_rows(hashes[:, :2]))
+        return Encoded(from_numpy(hashes, column), errors, pairs, pairs)
 
     return encode
 

@@ -35,7 +35,7 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
             )
         },
         label=label,
-    ), {}
+    ), choice.others(request, survey, (name, label), "beside a molecule")
 
 
 def encoder(request: Request, column: Column) -> Encoder:
@@ -43,19 +43,19 @@ def encoder(request: Request, column: Column) -> Encoder:
 
     def encode(sources: Sequence[Cells]) -> Encoded:
         texts, errors, families = sources[0].text.to_pylist(), {}, list[str | None]()
-        rows = np.zeros((len(texts), *column.shape), np.int32)
+        rows, canonical = np.zeros((len(texts), *column.shape), np.int32), [""] * len(texts)
         with base.BlockLogs():
             for at, text in enumerate(texts):
                 try:
                     molecule = _parsed(chem, text, column)
                     _fill(rows[at], molecule, BOND_KINDS[: column.vocabulary or PLAIN_BONDS])
                     families.append(None if request.predicting else _family(chem, molecule))
+                    canonical[at] = "" if request.predicting else chem.MolToSmiles(molecule)
                 except BadRow as error:
                     errors[at] = str(error)
                     families.append(None)
-        return Encoded(
-            from_numpy(rows, column), errors, hashing.of_values(pa.array(families, "string"))
-        )
+        hashes = (hashing.of_values(pa.array(own, "string")) for own in (families, canonical))
+        return Encoded(from_numpy(rows, column), errors, next(hashes), next(hashes))
 
     return encode
 

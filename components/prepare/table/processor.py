@@ -1,18 +1,20 @@
 """The one way from a table's raw cells to prepared rows, in training and in prediction."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.components.prepare import hashing, images, splits
+from tpuflow.components.prepare import hashing, images
 from tpuflow.components.prepare.formats.contract import Batch, plain_name
-from tpuflow.components.prepare.sources.contract import Facts, Rows
+from tpuflow.components.prepare.sources.contract import Facts, Rows, join_facts
+from tpuflow.components.prepare.splitting.keys import Keys, hash_of
 from tpuflow.components.prepare.table.cells import Cells, cells_of
 from tpuflow.components.prepare.table.forms import Encoder
 from tpuflow.components.prepare.table.kept import kept_columns
+from tpuflow.components.prepare.table.roles import Reject, Roles, rejecting
 from tpuflow.core import columns as arrow
 from tpuflow.core.schema import (
     ERROR,
@@ -20,19 +22,17 @@ from tpuflow.core.schema import (
     KEPT,
     LABEL,
     NUMBERS,
+    WEIGHT,
     Column,
     Schema,
     TableSchema,
     input_column,
 )
 
-COPIES_TOGETHER = 4
 MAX_CATEGORY = 10_000  # characters, also of a class
 _LARGEST = float(np.finfo(np.float32).max)
 _TRUTHS = pa.array(["false", "true", "no", "yes"])
 PLAIN_KINDS = ("numbers", "categories", "image")  # any other has an encoder
-
-Reject = Callable[[np.ndarray, Cells, str], None]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Processor:
     learns_numbers: bool
     predicting: bool
     depth: images.Depth
-    unhashed: tuple[str, ...] = ()  # columns that have no say in a row's split
+    roles: Roles
+    keyed: tuple[str, ...]  # the columns that decide a row's split, if nothing else does
+    compared: tuple[str, ...]  # those in which copies are equal
 
     @property
     def needed(self) -> list[str]:
@@ -69,17 +71,14 @@ class Processor:
         }
         commas = sorted(name for name, column in columns.items() if column.decimal == ",")
         table = self.table.model_dump(exclude={"columns"}), sorted(columns) if has_records else ()
-        return self.sources, self.label, self.id, self.depth, used, commas, table
+        splitting = self.roles, self.keyed, self.compared
+        return self.sources, self.label, self.id, self.depth, used, commas, table, splitting
 
     def rows(self, batch: Batch, path: str, encoders: Mapping[str, Encoder]) -> Rows:
         cells, count, errors = cells_of(batch, self.table), len(batch), dict(batch.errors)
-        facts = {name: cells[name].facts(batch.separator) for name in self.numeric if name in cells}
-        nothing = Cells(pa.nulls(count))
-
-        def reject(wrong: np.ndarray, column: Cells, why: str) -> None:
-            for place in np.flatnonzero(wrong).tolist():
-                errors.setdefault(place, why.replace("{}", f"{column.text[place].as_py()!r:.40}"))
-
+        numeric = (name for name in (*self.numeric, self.roles.weight) if name in cells)
+        facts = {name: cells[name].facts(batch.separator) for name in numeric}
+        nothing, reject = Cells(pa.nulls(count)), rejecting(errors)
         if why := self._lack(batch, cells):
             reject(np.ones(count), nothing, why)
         if not batch.has_header:
@@ -91,19 +90,22 @@ class Processor:
             reject(is_bare, nothing, "it has none of the inputs")
             for name, other, are_renamed in self._renamings(cells):
                 reject(are_renamed, nothing, f"it has {other!r:.40}, and no {name!r}")
-        table, identities = {}, None
+        table, keys, contents = {}, None, None
         for name, column in self.row.inputs.items():
             sources = {source: cells.get(source, nothing) for source in self.sources[name]}
             if column.kind == "image":
-                [contents] = (own.values.to_pylist() for own in sources.values())
-                found = [self._image(c, column, at, errors, facts) for at, c in enumerate(contents)]
+                [files] = (own.values.to_pylist() for own in sources.values())
+                found = [self._image(c, column, at, errors, facts) for at, c in enumerate(files)]
                 table[input_column(name)] = arrow.to_arrow(found, column)
             elif column.kind in PLAIN_KINDS:
                 table[input_column(name)] = _input(column, sources, reject, self.predicting)
             else:
-                table[input_column(name)], faults, own = encoders[name](list(sources.values()))
-                identities = identities if own is None else own
-                errors.update({**faults, **errors})
+                encoded = encoders[name](list(sources.values()))
+                table[input_column(name)] = encoded.values
+                if encoded.keys is not None:
+                    keys, contents = encoded.keys, encoded.contents
+                errors.update({**encoded.errors, **errors})
+                join_facts(facts, encoded.facts)
         labels = cells.get(self.label, nothing) if self.label else Cells(pa.repeat(1, count))
         table[LABEL] = self._labels(labels, reject)
         table[ID] = row_ids(path, batch.first, count)
@@ -112,19 +114,41 @@ class Processor:
             reject(ids.is_null().to_numpy(False), nothing, f"it has no {self.id} (data.id)")
             table[ID] = pc.coalesce(ids, table[ID])
         table |= kept_columns(self.kept, {n: c.values for n, c in cells.items()}, count, facts)
+        if self.roles.weight:
+            table[WEIGHT] = self.roles.weights(cells, count, reject)
+        times = self.roles.times(cells, count, reject, facts)
+        if self.roles.group:
+            keys = self.roles.groups(cells, count, reject)
+        elif keys is None and self.id and not self.predicting:
+            keys = np.fromiter(map(hash_of, table[ID].cast(pa.binary()).to_pylist()), "u8", count)
         table[ERROR] = (
             pa.array(map(errors.get, range(count)), pa.string())
             if errors
             else pa.nulls(count, pa.string())
         )
-        if self.predicting:
-            identities = np.zeros(count, np.uint64)
-        elif identities is None and self.id:
-            names = table[ID].cast(pa.binary()).to_pylist()
-            identities = np.fromiter(map(splits.hash_of, names), np.uint64, count)
-        elif identities is None:
-            identities = _identities(cells, (self.label, *self.unhashed), count)
-        return Rows(pa.table(table), identities, {name: own for name, own in facts.items() if own})
+        hashed = self._keys(cells, keys, contents, times)
+        return Rows(pa.table(table), hashed, {name: own for name, own in facts.items() if own})
+
+    def _keys(
+        self,
+        cells: Mapping[str, Cells],
+        keys: np.ndarray | None,
+        contents: np.ndarray | None,
+        times: np.ndarray,
+    ) -> Keys:
+        """Those that are not given come from the cells, and are the same in any column order."""
+        of_key, of_content = np.zeros((2, len(times)), np.uint64)
+        for name, column in () if self.predicting else cells.items():
+            in_key = keys is None and name in self.keyed
+            if in_key or (contents is None and name in self.compared):
+                hashes = hashing.named(column.hashes(), name)
+                of_key += hashes if in_key else 0
+                of_content += hashes + column.lost_digits() if name in self.compared else 0
+        return Keys(
+            hashing.splitmix(of_key) if keys is None else keys,
+            hashing.splitmix(of_content + np.uint64(1)) if contents is None else contents,
+            times,
+        )
 
     def _lack(self, batch: Batch, cells: Mapping[str, Cells]) -> str:
         """Records may leave out a field that is sometimes missing, but not rename it."""
@@ -158,7 +182,7 @@ class Processor:
         try:
             if not isinstance(content, bytes):
                 raise images.BadImage("it has no image")
-            return images.decode(content, column, self.depth, facts)
+            return images.decode(content, column, self.depth, facts)[0]
         except images.BadImage as error:
             errors.setdefault(place, str(error))
             return None
@@ -233,18 +257,3 @@ def _numbers(cells: Cells, name: str, reject: Reject, fix: str) -> np.ndarray:
             f"its {name} is {{}}, and others {others}",
         )
     return cells.numbers
-
-
-def _identities(cells: Mapping[str, Cells], left_out: Collection[str], count: int) -> np.ndarray:
-    """Hash all but the label, whatever a model reads of it, so that all models share the splits.
-
-    A few copies of a row stay together. Many are no accident, and must reach every split.
-    """
-    hashes = np.zeros(count, np.uint64)
-    for name, column in cells.items():
-        if name not in left_out and not name.startswith(("unnamed:", "_index_level")):
-            hashes += hashing.named(column.hashes(), name)
-    order = np.argsort(hashes, kind="stable")
-    earlier = np.arange(count) - np.searchsorted(hashes[order], hashes[order])
-    hashes[order] += (earlier // COPIES_TOGETHER).astype(np.uint64)
-    return hashing.splitmix(hashes)

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.table import choice
 from tpuflow.components.prepare.table.cells import Cells
 from tpuflow.components.prepare.table.forms import Encoded, Encoder
-from tpuflow.components.prepare.table.survey import Survey
-from tpuflow.components.prepare.text.layouts import row_for
+from tpuflow.components.prepare.table.survey import FREE_TEXT, Survey
+from tpuflow.components.prepare.text.layouts import needs, row_for
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.core.columns import from_numpy
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT, Column, Schema
 
 USUAL_NAMES = ("text", "sentence", "content", "review", "sequence")
+WHOLE_SHARE = 0.995
 
 
 def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
@@ -29,8 +32,16 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
     names = names or [choice.text_column(request, survey, USUAL_NAMES, "the text")]
     if label in names:
         raise InputError(f"data.label: {label!r} is the text itself. Name another column.")
+    left_out = choice.others(request, survey, (*names, label), "beside a text")
+    profiles, is_named = survey.columns, request.data.input or request.data.text
+    prose = [n for n in left_out if profiles[n].is_prose and profiles[n].unfit == FREE_TEXT]
+    if prose and not is_named and names != ["sequence"]:  # whose description is no part of it
+        raise InputError(
+            f"data.input: both {names[0]} and {prose[0]} hold text. To read the pair, set it to "
+            f"[{names[0]}, {prose[0]}]. To read one, name that in data.text."
+        )
     column = row_for(request).inputs[TEXT].model_copy(update={"names": tuple(names)})
-    return Schema(inputs={TEXT: column}, label=label), {}
+    return Schema(inputs={TEXT: column}, label=label), left_out
 
 
 def encoder(request: Request, column: Column) -> Encoder:
@@ -41,6 +52,9 @@ def encoder(request: Request, column: Column) -> Encoder:
         errors = {
             at: f"it has no {column.names[0]}" for at, own in enumerate(texts) if not any(own)
         }
-        return Encoded(from_numpy(tokenizer.sentences(texts, column.shape[1]), column), errors)
+        rows, lengths = tokenizer.sentences(texts, column.shape[1])
+        # Every row is as long as the longest, so a rare one is cut rather than slow all down.
+        usual = int(np.quantile(lengths, WHOLE_SHARE, method="higher")) if len(rows) else 0
+        return Encoded(from_numpy(rows, column), errors, facts=needs(TEXT, usual))
 
     return encode

@@ -15,7 +15,7 @@ from tpuflow.components.prepare.file_splits import SPLIT_KEYS
 from tpuflow.components.prepare.formats.contract import Opened
 from tpuflow.components.prepare.remembering import remembered
 from tpuflow.components.prepare.sources.contract import Facts, Request, Row, join_facts
-from tpuflow.components.prepare.splits import usual_split
+from tpuflow.components.prepare.splitting.names import usual_split
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table.cells import DATE, Cells, cells_of
 from tpuflow.components.prepare.table.fitting import column_schema
@@ -43,6 +43,8 @@ class Profile(Record):
     example: str = ""
     read_as: ColumnSchema = ColumnSchema()
     is_dense: bool = True  # whether most rows of the files that have it give a value
+    is_constant: bool = False
+    is_prose: bool = False  # whether most of its values have several words
 
 
 class Survey(Manifest):
@@ -162,5 +164,7 @@ def _profile(name: str, sampled: list[Cells], table: TableSchema, rows: int) -> 
         unfit=next((reason for reason, holds in reasons.items() if holds), ""),
         example=said[0].as_py()[-100:] if len(said) else "",
         read_as=column_schema(sampled, said, numbers, rows),
+        is_constant=distinct == 1 and len(said) == rows,
+        is_prose=not is_numeric and share(r"\pL\S*\s+\S*\pL") > 0.5,
         is_dense=len(said) > 0.5 * sum(len(cells.values) for cells in sampled),
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tpuflow.components.prepare.sources.contract import Row
+from tpuflow.components.prepare.splitting.keys import Key
 from tpuflow.components.prepare.text.documents import Document
 from tpuflow.components.prepare.text.pieces import Piece, Pieces
 from tpuflow.core.schema import NO_TARGET, TEXT, Schema
@@ -21,6 +22,7 @@ class _OpenRow:
     free: dict[str, int]
     ids: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    members: list[Key] = field(default_factory=list)
 
 
 class Packer:
@@ -32,9 +34,12 @@ class Packer:
 
     def add(self, document: Document, cut: Pieces) -> Iterator[Row]:
         counts = {"documents": 1, "truncated": int(cut.is_truncated)}
+        counts |= {"straddles": int(cut.straddles), "unlearnt_turns": document.marked_turns}
+        counts["answers"] = int(bool(document.messages))
         counts["chats"] = int(bool(document.messages) and document.joint is None)
         for number, piece in enumerate(cut.pieces):
             row = self._place(f"{document.id}#{number + 1}" if number else document.id, piece)
+            row.members.append(document.key)
             row.counts.update({} if number else counts)
             if not row.free[TEXT] or len(self._open) > OPEN_ROWS:
                 yield self._close(min(self._open, key=_room))
@@ -65,7 +70,12 @@ class Packer:
     def _close(self, row: _OpenRow) -> Row:
         self._open.remove(row)
         return Row(
-            json.dumps(row.ids), None, inputs=row.planes, split=self._split, counts=row.counts
+            json.dumps(row.ids),
+            None,
+            inputs=row.planes,
+            split=self._split,
+            members=row.members,
+            counts=row.counts,
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tpuflow.components.prepare.formats import unpacking
 from tpuflow.components.prepare.formats.contract import Opened
 from tpuflow.components.prepare.sources.contract import Row
+from tpuflow.components.prepare.splitting.keys import Key, hash_of
 from tpuflow.components.prepare.text.documents import Document
 
 PASSAGE_CHARACTERS = 4096
@@ -22,6 +23,11 @@ def passages(opened: Opened, path: str) -> Iterator[Document | Row]:
         if "\0" in current:
             yield Row(name, None, error="it is not text")
         elif current.strip():
-            yield Document(name, current.encode(), current, is_cut_short=bool(following))
+            yield Document(
+                name,
+                Key(own := hash_of(current.encode()), own),
+                current,
+                is_cut_short=bool(following),
+            )
         breaks = current.count("\n")
         line, within = line + breaks, 0 if breaks else within + 1

@@ -1,6 +1,6 @@
 """Cuts a document into the pieces that rows pack. Each form of text has its own way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,14 @@ Piece = dict[str, np.ndarray]  # for each input, all planes but the last
 class Pieces(NamedTuple):
     pieces: list[Piece]
     is_truncated: bool = False
+    lengths: Mapping[str, int] = {}  # that it would need, by input
+    straddles: bool = False  # whether one token holds the prompt's last space and more
+
+
+class TooLong(BadRow):
+    def __init__(self, why: str, lengths: Mapping[str, int]) -> None:
+        super().__init__(why)
+        self.lengths = lengths
 
 
 def of_next_tokens(document: Document, tokens: Tokens, length: int) -> Pieces:
@@ -24,13 +32,14 @@ def of_next_tokens(document: Document, tokens: Tokens, length: int) -> Pieces:
     planes = np.stack([tokens.ids[:-1], np.where(tokens.learnt, tokens.ids, NO_TARGET)[1:]])
     learnt = np.flatnonzero(planes[1] != NO_TARGET)
     kept = learnt[learnt < length] if document.messages else learnt
+    needed = {TEXT: planes.shape[1]}
     if not len(learnt):
         raise BadRow("it has no token to learn")
     if not len(kept):
-        raise BadRow(f"its prompt takes {learnt[0]:,} tokens, so raise data.length")
-    planes = planes[:, : kept[-1] + 1]
+        raise TooLong(f"its prompt takes {learnt[0]:,} tokens, so raise data.length", needed)
+    planes = planes[:, :length] if document.messages else planes
     pieces = [{TEXT: planes[:, at : at + length]} for at in range(0, planes.shape[1], length)]
-    return Pieces(pieces, len(kept) < len(learnt))
+    return Pieces(pieces, len(kept) < len(learnt), needed, tokens.straddles)
 
 
 def _continued(
@@ -70,6 +79,14 @@ def _paired(
             )
             continue
         (before, source, after), (_, target, end) = next(sources), next(targets)
+        *_, last = messages = document.messages
+        is_plain = all(message.keys() <= {"role", "content", "name"} for message in messages)
+        if document.options or not is_plain or len(messages) - 1 in document.unlearnt:
+            yield BadRow("it has tools, reasoning or an unlearnt response, which t5 cannot read")
+            continue
+        if last["role"] != "assistant":
+            yield BadRow("its last message is no response")
+            continue
         read = _room(row.inputs[TEXT].shape[1], len(before) + len(after), "length")
         written = _room(row.inputs[TARGET].shape[1], len(end), "target_length")
         # A target that is cut short does not end, or the model would learn to break off.
@@ -78,7 +95,8 @@ def _paired(
             TARGET: [*target, *end][: written + len(end)],
         }
         is_cut = len(source) > read or len(target) > written
-        yield Pieces([{name: np.array([tokens]) for name, tokens in piece.items()}], is_cut)
+        needed = {TEXT: len(before) + len(source) + len(after), TARGET: len(target) + len(end)}
+        yield Pieces([{name: np.array([tokens]) for name, tokens in piece.items()}], is_cut, needed)
 
 
 def _room(length: int, frame: int, key: str) -> int:

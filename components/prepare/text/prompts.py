@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from tpuflow.components.prepare.formats.contract import BadRow, Batch
 from tpuflow.components.prepare.sources.contract import Facts, Rows
+from tpuflow.components.prepare.splitting.keys import Key, Keys
 from tpuflow.components.prepare.table.kept import kept_columns
 from tpuflow.components.prepare.text.documents import document_of, id_of
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
@@ -29,15 +30,18 @@ def prompt_rows(
         try:
             if at not in errors:
                 document = document_of(record, ids[at], data, is_prompt=True)
-                read = tokenizer.prompt if column.kind == "prompt" else tokenizer.passage
-                labels[at], prompts[at] = document.answer, _checked(read(document), column)
+                if column.kind == "prompt":
+                    tokens = tokenizer.prompt(document, column.heals)
+                else:
+                    tokens = tokenizer.passage(document, column.size if column.is_cut else 0)
+                labels[at], prompts[at] = document.answer, _checked(tokens, column)
         except BadRow as error:
             errors[at] = str(error)
     passed = kept_columns(kept, batch.columns(), count, facts) if kept.names else {}
     texts = {ID: ids, LABEL: labels, ERROR: list(map(errors.get, range(count)))}
     table = {name: pa.array(values, pa.string()) for name, values in texts.items()}
     table |= {input_column(TEXT): to_arrow(prompts, column), **passed}
-    return Rows(pa.table(table), np.zeros(count, np.uint64), facts)
+    return Rows(pa.table(table), Keys.of([Key()] * count), facts)
 
 
 def _checked(tokens: list[int], column: Column) -> np.ndarray:

@@ -2,33 +2,42 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from tpuflow.components.prepare.formats.contract import BadRow
-from tpuflow.components.prepare.sources.contract import Row
-from tpuflow.components.prepare.splits import SplitRule
+from tpuflow.components.prepare.sources.contract import Facts, Row, join_facts
+from tpuflow.components.prepare.splitting.keys import Keys
 from tpuflow.components.prepare.text.documents import Document
+from tpuflow.components.prepare.text.layouts import needs
 from tpuflow.components.prepare.text.packing import Packer
-from tpuflow.components.prepare.text.pieces import CUTTERS, Pieces
+from tpuflow.components.prepare.text.pieces import CUTTERS, Pieces, TooLong
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.core.schema import TEXT, Schema
 
 BATCH_CHARACTERS = 2**20  # tokenised together, on every core
 BATCHES_AHEAD = 2
 
+PLACED_AT_ONCE = 256
+
 Placed = tuple[str, Document]
+Place = Callable[[Keys], tuple[Keys, list[str | None]]]
 
 
 def packed_rows(
-    found: Iterable[Document | Row], rule: SplitRule, tokenizer: Tokenizer, row: Schema
+    found: Iterable[Document | Row], place: Place, tokenizer: Tokenizer, row: Schema, facts: Facts
 ) -> Iterator[Row]:
-    """Rows among the documents hold errors, and pass through."""
+    """Rows among the documents pass through. `facts` learns how long rows would have to be."""
     packers: dict[str, Packer] = {}
     cutter = CUTTERS[row.inputs[TEXT].kind]
 
     def pack(batch: list[Placed], cuts: Iterable[Pieces | BadRow]) -> Iterator[Row]:
         for (split, document), cut in zip(batch, cuts, strict=True):
+            if isinstance(cut, TooLong) or (isinstance(cut, Pieces) and cut.is_truncated):
+                for name, tokens in cut.lengths.items():
+                    join_facts(facts, needs(name, tokens))
             if isinstance(cut, BadRow):
                 yield Row(document.id, None, error=str(cut))
             else:
@@ -42,7 +51,7 @@ def packed_rows(
     # The tokenizer needs no GIL, so it works on one batch while others are read and packed.
     with ThreadPoolExecutor(1) as pool:
         ahead = collections.deque[Future[tuple[list[Placed], list[Pieces | BadRow]]]]()
-        for item in _batches(found, rule):
+        for item in _batches(_placed(found, place)):
             if isinstance(item, Row):
                 yield item
                 continue
@@ -55,15 +64,28 @@ def packed_rows(
         yield from packer.finish()
 
 
-def _batches(found: Iterable[Document | Row], rule: SplitRule) -> Iterator[list[Placed] | Row]:
+def _placed(found: Iterable[Document | Row], place: Place) -> Iterator[tuple[str | None, Any]]:
+    items = iter(found)
+    while some := list(itertools.islice(items, PLACED_AT_ONCE)):
+        yield from ((None, item) for item in some if isinstance(item, Row))
+        documents = [item for item in some if isinstance(item, Document)]
+        keys, splits = place(Keys.of(document.key for document in documents))
+        for document, key, split in zip(documents, keys.each(), splits, strict=True):
+            is_changed = key[:2] != document.key[:2]
+            yield split, dataclasses.replace(document, key=key) if is_changed else document
+
+
+def _batches(placed: Iterable[tuple[str | None, Any]]) -> Iterator[list[Placed] | Row]:
     batch: list[Placed] = []
-    size = 0
-    for item in found:
+    size, before = 0, None
+    for split, item in placed:
         if isinstance(item, Row):
             yield item
             continue
-        split = rule.split_of(item.identity)
-        if batch and batch[-1][0] == split and _goes_on(batch[-1][1], item):
+        is_next, before = split == before, split
+        if not split:
+            continue
+        if batch and is_next and _goes_on(batch[-1][1], item):
             earlier = batch.pop()[1]
             joined = dataclasses.replace(item, id=earlier.id, text=earlier.text + item.text)
             batch.append((split, joined))

@@ -1,5 +1,6 @@
 """Turns documents into tokens, and marks those that are to be learnt."""
 
+import contextlib
 import functools
 import json
 import re
@@ -9,41 +10,59 @@ from typing import NamedTuple, cast
 import numpy as np
 import tokenizers
 
+from tpuflow.components.prepare.formats.contract import BadRow
+from tpuflow.components.prepare.splitting.keys import Key
 from tpuflow.components.prepare.text.chat import Chat, Span
-from tpuflow.components.prepare.text.documents import Document, Message
+from tpuflow.components.prepare.text.documents import Document
+from tpuflow.components.prepare.text.messages import Message
 from tpuflow.components.prepare.text.tokenizer_files import (
+    BEGIN,
     CONFIG_FILE,
+    END,
     GENERATION_FILE,
     TOKENIZER_FILE,
 )
 from tpuflow.core import storage
+from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.core.locations import BYTES
-from tpuflow.core.schema import Column, Kind
+from tpuflow.core.schema import Column, Kind, Preprocessing
 
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re| ))|(?<= ') ")  # as `transformers` has it
+_MARKUP = re.compile(r"<[|\uff5c].*[|\uff5c]>|<\w*(end|eo[st])\w*>")
 USUAL_MASKS = ("[MASK]", "<mask>")
 
 
 class Tokens(NamedTuple):
     ids: np.ndarray
     learnt: np.ndarray
+    straddles: bool = False  # whether one token holds the prompt's last space and more
 
 
 class Tokenizer:
-    def __init__(self, layout: Layout, name: str) -> None:
-        self._name = name
-        self._config = json.loads(storage.read(layout.tokenizer(name, CONFIG_FILE)))
+    def __init__(self, layout: Layout, name: str, folder: str = "") -> None:
+        self._name, folder = name, folder or layout.tokenizer(name)
+        self._config = json.loads(storage.read(storage.join(folder, CONFIG_FILE)))
         self._inner = tokenizers.Tokenizer.from_buffer(
-            storage.read(layout.tokenizer(name, TOKENIZER_FILE))
+            storage.read(storage.join(folder, TOKENIZER_FILE))
         )
-        self._generation = read_object("data.tokenizer", layout.tokenizer(name, GENERATION_FILE))
+        self._generation = read_object("data.tokenizer", storage.join(folder, GENERATION_FILE))
         self._inner.no_truncation()
         self._inner.no_padding()
         self._end = cast(int, self._inner.token_to_id(self._config["eos_token"]))
         added = self._inner.get_added_tokens_decoder()
-        self._special = {self._end, *(number for number in added if added[number].special)}
+        # Some tokenizers do not mark a token such as <|im_end|> as special.
+        self._special = {self._end}
+        self._special |= {
+            n for n, it in added.items() if it.special or _MARKUP.fullmatch(it.content)
+        }
+        probe = self._inner.encode("A")
+        self._begin = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
+
+    @classmethod
+    def in_folder(cls, folder: str) -> "Tokenizer":
+        return cls(Layout(""), "", folder)
 
     def column(self, kind: Kind, planes: int, length: int) -> Column:
         vocabulary = max(self._inner.get_vocab().values()) + 1
@@ -69,62 +88,88 @@ class Tokenizer:
         if isinstance(self._inner.model, tokenizers.models.Unigram):  # as SentencePiece does
             texts = [text.strip() for text in texts]
         encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [(before, np.array(found.ids, np.int32), after) for found in encoded]
+        framed = []
+        for ids in (found.ids for found in encoded):  # which may spell those out already
+            first = len(before) * (ids[: len(before)] == before)
+            last = len(ids) - len(after) * (ids[first:][-len(after) :] == after)
+            framed.append((before, np.array(ids[first:last], np.int32), after))
+        return framed
 
-    def sentences(self, texts: Sequence[Sequence[str]], length: int) -> np.ndarray:
-        """Return a `sentence` for each text or pair. The longer of a pair is cut first."""
+    def sentences(
+        self, texts: Sequence[Sequence[str]], length: int
+    ) -> tuple[np.ndarray, list[int]]:
+        """Return a `sentence` for each text or pair, and its whole length. The longer of a pair is
+        cut first."""
+        given = [own[0] if len(own) == 1 else tuple(own) for own in texts]
+        encoded = self._inner.encode_batch_fast(given)
+        lengths = list(map(len, encoded))
         self._inner.enable_truncation(length)
         try:
-            encoded = self._inner.encode_batch([t[0] if len(t) == 1 else tuple(t) for t in texts])
+            long = [at for at, tokens in enumerate(lengths) if tokens > length]
+            cut = self._inner.encode_batch_fast([given[at] for at in long])
         finally:
             self._inner.no_truncation()
+        for at, found in zip(long, cut, strict=True):
+            encoded[at] = found
         rows = np.zeros((len(texts), 2, length), np.int32)
         for row, found in zip(rows, encoded, strict=True):
             row[:, : len(found.ids)] = found.ids[:length], np.add(found.type_ids[:length], 1)
-        return rows
+        return rows, lengths
 
     def texts(self, documents: Sequence[Document]) -> list[Tokens]:
         texts = [document.text for document in documents]
-        if self._name == BYTES:  # a hundred times as fast as through the library
+        if self._name == BYTES and not any(BEGIN in text or END in text for text in texts):
+            # A hundred times as fast as through the library
             encoded = [np.append(256, np.frombuffer(text.encode(), np.uint8)) for text in texts]
         else:
             encoded = [np.array(it.ids, np.int32) for it in self._inner.encode_batch_fast(texts)]
         results = []
-        for document, ids in zip(documents, encoded, strict=True):
+        for document, ids in zip(documents, map(self._begun_once, encoded), strict=True):
             if not document.is_cut_short and self._end not in ids[-1:]:
                 ids = np.append(ids, self._end)
             results.append(Tokens(ids.astype(np.int32), np.ones(len(ids), bool)))
         return results
 
     def dialogue(self, document: Document) -> Tokens:
-        if document.joint is not None and not self._config.get("chat_template"):
+        if document.joint is not None and not self.has_template:
             return self._pair(document)
-        text, spans = self._chat.write(document.messages)
+        if not self.turn_ends:
+            raise InputError(
+                "data.tokenizer: its chat template ends no answer with a special token, so the "
+                "tuned model could never stop. End the assistant's turns with {{ eos_token }}."
+            )
+        text, spans = self._chat.write(document)
         found = self._inner.encode(text, add_special_tokens=False)
         learnt = self._within(text, found.ids, found.offsets, spans)
         return Tokens(np.array(found.ids, np.int32), learnt)
 
     def _pair(self, document: Document) -> Tokens:
-        """Apart, so that no token spans both: when the model is used, it gets the prompt alone."""
-        prompt = self._opening(_joined(document.messages[:-1], document.joint or ""))
-        answer = document.messages[-1]["content"]
-        response = self._inner.encode(answer, add_special_tokens=False).ids
-        ids = prompt + response + [self._end] * (response[-1:] != [self._end])
-        return Tokens(np.array(ids, np.int32), np.arange(len(ids)) >= len(prompt))
+        if document.options or any(len(message) > 2 for message in document.messages):
+            raise BadRow("it has tools or reasoning, and the tokenizer has no chat template")
+        prompt = _joined(document.messages[:-1], document.joint or "")
+        found = self._inner.encode(prompt + document.messages[-1]["content"])
+        stops = np.array(found.offsets).reshape(-1, 2)[:, 1]
+        ids, learnt = np.array(found.ids, np.int32), np.maximum.accumulate(stops > len(prompt))
+        if self._end not in ids[-1:]:
+            ids, learnt = np.append(ids, np.int32(self._end)), np.append(learnt, True)
+        learnt[-1], ids = True, self._begun_once(ids)
+        # By the tokens and not by the offsets, which some tokenizers trim of spaces.
+        asked = self._opening(prompt) if prompt.endswith(" ") else []
+        return Tokens(ids, learnt[len(learnt) - len(ids) :], ids[: len(asked)].tolist() != asked)
 
-    def prompt(self, document: Document) -> list[int]:
+    def prompt(self, document: Document, heals: bool = False) -> list[int]:
         """The tokens that, in training, come before the response."""
         if document.text:
             return self._opening(document.text)
-        if document.joint is not None and not self._config.get("chat_template"):
-            return self._opening(_joined(document.messages, document.joint))
-        return self._inner.encode(
-            self._chat.prompt(document.messages), add_special_tokens=False
-        ).ids
+        if document.joint is not None and not self.has_template:
+            text = _joined(document.messages, document.joint)
+            return self._opening(text.removesuffix(" ") if heals else text)
+        return self._inner.encode(self._chat.prompt(document), add_special_tokens=False).ids
 
-    def passage(self, document: Document) -> list[int]:
-        """The tokens of a whole text, or of all that comes before a response."""
+    def passage(self, document: Document, length: int = 0) -> list[int]:
+        """The tokens of a whole text, or of all before a response, cut at `length` if given."""
         [(before, own, after)] = self.framed([document.text or source_of(document)])
+        own = own[: length - len(before) - len(after)] if length else own
         return [*before, *own.tolist(), *after] if len(own) else []
 
     def text_of(self, tokens: Sequence[int], before: Sequence[int]) -> str:
@@ -136,17 +181,50 @@ class Tokenizer:
             return _LOOSE_SPACE.sub("", text)
         return text
 
-    def end_tokens(self, stops: Sequence[str]) -> list[int]:
-        """The model's own, and those of `stops` that are one token."""
-        own = self._generation.get("eos_token_id")
-        spelled = [self._inner.encode(stop, add_special_tokens=False).ids for stop in stops]
-        ends = [self._end, *(own if isinstance(own, list) else [own])]
-        ends += [ids[0] for ids in spelled if len(ids) == 1]
+    def end_tokens(self, model: Preprocessing) -> list[int]:
+        """Those that the published model stops at, and those that training has taught."""
+        own = (model.generation or self._generation).get("eos_token_id")
+        ends = list(own) if isinstance(own, list) else [own]
+        if not model.is_published or own is None:
+            ends.append(self._end)
+        if not model.is_published and self.has_template:
+            ends += self.turn_ends
         return sorted({end for end in ends if isinstance(end, int)})
 
+    def single_tokens(self, texts: Sequence[str]) -> list[int]:
+        spelled = [self._inner.encode(text, add_special_tokens=False).ids for text in texts]
+        return [ids[0] for ids in spelled if len(ids) == 1]
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._config.get("chat_template"))
+
+    def name_of(self, token: int) -> str:
+        return self._inner.id_to_token(token) or str(token)
+
+    @functools.cached_property
+    def turn_ends(self) -> list[int]:
+        """The tokens with which the chat template closes an answer. None, unless it closes the
+        last. Some close the earlier ones with another."""
+        turns = [{"role": role, "content": "A"} for role in ("user", "assistant")]
+        ends = []
+        for messages in (turns, turns * 2):
+            with contextlib.suppress(BadRow):  # which its rows then say for themselves
+                text, spans = self._chat.write(Document("", Key(), messages=tuple(messages)))
+                found = self._inner.encode(text, add_special_tokens=False)
+                learnt = self._within(text, found.ids, found.offsets, spans[:1])
+                ends += [found.ids[at] for at in np.flatnonzero(learnt)[-1:]]
+        if ends and ends[0] not in self._special:
+            return []
+        return list(dict.fromkeys(end for end in ends if end in self._special)) or [self._end]
+
     def _opening(self, text: str) -> list[int]:
-        ids = self._inner.encode(text).ids
+        ids = self._begun_once(np.array(self._inner.encode(text).ids, np.int32)).tolist()
         return ids[: len(ids) - (ids[-1:] == [self._end])]
+
+    def _begun_once(self, ids: np.ndarray) -> np.ndarray:
+        """A text may already spell out the token that the tokenizer puts before it."""
+        return ids[1:] if len(ids) > 1 and ids[0] == ids[1] == self._begin else ids
 
     @functools.cached_property
     def _chat(self) -> Chat:

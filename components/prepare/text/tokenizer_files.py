@@ -44,6 +44,8 @@ def store_tokenizer(location: str, layout: Layout) -> str:
     )
     if content == _of_bytes() and used == [BEGIN, END, None]:
         name = BYTES
+    # The rest belongs to one model, and several may share this folder.
+    generation = {key: generation[key] for key in generation.keys() & {"eos_token_id"}}
     files = {TOKENIZER_FILE: content, CONFIG_FILE: json.dumps(config, indent=1).encode()}
     _keep(
         layout,
@@ -57,6 +59,13 @@ def adopt_tokenizer(folder: str, name: str, layout: Layout) -> None:
     """Take in the tokenizer of a stored model, which may come from other storage."""
     names = {TOKENIZER_FILE, CONFIG_FILE, GENERATION_FILE} & set(storage.children(folder))
     _keep(layout, name, {file: storage.read(storage.join(folder, file)) for file in names})
+
+
+def vocabulary_in(folder: str) -> dict[str, int]:
+    """Empty where there is no tokenizer."""
+    if not storage.is_file(uri := storage.join(folder, TOKENIZER_FILE)):
+        return {}
+    return tokenizers.Tokenizer.from_buffer(storage.read(uri)).get_vocab()
 
 
 def _keep(layout: Layout, name: str, files: dict[str, bytes]) -> None:

@@ -1,6 +1,7 @@
 """`tpuflow checkpoints` and `tpuflow export`. They read storage, and need no accelerator."""
 
 import enum
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +26,9 @@ class Format(enum.StrEnum):
 
 
 class Dtype(enum.StrEnum):
+    auto = "auto"
     float32 = "float32"
+    float16 = "float16"
     bfloat16 = "bfloat16"
 
 
@@ -33,7 +36,7 @@ app = typer.Typer(help="List, verify and export a run's checkpoints.", no_args_i
 Id = Annotated[str, typer.Argument(metavar="RUN_ID", help="The run.")]
 Out = Annotated[str, typer.Argument(metavar="OUT", help="A new folder, which may be in a bucket.")]
 AsFormat = Annotated[Format, typer.Option("--format", help="auto is hf for a decoder.")]
-AsDtype = Annotated[Dtype, typer.Option(help="Of the tensors, in the format hf.")]
+AsDtype = Annotated[Dtype, typer.Option(help="In the format hf. auto is that of model.init_from.")]
 
 
 @app.command("list")
@@ -71,7 +74,7 @@ def export_checkpoint_command(
     out: Out,
     step: Annotated[int | None, typer.Option(help="The default is the best.")] = None,
     as_format: AsFormat = Format.auto,
-    dtype: AsDtype = Dtype.float32,
+    dtype: AsDtype = Dtype.auto,
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
@@ -85,8 +88,12 @@ def export_checkpoint_command(
         raise TpuflowError(found)
     tokenizer = run.layout.tokenizer(found.spec.preprocessing.row.tokenizer)
     from tpuflow.components.checkpoint.export import manifest_of
+    from tpuflow.components.promote.history import seen_in
 
-    made = _export(found.model(run), tokenizer, out, as_format, dtype, manifest_of(run, found))
+    manifest, model = manifest_of(run, found), found.model(run)
+    made = _export(
+        model, tokenizer, out, as_format, dtype, manifest, lambda: seen_in(run, manifest)
+    )
     options.show(made, f"Exported step {found.step:,} of {run_id} to {made['uri']}", as_json)
 
 
@@ -95,7 +102,7 @@ def export_command(
     out: Out,
     model: Annotated[str, typer.Option(help="champion, a version or a folder.")] = "champion",
     as_format: AsFormat = Format.auto,
-    dtype: AsDtype = Dtype.float32,
+    dtype: AsDtype = Dtype.auto,
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
@@ -104,7 +111,9 @@ def export_command(
     uri = locations.absolute(registry.Registry.of(settings).locate(model, "--model"), Path.cwd())
     found, tokenizer = registry.open_model(uri), storage.join(uri, registry.TOKENIZER_FOLDER)
     manifest = registry.ModelManifest.read(storage.join(uri, registry.MODEL_FILE))
-    made = _export(found, tokenizer, out, as_format, dtype, manifest)
+    from tpuflow.components.promote.history import seen_by
+
+    made = _export(found, tokenizer, out, as_format, dtype, manifest, lambda: seen_by(uri))
     options.show(made, f"Exported {uri} to {made['uri']}", as_json)
 
 
@@ -160,22 +169,25 @@ def _export(
     as_format: Format,
     dtype: Dtype,
     manifest: registry.ModelManifest,
+    seen: Callable[[], Any],
 ) -> dict[str, Any]:
     from tpuflow.components.checkpoint.export import write_model
     from tpuflow.components.checkpoint.hub_export import has_hub_form, write_hub_model
+    from tpuflow.components.origin.finding import published_dtype
 
     storage.check_scheme("OUT", uri := locations.absolute(out, Path.cwd()))
     if not uri or storage.is_file(uri) or storage.children(uri):
         raise InputError(f"OUT: {out!r} is not a new or empty folder. Name one.")
     if as_format is Format.auto:
         as_format = Format.hf if has_hub_form(model.spec.name) else Format.tpuflow
-    if as_format is Format.tpuflow and dtype is not Dtype.float32:
+    if as_format is Format.tpuflow and dtype not in (Dtype.auto, Dtype.float32):
         raise InputError("--dtype: the format tpuflow keeps float32. Remove it.")
     try:
         if as_format is Format.hf:
-            write_hub_model(model, tokenizer, uri, dtype.value)
+            own = published_dtype(model.uri, manifest) if dtype is Dtype.auto else dtype.value
+            write_hub_model(model, tokenizer, uri, own if own in list(Dtype) else "float32")
         else:
-            write_model(model, tokenizer, uri, manifest)
+            write_model(model, tokenizer, uri, manifest, seen())
     except BaseException:
         Owned(ownership.EXPORT, uri, is_proven=True).remove()  # it was empty
         raise

@@ -69,6 +69,8 @@ def describe(summary: Summary) -> str:
         "rows": rows,
         "reused": ", ".join(name for name, how in summary.steps.items() if how == "reused"),
         "test": ", ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items()),
+        "baseline": ", ".join(f"{name} {value:.4f}" for name, value in summary.baseline.items()),
+        "epochs": f"{summary.epochs:,.1f}" if summary.epochs else "",
         "promoted": verdict if summary.reason else "",
         "model": summary.model,
         "predictions": summary.predictions if summary.rows.get("predict") != 0 else "",

@@ -31,10 +31,20 @@ class Card(Record):
     columns: dict[str, str] = {}  # what became of each that is learnt from
     left_out: dict[str, str] = {}  # the other columns, with the reason
     repeated_id: str = ""  # one that several rows have
-    copies: dict[str, int] = {}  # by split: rows whose inputs are also in train
+    copies: dict[str, int] = {}  # of 0.1.0, by split: rows whose inputs are also in train
     copies_are_sampled: bool = False
+    splits: str = ""  # how they were made
     rejected: tuple[tuple[str, str], ...] = ()  # the first few, with their reasons
     warnings: tuple[str, ...] = ()  # which every run that uses the data repeats
+
+
+class Splitting(Record):
+    """What decided the splits, so that the rows fall alike when another model reads them."""
+
+    compared: tuple[str, ...] = ()  # the columns in which copies are equal
+    by_chance: bool = False
+    keys_are_groups: bool = False  # as scaffolds and shared ids are too
+    has_group: bool = False
 
 
 class Dataset(Manifest):
@@ -46,6 +56,9 @@ class Dataset(Manifest):
     ignored: int = 0  # files that are not data
     counts: dict[str, dict[str, int]] = {}  # by split: documents and tokens, where rows are packed
     card: Card = Card()
+    splitting: Splitting | None = None  # None where shards have no keys
+    drafts: tuple[str, ...] = ()  # parts as they were first prepared, which a grown source reuses
+    unlearnt: int = 0  # rows that ask not to be learnt
 
     def rows(self, split: str) -> int:
         return sum(shard.rows for shard in self.splits.get(split, ()))
@@ -54,7 +67,8 @@ class Dataset(Manifest):
         return self.counts.get(split, {}).get("documents", self.rows(split))
 
     def shard_folders(self) -> set[str]:
-        return {shard.path.split("/")[0] for each in self.splits.values() for shard in each}
+        own = (shard.path.split("/")[0] for each in self.splits.values() for shard in each)
+        return {*own, *self.drafts}
 
     def identity(self, split: str) -> str:
         return fingerprint([shard.path for shard in self.splits.get(split, ())])
@@ -93,6 +107,10 @@ class Blocks:
                 f"Cannot read the prepared shard {uri}: {error}. If it is damaged, running again "
                 "prepares it anew."
             ) from None
+
+    def has(self, column: str) -> bool:
+        with storage.open_file(self._uris[0]) as file:
+            return column in pq.ParquetFile(file).schema_arrow.names
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
         """Yield the rows from `start` to `stop` in order, `size` at a time."""

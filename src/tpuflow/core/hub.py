@@ -18,6 +18,11 @@ DESCRIPTIONS = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    # Those of sentence-transformers.
+    "modules.json",
+    "*_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ]
 
 

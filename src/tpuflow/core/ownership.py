@@ -26,7 +26,7 @@ _ORBAX = (
 _PREDICTIONS = r"_(plan|manifest)\.json|_receipts/\d+|part-\d+\.(parquet|jsonl)"
 _TOKENIZER = r"(tokenizer|tokenizer_config|generation_config)\.json"
 _MODEL = rf"(model|evaluation)\.json|{_ORBAX}|tokenizer/{_TOKENIZER}|lookups/[\w-]+\.parquet"
-_MODEL += r"|lookups/manifest\.json"
+_MODEL += r"|lookups/manifest\.json|seen\.parquet"
 _JOB = (
     r"(job|pulse)\.json|heartbeat|done/[0-9a-f]+|settled/[0-9a-f-]+\.json|failures/\d+-\d+\.json"
     r"|log/\d+-[\w.-]+|attempt/(stopped|restarted|(hosts|finished)/\d+)"
@@ -53,7 +53,7 @@ PREDICTIONS = Kind(("_plan.json", "_manifest.json"), _PREDICTIONS)
 MODEL = Kind(("model.json",), _MODEL)
 EXPORT = Kind((), rf"{_MODEL}|{_TOKENIZER}|config\.json|model[\d\w-]*\.safetensors(\.index\.json)?")
 DATASET = Kind(("manifest.json",), r"manifest\.json|rejected\.jsonl")
-SHARDS = Kind(("manifest.json",), rf"{DATASET.names}|(train|validation|test|all)\.parquet")
+SHARDS = Kind(("manifest.json",), rf"{DATASET.names}|(train|validation|test|all|keys)\.parquet")
 LISTINGS = Kind((), _LISTING)
 
 

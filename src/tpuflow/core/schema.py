@@ -3,11 +3,15 @@
 import math
 from typing import Literal
 
+from pydantic import JsonValue
+
 from tpuflow.core.manifests import Record
 
 # Every shard has these columns, and one more for each input.
 ID, LABEL, ERROR = "id", "label", "error"
-DIGEST = "digest"  # of a row's inputs, to find copies
+DIGEST = "digest"  # of a row's inputs, as a model reads them
+KEY, CONTENT = "key", "content"  # the hashes that decided its split. Lists, where it is packed
+WEIGHT = "weight"  # only where rows are weighted
 KEPT = "kept."  # starts the name of a column that is passed through to predictions
 TEXT, TARGET = "text", "target"  # what a model of text reads, and what one that translates writes
 NUMBERS, CATEGORIES = "(numbers)", "(categories)"  # the inputs that join a table's columns
@@ -36,6 +40,14 @@ TOKEN_ROWS, TOKEN_LISTS = ("tokens", "maskable", "sequences", "sentence"), ("pro
 _DTYPES = {"image": "uint8", "numbers": "float32", "places": "float32", "ids": "uint64"}
 
 
+class Framing(Record):
+    """How a published model has its images brought to its square."""
+
+    share: float = 1  # of the resized image's side that the square takes, from the middle
+    keeps_aspect: bool = False  # then that is of the shorter side
+    resample: int = 2  # Pillow's number of the filter
+
+
 class Column(Record):
     """An input with one shape in every row."""
 
@@ -45,6 +57,9 @@ class Column(Record):
     tokenizer: str = ""  # its fingerprint
     vocabulary: int = 0  # its tokens, or the kinds of a molecule's bonds
     mask_token: int | None = None
+    framing: Framing | None = None
+    heals: bool = False  # whether a prompt's last space is left to the response's first token
+    is_cut: bool = False  # whether a longer passage is cut short, as its published model does
 
     @property
     def dtype(self) -> str:
@@ -118,6 +133,9 @@ class Scale(Record):
     deviation: tuple[float, ...]
 
 
+Loss = Literal["squared", "gamma", "poisson"]
+
+
 class Preprocessing(Record):
     """Travels with a model, so that inference takes the same raw data as training did."""
 
@@ -128,9 +146,17 @@ class Preprocessing(Record):
     quantiles: tuple[tuple[float, ...], ...] = ()  # of each of a table's numbers
     vocabularies: tuple[tuple[str, ...], ...] = ()  # of each of a table's categories
     target: Scale | None = None  # of a label that is a number
+    loss: Loss = "squared"  # of that number. The others predict its logarithm
+    largest: float = 0  # of those labels
+    liked_above: float = 0  # a recommender's label for an item that the user took to
     has_chats: bool = False
+    has_answers: bool = False  # as chats have, and pairs of a prompt and a response
+    heals_prompts: bool = False
+    generation: dict[str, JsonValue] = {}  # a published model's generation config
+    is_published: bool = False  # and predicts as it is
     id_counts: tuple[int, ...] = ()  # of each column of ids
     most_seen: int = 0  # items, of any one user
+    most_held_out: int = 0  # and in validation and test
     lookups: str = ""  # the fingerprint of tables that are too large to stand here
     table: TableSchema | None = None
 

@@ -23,6 +23,7 @@ SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 MAX_IMAGE_SIDE = 4096
 MAX_LENGTH = 2**20
 MAX_TRIALS = 500
+USUAL_STEPS, USUAL_BATCH, USUAL_INTERVAL = 1000, 128, 200
 NEW_MODEL_RATE, FINE_TUNING_RATE, LORA_RATE = 1e-3, 5e-5, 3e-4
 
 
@@ -96,6 +97,12 @@ class DataSettings(Record):
     """The column, field or TFDS feature to learn. The usual names are found."""
     id: str = ""
     """The one that names each row. By default, a row is named by its place."""
+    group: str = ""
+    """Rows with one value in this column, such as a patient's, share a split."""
+    time: str = ""
+    """A column or partition. The newest rows are then test, and the next validation."""
+    weight: str = ""
+    """Each row's weight, in the loss and the metrics. A `sample_weight` is found."""
     user: str = ""
     """A recommender's column of users. The usual names are found."""
     item: str = ""
@@ -110,13 +117,20 @@ class DataSettings(Record):
     tokenizer: str = ""
     """`bytes`, `protein`, `hf:OWNER/NAME`, a file or a folder. By default the model's."""
     length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
-    """Tokens in a row, or a molecule's atoms. For `language` the default is 1024 at most."""
+    """Tokens in a row, or a molecule's atoms. By default, [from the data](models.md#defaults)."""
     target_length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
-    """Tokens of T5's responses in a row. By default 128."""
+    """Tokens of T5's responses in a row. By default 128, or more if they need it."""
     manual_dir: str = ""
     """Files that TFDS would otherwise download."""
     max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.01
     """More unreadable rows than this stop the run."""
+
+
+class TaskOptions(Record):
+    loss: Literal["auto", "squared", "gamma", "poisson"] = "auto"
+    """For `regress`. The last two predict only positive numbers, and suit skewed ones."""
+    liked_above: float | None = None
+    """For `recommend`, the label above which a user likes an item. By default, from the labels."""
 
 
 class LoraSettings(Record):
@@ -154,10 +168,10 @@ class MeshSettings(Record):
 
 
 class TrainSettings(Record):
-    steps: Count = 1000
-    """Warm-up and decay follow it."""
-    batch_size: Count = 128
-    """Over all devices. It must divide over the `data` and `fsdp` axes."""
+    steps: Count | None = None
+    """Warm-up and decay follow it. By default, [from the data](models.md#defaults)."""
+    batch_size: Count | None = None
+    """Over all devices. It must divide over the `data` and `fsdp` axes. By default 128 at most."""
     learning_rate: Positive | None = None
     """The peak of a cosine. By default 1e-3; with `model.init_from` 5e-5, or for LoRA 3e-4."""
     optimizer: str = "adamw"
@@ -205,12 +219,21 @@ class TrainSettings(Record):
         return text
 
     @property
+    def total_steps(self) -> int:
+        """The usual number stands in until the data has been seen."""
+        return self.steps or USUAL_STEPS
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size or USUAL_BATCH
+
+    @property
     def peak_rate(self) -> float:
         return self.learning_rate or NEW_MODEL_RATE
 
     @property
     def rows_at_once(self) -> int:
-        return max(1, self.batch_size // (self.accumulation or 1))
+        return max(1, self.global_batch // (self.accumulation or 1))
 
     @property
     def profiled_steps(self) -> range:
@@ -223,12 +246,16 @@ def _steps_in(span: str) -> range:
 
 
 class CheckpointSettings(Record):
-    every_steps: Count = 200
-    """These are also measured on validation, and so may be the best."""
+    every_steps: Count | None = None
+    """These are also measured on validation, and so may be the best. By default 25 to 200."""
     every_minutes: Positive = 30
     """The longest time between two."""
     keep: Count = 3
     """The latest that are kept. The best is kept too."""
+
+    @property
+    def interval(self) -> int:
+        return self.every_steps or USUAL_INTERVAL
 
 
 class EvaluateSettings(Record):
@@ -330,6 +357,8 @@ class Settings(Record):
     """Dollars for a chip and an hour, as in `{v5e: 0.9, v6e: {on_demand: 2, spot: 0.5}}`."""
     task: str = ""
     """One of the model's tasks, or your own as `module:Class`. By default the model's first."""
+    task_options: TaskOptions = TaskOptions()
+    """See [defaults](models.md#defaults)."""
     command: Annotated[str, BeforeValidator(_shell_line, str | list[str | float])] = ""
     """What the command pipeline runs on each host: a line for sh, or a list of words."""
     data: DataSettings = DataSettings()

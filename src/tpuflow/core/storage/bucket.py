@@ -92,7 +92,14 @@ class Bucket:
     def tidy(self, uri: str) -> None:
         # SeaweedFS goes on listing a folder that has been emptied, until that is deleted too.
         if not any(self.walk(uri, "")) and not self.is_file(uri):
-            self.remove(uri)
+            for name in self.children(uri):
+                self.tidy(f"{uri}/{name}")
+            bucket, _, key = _key(uri).partition("/")
+            with _as_os_error(uri):
+                self._forget_folder(bucket, key)
+
+    def _forget_folder(self, bucket: str, key: str) -> None:
+        pass
 
     def _version(self, info: dict[str, Any]) -> str:
         return str(info.get(self.VERSION_FIELD) or "")

@@ -18,3 +18,6 @@ class S3(Bucket):
         if found.get("Status") != "Enabled":
             return None
         return Retention("versioning", "Suspend it, or expire old versions with a lifecycle rule.")
+
+    def _forget_folder(self, bucket: str, key: str) -> None:
+        self._files.call_s3("delete_object", Bucket=bucket, Key=f"{key}/")

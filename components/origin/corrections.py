@@ -1,0 +1,39 @@
+"""Gives a model of 0.1.0 what that version did not read of the published one it was tuned from."""
+
+from typing import Any
+
+from tpuflow.components.origin import published
+from tpuflow.core import locations, storage
+from tpuflow.core.json_file import read_object
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import fingerprint
+from tpuflow.models import catalogue
+from tpuflow.models.spec import ModelSpec
+
+_KEY = "model.init_from"
+
+
+def source_folder(uri: str, init_from: str) -> str:
+    """Of a model from the Hub, the storage has kept the config.json alone."""
+    if init_from.startswith(locations.HUB):
+        return Layout(uri.rsplit("/", 3)[0]).imported(fingerprint(init_from))
+    return init_from
+
+
+def source_config(uri: str, init_from: str) -> dict[str, Any]:
+    return read_object(_KEY, storage.join(source_folder(uri, init_from), "config.json"))
+
+
+def corrected(spec: ModelSpec, uri: str, init_from: str) -> ModelSpec:
+    if spec.task not in catalogue.TASKS or not spec.form.packs:
+        return spec
+    folder, config = source_folder(uri, init_from), source_config(uri, init_from)
+    if not catalogue.TASKS[spec.task].generates:
+        pooling = published.pooling_of(_KEY, folder) if config else {}
+        return spec.model_copy(update={"options": spec.options | pooling})
+    has_own = storage.is_file(storage.join(folder, "generation_config.json"))
+    place = folder if has_own else storage.join(uri, "tokenizer")
+    generation = {"generation": published.generation_of(_KEY, place, config)}
+    return spec.model_copy(
+        update={"preprocessing": spec.preprocessing.model_copy(update=generation)}
+    )

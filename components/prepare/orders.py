@@ -1,0 +1,137 @@
+"""The datasets that a run asks for: to train on, to predict, and to score another model on."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.components.clean import claims
+from tpuflow.components.handoffs import Run
+from tpuflow.components.predict.ledger import seen_files
+from tpuflow.components.predict.reading import row_to_predict
+from tpuflow.components.prepare.dataset import NoTestRows, Order, prepare_dataset
+from tpuflow.components.prepare.sources.contract import Request
+from tpuflow.components.prepare.splitting.rule import Moves
+from tpuflow.components.promote.history import met_before, seen_by
+from tpuflow.components.registry import Model, open_model
+from tpuflow.core import progress, storage
+from tpuflow.core.dataset import Blocks, Dataset
+from tpuflow.core.errors import InputError
+from tpuflow.core.schema import KEPT, MOLECULE, Preprocessing
+from tpuflow.models.catalogue import TABLE
+from tpuflow.models.spec import ModelSpec
+
+
+def main_order(run: Run) -> Order:
+    """The data to train on, or in the predict pipeline the data to predict."""
+    model = open_model(run.model) if run.pipeline == "predict" else None
+    if model and run.predict_snapshot:
+        return incoming_order(run, model.spec, seen_files(run, model))
+    wanted = model.spec.preprocessing if model else _inherited(run)
+    return _claimed(run, _as_begun(run, Order(_to_train(run), run.data_snapshot, wanted)))
+
+
+def unseen_order(run: Run) -> tuple[Order, bool]:
+    """Prepare the main order, without the held-out rows that `model.init_from` was trained on.
+
+    Return it, and whether it had to be made.
+    """
+    order = main_order(run)
+    made = prepare_dataset(order)
+    if not run.origin or run.origin.format != "tpuflow":
+        return order, made
+    seen = seen_by(run.origin.location)
+    if not seen.is_complete:
+        progress.warn(
+            "model.init_from has no record of all that it was trained on. If test rows are among "
+            "that, the metrics are too good, and so is the baseline"
+        )
+    barred = met_before(seen, run.layout, Dataset.read(order.uri), "validation", "test")
+    if not len(barred):
+        return order, made
+    order = _claimed(run, replace(order, barred=Moves(barred=barred)))
+    try:
+        return order, prepare_dataset(order) or made
+    except NoTestRows:
+        raise InputError(
+            "model.init_from: it was trained on every test row, or on its copy or group, so no "
+            "score could be believed. Remove it to train anew, or add new rows."
+        ) from None
+
+
+def incoming_order(run: Run, spec: ModelSpec, seen: str) -> Order:
+    _check_reads(run, spec)
+    request = replace(Request.to_predict(run.settings, run.tokenizer), task=spec.task, seen=seen)
+    wanted = spec.preprocessing.model_copy(
+        update={"row": row_to_predict(run.settings.predict, spec)}
+    )
+    return _claimed(run, Order(replace(request, layout=run.layout), run.predict_snapshot, wanted))
+
+
+def dataset_for(run: Run, dataset: str, model: Model) -> str:
+    """Return `dataset`, or the same rows prepared again if the model reads other inputs."""
+    if model.spec.preprocessing.reads(Dataset.read(dataset).preprocessing):
+        return dataset
+    _check_reads(run, model.spec)
+    return dataset_without(run, dataset, np.zeros(0, np.uint64), model)
+
+
+def dataset_without(run: Run, dataset: str, barred: np.ndarray, model: Model | None = None) -> str:
+    """Prepare it again with fewer held-out rows, perhaps as another model reads it."""
+    order = unseen_order(run)[0]
+    order = replace(order, barred=Moves(barred=np.union1d(order.barred.barred, barred)))
+    if model:
+        request = replace(order.request, like=Dataset.read(dataset).splitting)
+        order = replace(order, request=request, model=model.spec.preprocessing, begun_on="")
+    prepare_dataset(_claimed(run, order))
+    return order.uri
+
+
+def _to_train(run: Run) -> Request:
+    return replace(
+        Request.to_train(run.settings, run.tokenizer),
+        layout=run.layout,
+        longest=run.longest,
+        liked_above=run.settings.task_options.liked_above,
+        framing=run.origin.framing if run.origin else None,
+    )
+
+
+def _as_begun(run: Run, order: Order) -> Order:
+    """A run that another version began keeps its rows and splits, which this one might change."""
+    claimed = storage.children(run.uri(claims.CLAIMS_FOLDER)) if run.run_id else []
+    if not claimed or order.name in claimed or not (saved := checkpoints(run)):
+        return order
+    from tpuflow.components.origin.staging import spec_of  # which imports JAX
+
+    learnt, kept = saved[-1].spec.preprocessing, [KEPT + name for name in order.request.kept]
+    for begun in (replace(order, begun_on=name) for name in claimed):
+        found = begun.found()
+        if not found or "train" not in found.splits or found.preprocessing.row != learnt.row:
+            continue
+        if spec_of(run, found.preprocessing).preprocessing == learnt and begun.is_done():
+            columns = Blocks(run.layout, found.splits["test"]).read(0).column_names
+            if [name for name in columns if name.startswith(KEPT)] == kept:
+                return begun
+    return order
+
+
+def _claimed(run: Run, order: Order) -> Order:
+    claims.claim(run, order.name)
+    return order
+
+
+def _check_reads(run: Run, spec: ModelSpec) -> None:
+    if spec.form != Request.to_train(run.settings).form:
+        shown = spec.preprocessing.row.describe()
+        raise InputError(f"The model reads {shown}, which this task's data is not.")
+
+
+def _inherited(run: Run) -> Preprocessing | None:
+    """Text and molecules may come in rows of any length, but other inputs must keep their shape."""
+    if not run.origin or run.origin.format != "tpuflow":
+        return None
+    earlier = open_model(run.origin.location).spec.preprocessing
+    if (molecule := earlier.row.inputs.get(MOLECULE)) and not molecule.vocabulary:  # no stereo
+        return earlier
+    return earlier if Request.to_train(run.settings).form == TABLE else None

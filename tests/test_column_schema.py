@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.data import csv_text, customers
-from support.runs import prepared_run, rows_of, settings_for, whole_run
+from support.runs import LEARNER, prepared_run, rows_of, settings_for, whole_run
 from tpuflow import load_model
 from tpuflow.components.prepare import stretches
 from tpuflow.components.prepare.table import survey
@@ -235,7 +235,7 @@ def test_a_file_with_no_header(tmp_path):
         "data.label=plan",
         f"predict.source={tmp_path}/new",
     )
-    summary = whole_run(settings_for(source, tmp_path / "t", *TINY, *changes))
+    summary = whole_run(settings_for(source, tmp_path / "t", *LEARNER, *changes))
     assert sum(summary.rows.values()) == 99 + 3 and not summary.warnings
 
 

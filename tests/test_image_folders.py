@@ -56,7 +56,7 @@ def test_litter_is_counted_and_changes_nothing(photos, folder, tmp_path):
 
 
 def decode(content, column):
-    return images.decode(content, column, images.Depth({}, "image"), {})
+    return images.decode(content, column, images.Depth({}, "image"), {})[0]
 
 
 @pytest.mark.parametrize(

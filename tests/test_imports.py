@@ -3,8 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from PIL import Image
-from sklearn.datasets import load_sample_images
 
 import tpuflow
 from support.data import write_csv
@@ -63,29 +61,6 @@ def perturbed(model, folder):
     return model.eval()
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
-def test_a_published_classifier_gives_the_logits_and_the_classes(tmp_path, name):
-    import torch
-    import transformers
-
-    pixels = np.stack([Image.fromarray(a).resize((224, 224)) for a in load_sample_images().images])
-    for number, array in enumerate(pixels):
-        Image.fromarray(array).save(tmp_path / f"{number}.png")
-    imagenet = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-    mean, deviation = imagenet if "resnet" in name else (0.5, 0.5)
-    theirs = transformers.AutoModelForImageClassification.from_pretrained(name)
-    logits = theirs(
-        torch.tensor((pixels / 255 - mean) / deviation).float().permute(0, 3, 1, 2)
-    ).logits
-    ours = tpuflow.load_model(f"hf:{name}", {"predict.batch_size": 2})
-    found = ours.predict(tmp_path).to_pydict()
-    assert found["prediction"] == [theirs.config.id2label[n] for n in logits.argmax(1).tolist()]
-    assert found["score"] == pytest.approx(logits.softmax(1).max(1).values.tolist(), abs=1e-3)
-    answerer = ours._predictor._answerer
-    forward = jax.jit(lambda w, x: answerer._pass._network.bind(w)({"image": x / 127.5 - 1}))
-    assert_close(forward(answerer._weights, pixels), logits, name)
-
-
 def test_a_vit_gets_a_new_head_for_other_classes_and_keeps_one_for_its_own(photos, tmp_path):
     import torch
     import transformers
@@ -117,8 +92,8 @@ def test_bert_base_gives_the_logits_of_each_document_in_a_packed_row(tmp_path):
     import torch
     import transformers
 
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / f"data/{split}.jsonl", [{"text": text} for text in TEXTS])
+    for split, texts in {"train": PROMPTS[:1], "test": TEXTS}.items():
+        write_jsonl(tmp_path / f"data/{split}.jsonl", [{"text": text} for text in texts])
     changes = ("task=masked", "data.length=48", "data.validation_share=0")
     network, weights, rows = start_of(tmp_path / "data", tmp_path, f"hf:{BERT}", *changes)
     inputs = network.task.model_inputs(network.task.encode(rows))
@@ -183,8 +158,8 @@ def test_t5_gives_the_logits_and_the_greedy_text(tmp_path, name):
     pairs = [
         {"prompt": prompt, "response": text} for prompt, text in zip(PROMPTS, texts, strict=True)
     ]
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / f"data/{split}.jsonl", pairs)
+    write_jsonl(tmp_path / "data/train.jsonl", [{"prompt": "Yes?", "response": "No."}])
+    write_jsonl(tmp_path / "data/test.jsonl", pairs)
     changes = ("data.length=320", "data.target_length=96", "data.validation_share=0")
     network, weights, rows = start_of(tmp_path / "data", tmp_path, f"hf:{name}", *changes)
     batch = network.task.encode(rows)

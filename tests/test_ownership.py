@@ -13,7 +13,7 @@ import pytest
 
 from support.command import ROOT
 from support.data import csv_text, customers, write_csv
-from support.runs import launch_here, settings_for, stop_at, whole_run
+from support.runs import LEARNER, launch_here, settings_for, stop_at, whole_run
 from tpuflow.components.clean import removal
 from tpuflow.components.clean.survey import survey
 from tpuflow.components.launch.processes import REHEARSE_VARIABLE
@@ -24,7 +24,7 @@ from tpuflow.components.registry import Registry
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 
-TINY = ("data.label=plan", "model.options={width: 4, depth: 1}", "train.steps=4")
+TINY = ("data.label=plan", *LEARNER)
 HASH = "0123456789abcdef" * 2
 FOREIGN = [
     *("datasets/churn/a.csv", f"datasets/{HASH}/manifest.json", f"datasets/{HASH}/rejected.jsonl"),

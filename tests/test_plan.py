@@ -161,7 +161,7 @@ def test_auto_keeps_the_batch_and_what_the_user_chose(llama, no_libtpu):
     free = make_plan(settings, spec)
     assert free.fits and not free.confirmed and "libtpu is not installed" in free.method
     assert free.mesh == {"data": 1, "fsdp": 16, "tensor": 1} and free.accumulation > 1
-    assert planned_settings(settings, free).train.batch_size == 128
+    assert planned_settings(settings, free).train.global_batch == 128
     for key, value in {
         "remat": "full",
         "accumulation": 2,
@@ -247,7 +247,7 @@ def test_a_sketch_from_a_few_parts_gives_the_runs_model(photos, tmp_path, monkey
 
 def test_a_cpu_run_skips_the_plan_and_a_limit_needs_one(photos, tmp_path):
     run = prepared_run(photos, tmp_path)[0]
-    assert work.plan(run, None) is run
+    assert work.plan(run, prepare(run)) == run
     limited = prepared_run(photos, tmp_path, "accelerator=v5e-4", "max_cost_usd=5", run_id="two")[0]
     with pytest.raises(InputError, match="max_cost_usd: needs the plan step"):
         train(limited, prepare(limited))

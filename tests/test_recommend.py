@@ -1,5 +1,6 @@
 """Tables that are split by row, and the task `recommend`."""
 
+import collections
 import math
 import re
 
@@ -77,25 +78,24 @@ def test_it_offers_each_user_unseen_items_of_their_kind(source, tmp_path):
         "train.learning_rate=0.01",
         "predict.top_k=2",
     )
-    changes += ("checkpoint.every_steps=150", f"predict.source={users}", "predict.columns=UserID")
+    changes += (
+        "task_options.liked_above=0",
+        "checkpoint.every_steps=150",
+        f"predict.source={users}",
+        "predict.columns=UserID",
+    )
     settings = settings_for(source, tmp_path, *DLRM, *changes, "accelerator=cpu-2")
     result = whole_run(settings)
     assert result.metrics["hit_rate"] > 0.9 and result.metrics["rmse"] < 0.6
-    run, dataset = prepared_run(source, tmp_path, *DLRM, run_id="rows")
-    taught = [
-        ratings()[int(name[6:]) - 1] for name in rows_of(run, dataset, "train")["id"].to_pylist()
-    ]
-    seen = {(row["userId"], row["movieId"]) for row in taught}
+    seen = {(row["userId"], row["movieId"]) for row in ratings()}
     *known, stranger = pq.read_table(result.predictions).to_pylist()
     assert all(row["known_user"] for row in known) and stranger["known_user"] is False
     assert len(stranger["prediction"]) == 2 and stranger["UserID"] == "999.0"
     assert not any(
         (user, item) in seen for user, row in enumerate(known) for item in row["prediction"]
     )
-    assert (
-        np.mean([int(row["prediction"][0][5:]) % 4 == user % 4 for user, row in enumerate(known)])
-        > 0.9
-    )
+    left = {u for u in range(60) if any((u, f"Film-{n}") not in seen for n in range(u % 4, 40, 4))}
+    assert np.mean([int(known[user]["prediction"][0][5:]) % 4 == user % 4 for user in left]) > 0.9
     [every] = (
         tpuflow.load_model(result.model, {"predict.top_k": 100})
         .predict([{"userId": 1}])
@@ -140,23 +140,72 @@ def test_ids_are_counted_in_pieces_as_at_once(monkeypatch):
     np.testing.assert_equal(tally.result(), np.unique(values, return_counts=True))
 
 
-def test_the_hit_rate_is_that_of_the_lists_on_pairs_that_train_lacks(tmp_path):
-    pairs = np.random.default_rng(0).integers(30, size=(700, 2)).tolist()
-    for split, own in {"train": pairs[:500], "test": pairs[500:]}.items():
-        write_csv(
-            tmp_path / f"data/{split}.csv", [{"user": user, "item": item} for user, item in own]
-        )
-    changes = ("data.validation_share=0", "checkpoint.every_steps=12")
-    result = whole_run(settings_for(tmp_path / "data", tmp_path, *DLRM, *changes))
-    lists = (
-        tpuflow.load_model(result.model)
-        .predict(list(map(str, range(30))))["prediction"]
-        .to_pylist()
-    )
-    hits = [
-        str(item) in lists[user] for user, item in pairs[500:] if [user, item] not in pairs[:500]
+def clicks(users=60, items=40, each=12):
+    """Each user clicks on different items, mostly the first, and all go on for as long."""
+    random, odds = np.random.default_rng(0), 1 / np.arange(1, items + 1)
+    return [
+        {"user": f"u{user}", "item": f"i{item}", "timestamp": 1_700_000_000 + 1000 * turn + user}
+        for user in range(users)
+        for turn, item in enumerate(random.choice(items, each, False, odds / odds.sum()))
     ]
-    assert len(hits) < 150 and result.metrics["hit_rate"] == pytest.approx(np.mean(hits))
+
+
+def test_a_log_is_split_by_time_and_nobody_is_offered_what_they_have_had(tmp_path):
+    rows = [*clicks(), {"user": "late", "item": "i0", "timestamp": 1_800_000_000}]
+    source = write_csv(tmp_path / "a.csv", rows)
+    result = whole_run(settings_for(source, tmp_path / "s", *DLRM, "checkpoint.every_steps=12"))
+    rows.sort(key=lambda row: row["timestamp"])
+    train, test = rows[: result.rows["train"]], rows[-result.rows["test"] :]
+    users = sorted({row["user"] for row in rows})
+    model = tpuflow.load_model(result.model, {"predict.top_k": 40})
+    lists = dict(zip(users, model.predict(users)["prediction"].to_pylist(), strict=True))
+    assert not any(row["item"] in lists[row["user"]] for row in rows)
+
+    pairs = [{"user": user, "item": f"i{item}"} for user in users for item in range(40)]
+    scores = tpuflow.load_model(result.model, {"predict.output": "score"}).predict(pairs)["score"]
+    appeal = {
+        tuple(pair.values()): own for pair, own in zip(pairs, scores.to_pylist(), strict=True)
+    }
+    counts, had = (
+        collections.Counter(r["item"] for r in train),
+        {tuple(r.values())[:2] for r in train},
+    )
+
+    def hit_rate(merit):
+        def place(user, item):
+            others = (other for other in counts if (user, other) not in had)
+            return sum(merit(user, other) > merit(user, item) for other in others)
+
+        return np.mean(
+            [row["item"] in counts and place(*list(row.values())[:2]) < 10 for row in test]
+        )
+
+    assert result.metrics["hit_rate"] == pytest.approx(hit_rate(lambda *pair: appeal[pair]))
+    # Items that are equally popular may come in any order.
+    assert result.baseline["hit_rate"] == pytest.approx(hit_rate(lambda _, i: counts[i]), abs=0.06)
+
+
+@pytest.mark.full
+def test_lists_follow_what_users_like(tmp_path):
+    """Each user rates the items of two kinds out of five, and hates one of them."""
+    random, rows = np.random.default_rng(0), []
+    for user in range(200):
+        for kind, stars in ((user % 5, (4, 5)), ((user + 1) % 5, (1, 2))):
+            items = random.choice(np.arange(kind, 100, 5), 15, False).tolist()
+            rows += [{"user": user, "item": n, "rating": int(random.choice(stars))} for n in items]
+    changes = (
+        "model.name=dlrm",
+        "train.steps=400",
+        "train.batch_size=128",
+        "checkpoint.every_steps=",
+    )
+    result = whole_run(settings_for(write_csv(tmp_path / "a.csv", rows), tmp_path / "s", *changes))
+    lists = tpuflow.load_model(result.model).predict(list(map(str, range(200))))["prediction"]
+    kinds = (np.array(lists.to_pylist(), int) - np.arange(200)[:, None]) % 5
+    print((kinds == 1).mean(), (kinds[:, :5] == 0).mean(), result.reason)
+    assert (kinds == 1).mean() < 0.02 and (kinds[:, :5] == 0).mean() > 0.9
+    assert result.defaults["task_options.liked_above"] == "3" and result.promoted
+    assert result.metrics["hit_rate"] > 0.9
 
 
 def test_long_ids_as_floats_and_labels_as_truths_are_what_they_mean(tmp_path):

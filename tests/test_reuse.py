@@ -10,7 +10,7 @@ import pytest
 
 from support.command import COMMAND, ROOT, sets
 from support.data import csv_text, customers, write_csv
-from support.runs import ids_by_split, launched, prepared_run, settings_for, whole_run
+from support.runs import LEARNER, ids_by_split, launched, prepared_run, settings_for, whole_run
 from tpuflow.components.clean import removal
 from tpuflow.components.clean.survey import survey
 from tpuflow.components.launch.losses import is_loss
@@ -23,7 +23,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.settings import DataSettings
 from tpuflow.models.own_model import adapted
 
-TINY = ("data.label=plan", "model.options={width: 4, depth: 1}", "train.steps=4")
+TINY = ("data.label=plan", *LEARNER)
 NET = """
 from flax import nnx
 

@@ -268,7 +268,7 @@ def test_statistics_come_from_train_alone_and_the_card_tells_the_rest(tmp_path):
         (np.mean(ages), np.std(ages))
     )
     assert learnt.vocabularies == (tuple(sorted(city.lower() for city in CITIES)),)
-    assert card.copies == {"test": 3}
+    assert dataset.rows("test") == 20 and card.warnings[0].startswith("3 rows are left out")
     assert card.classes["train"]["Gold"] == sum(row["plan"] == "Gold" for row in ROWS)
     assert card.columns["age"] == f"numbers from {min(ages)} to {max(ages)}, 14.5% missing"
     assert "code" in card.left_out and not card.repeated_id

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support.language import DECODER, all_pieces, pieces_of, sums, write_jsonl
 from support.runs import prepared_run
 from tpuflow.components.prepare import stretches
+from tpuflow.components.prepare.splitting.keys import Key
 from tpuflow.components.prepare.text.chat import Chat
 from tpuflow.components.prepare.text.documents import Document
 from tpuflow.components.prepare.text.packing import Packer
@@ -88,8 +89,8 @@ def test_every_way_to_save_a_file_gives_the_same_tokens(tmp_path, name, content)
     ],
 )
 def test_only_responses_and_their_ends_are_learnt(tmp_path, record, changes, learnt):
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / f"data/{split}.jsonl", [record])
+    write_jsonl(tmp_path / "data/train.jsonl", [dict.fromkeys(("text", "body", "q", "a"), "other")])
+    write_jsonl(tmp_path / "data/test.jsonl", [record])
     run, dataset = prepared(tmp_path / "data", "data.length=128", *changes)
     tokens, targets = piece = pieces_of(run, dataset, "test")["test.jsonl:1"]
     assert learnt_text(piece) == learnt
@@ -105,6 +106,7 @@ def test_a_template_that_rewrites_messages_still_shows_where_they_are():
     )
     said = ["hi", "<think>hm</think> hello ", "hi", "hi"]
     messages = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(said)]
+    messages = Document("", Key(), messages=tuple(messages))
     text, spans = Chat({"chat_template": template}).write(messages)
     assert [text[start:stop] for start, stop in spans] == ["hello", "hi"]
     assert spans[1][1] == len(text) - len("</>")
@@ -125,12 +127,12 @@ def test_a_template_that_rewrites_messages_still_shows_where_they_are():
     ],
 )
 def test_nothing_that_a_response_rests_on_is_left_out(tmp_path, record, read):
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / f"data/{split}.jsonl", [record])
+    write_jsonl(tmp_path / "data/train.jsonl", [dict.fromkeys(("text", "body", "q", "a"), "other")])
+    write_jsonl(tmp_path / "data/test.jsonl", [record])
     tokens, _ = pieces_of(*prepared(tmp_path / "data", "data.validation_share=0"), "test")[
         "test.jsonl:1"
     ]
-    assert bytes(tokens[1:]).decode() == read
+    assert bytes(token for token in tokens if token < BEGIN).decode() == read
 
 
 @given(st.lists(st.integers(2, 70), min_size=1, max_size=200), st.integers(2, 40))
@@ -142,7 +144,7 @@ def test_packing_keeps_every_pair_of_neighbours_once_and_adds_none(sizes, length
     )
     for number, size in enumerate(sizes):
         ids = 100 * number + np.arange(size)
-        document, tokens = Document(str(number), b"", "x"), Tokens(ids, np.ones(size, bool))
+        document, tokens = Document(str(number), Key(), "x"), Tokens(ids, np.ones(size, bool))
         rows += packer.add(document, of_next_tokens(document, tokens, length))
         expected += ids[:-1].tolist()
     planes = np.stack([row.inputs["text"] for row in [*rows, *packer.finish()]])
@@ -195,7 +197,7 @@ def test_a_large_file_is_cut_into_parts_that_an_append_reuses(tmp_path, monkeypa
 )
 def test_names_give_the_splits(tmp_path, files, changes, tested):
     for name in files.split():
-        write_jsonl(tmp_path / "data" / name, NOTES)
+        write_jsonl(tmp_path / "data" / name, [{"text": f"{name} {n}"} for n in range(60)])
     run, dataset = prepared(tmp_path / "data", *changes)
     assert set(pieces_of(run, dataset, "test")) == {f"{tested}:{n}" for n in range(1, 61)}
     assert not any(name.startswith((tested, "READ")) for name in pieces_of(run, dataset, "train"))

@@ -35,6 +35,8 @@ def launch(job: Job) -> None:
     with hold_run_lock(run):
         # Between steps the lock is free, and of two starts with other settings the later wins.
         latest = Run.find(run.uri("run.json")) or run
+        if batch := run.settings.train.batch_size:  # which the data may have decided since
+            latest = latest.with_defaults({"train.batch_size": batch})
         if (recipe_of(latest), latest.origin) != (recipe_of(run), run.origin):
             raise still_going(run)
         _launch(job.on_its_accelerator())

@@ -82,6 +82,7 @@ class Squares:
         row = {}  # one for all, as a reader with a buffer has
         for number in range(60 * self.versions[part]):
             shade = np.full((8, 8, 3), 200 * (number % 2) + number // 4, np.uint8)
+            shade[0, 0] = number, len(part), 0
             with Image.fromarray(shade) as row["image"]:
                 row["label"] = ["dark", "light"][number % 2]
                 yield row

@@ -32,6 +32,9 @@ SMALL = {
     "train": {"steps": 12, "batch_size": 16, "log_every": 1},
     "checkpoint": {"every_steps": 4},
 }
+# The least that beats its baseline on a small table, and so is promoted.
+LEARNER = ("model.options={width: 8, depth: 1}", "train.steps=30", "train.learning_rate=0.05")
+LEARNER += ("checkpoint.every_steps=30",)
 
 
 def settings_for(source, storage, *changes):

@@ -53,6 +53,8 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         roles = roles_of(request, surveyed.columns, not {"validation", "test"} <= splits.keys())
         row, left_out = (wanted, {}) if wanted else _choose(request, surveyed, roles)
         processor = _processor(request, surveyed, row, roles)
+        for key in (key for key in ("group", "time") if getattr(roles, key) == row.label != ""):
+            raise InputError(f"data.{key}: {row.label!r} is the label. Name another column.")
     except InputError:
         _refuse_if_headerless(request, surveyed)
         raise
@@ -111,7 +113,7 @@ def _key_kind(request: Request, roles: Roles) -> KeyKind:
 def _choose(request: Request, surveyed: Survey, roles: Roles) -> tuple[Schema, dict[str, str]]:
     """A column with a role is an input only if `data.input` says so, or a recommender's id."""
     data, reasons = request.data, {name: f"data.{key}" for key, name in roles._asdict().items()}
-    hidden = roles.columns - set(map(plain_name, (data.label, *data.input)))
+    hidden = roles.columns - {*map(plain_name, (data.label, *data.input)), *choice.USUAL_LABELS}
     ignored = data.model_copy(update={"ignore": (*data.ignore, *sorted(hidden))})
     request = dataclasses.replace(request, data=ignored)
     row, left_out = table_form(request).choose(request, surveyed)

@@ -9,7 +9,7 @@ from tpuflow.core.manifests import Manifest, fingerprint
 
 
 class KeyColumns(Manifest):
-    FORMAT = "key-columns"
+    FORMAT = "keyed"
 
     names: tuple[str, ...]
 

@@ -37,6 +37,8 @@ class Example:
         command = [sys.executable, "-m", "tpuflow", "run", str(EXAMPLES / f"{name}.yaml"), "--json"]
         command += ["--run-id", run_id, *(f"--set={c}" for c in (f"storage={STORAGE}", *changes))]
         self.result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        print(self.result["reason"], file=sys.stderr)
+        assert self.result["promoted"]
         self._run = Run.read(str(STORAGE / "runs" / run_id / "run.json"))
         self._dataset = Dataset.read(main_order(self._run).uri)
         self.predictions = pandas.read_parquet(self.result["predictions"]).set_index("id")
@@ -113,13 +115,26 @@ def movies() -> Figures:
     users = pandas.read_csv(DATA / "users.csv").userId
     lists = example.predictions.prediction[[f"users.csv:{n + 1}" for n in range(len(users))]]
     offered = dict(zip(users, ([int(item) for item in each] for each in lists), strict=True))
-    seen, popular = train.groupby("userId").movieId.agg(set), train.movieId.value_counts().index
-    assert not any(set(offered[user]) & items for user, items in seen.items())
-    usual = {u: [item for item in popular[:3000] if item not in seen[u]][:10] for u in seen.index}
+    rated_by = pandas.read_csv(DATA / "ratings.csv").groupby("userId").movieId.agg(set)
+    assert not any(set(offered[user]) & items for user, items in rated_by.items())
+    # The lists leave out the test rows too, so the metric's own are ranked here.
+    model = tpuflow.load_model(example.result["model"], {"predict.output": "score"})
+    items = train.drop_duplicates("movieId")[["movieId", "year"]]
+    pairs = users.to_frame().merge(items, how="cross")
+    appeal = model.predict(pairs)["score"].to_numpy().reshape(len(users), -1)
+    seen, liked = train.groupby("userId").movieId.agg(set), test[test.rating > 3]
+    popular = train[train.rating > 3].movieId.value_counts().index
+
+    def unseen(user: int, ranked: Any) -> list[int]:
+        return [item for item in ranked[:3000] if item not in seen[user]][:10]
+
+    ranked = items.movieId.to_numpy()[np.argsort(-appeal)]
+    offered = {user: unseen(user, own) for user, own in zip(users, ranked, strict=True)}
+    usual = {user: unseen(user, popular) for user in users}
 
     def hit_rate(top: dict[Any, list[int]]) -> float:
         return np.mean(
-            [item in top[user] for user, item in zip(test.userId, test.movieId, strict=True)]
+            [item in top[user] for user, item in zip(liked.userId, liked.movieId, strict=True)]
         )
 
     mean, by_user = train.rating.mean(), pandas.Series(0.0, seen.index)
@@ -129,7 +144,6 @@ def movies() -> Figures:
         rest = (train.rating - mean - train.movieId.map(by_item)).groupby(train.userId)
         by_user = rest.sum() / (rest.count() + 10)
     means = mean + test.userId.map(by_user).fillna(0) + test.movieId.map(by_item).fillna(0)
-    model = tpuflow.load_model(example.result["model"], {"predict.output": "score"})
     rated = model.predict(test.reset_index(drop=True))["prediction"].to_numpy()
     assert math.isclose(hit_rate(offered), example.result["metrics"]["hit_rate"], abs_tol=1e-3)
     return {

@@ -33,6 +33,7 @@ class Origin(Record):
     task: str = ""  # that a Hugging Face model's head is for, with its classes
     classes: tuple[str, ...] = ()
     unusable_head: str = ""  # the name of one that it has, and tpuflow lacks
+    unpooled: bool = False  # whether it has a way to make embeddings that tpuflow lacks
     generation: dict[str, JsonValue] = {}
     framing: Framing | None = None
     dtype: str = ""  # that its weights were published in
@@ -123,6 +124,7 @@ class Contest(Record):
     theirs: str = ""
     rows: int = 0
     seen_rows: int = 0  # that are left out, since the champion was trained on them
+    other_columns: tuple[str, ...] = ()  # that the champion reads, and the new model does not
     is_known: bool = True  # whether there is a record of all that it was trained on
 
 
@@ -143,6 +145,7 @@ class Trained(Outcome):
     weights_sha256: str = ""  # taken from the last checkpoint, once the chips are free
     model: Exported | None = None  # that another run has made, where this one trained nothing
     chosen: dict[str, int] = {}
+    dataset: str = ""  # its name
 
 
 class Evaluated(Outcome):

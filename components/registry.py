@@ -1,5 +1,6 @@
 """Stored models, and the numbered promotions that say which of them is the champion."""
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Lineage(Record):
     code: str = ""
     init_from: str = ""
     settings: dict[str, JsonValue] = {}
+    dataset: str = ""  # the name of the prepared one
     dtype: str = ""  # of the published model that it descends from
 
 
@@ -92,9 +94,12 @@ def open_model(uri: str) -> Model:
     if not found:
         raise InputError(f"{uri} is not a tpuflow model. Name the folder that holds {MODEL_FILE}.")
     weights = found.safetensors or storage.join(uri, "arrays")
-    is_old = found.run_id and not found.seen and found.lineage.init_from
+    spec = found.spec
+    if found.run_id and not found.seen and found.lineage.init_from:
+        with contextlib.suppress(OSError, InputError):  # its source need not be there any more
+            spec = corrected(spec, uri, found.lineage.init_from)
     return Model(
-        spec=corrected(found.spec, uri, found.lineage.init_from) if is_old else found.spec,
+        spec=spec,
         checksums=found.checksums,
         arrays=weights if "/" in weights else storage.join(uri.rpartition("/")[0], weights),
         is_safetensors=bool(found.safetensors),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 
 HONOURED = ("eos_token_id", "repetition_penalty", "suppress_tokens", "min_new_tokens")
@@ -23,10 +24,14 @@ _UNIMPLEMENTED: dict[str, Any] = {
 GENERATION_KEYS = (*HONOURED, *SAMPLING, *_UNIMPLEMENTED, "bos_token_id", "pad_token_id")
 
 
-def check_generation(generation: Mapping[str, Any]) -> None:
+def check_generation(generation: Mapping[str, Any], is_published: bool) -> None:
+    """A tuned model has no published answers to equal, and must stay of use."""
     for name, plain in _UNIMPLEMENTED.items():
-        if (value := generation.get(name)) not in (plain, None, []) and value is not False:
-            raise InputError(
-                f"predict.source: the model's generation_config.json sets {name} to {value!s:.80}, "
-                "which is not implemented. Start from a copy of the model without it."
-            )
+        if (value := generation.get(name)) in (plain, None, []) or value is False:
+            continue
+        said = (
+            f"the model's generation config sets {name} to {value!s:.80}, which is not implemented"
+        )
+        if is_published:
+            raise InputError(f"predict.model: {said}. Name a copy of the model without it.")
+        progress.warn(f"{said}, so only its export has that")

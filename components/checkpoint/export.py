@@ -26,12 +26,12 @@ def export(run: Run, trained: Trained) -> Exported:
     if trained.model:
         return trained.model
     run = run.with_defaults(trained.chosen)
-    exported = export_best(run)
+    exported = export_best(run, trained.dataset)
     reuse.offer(run, trained, exported)
     return exported
 
 
-def export_best(run: Run) -> Exported:
+def export_best(run: Run, dataset: str = "") -> Exported:
     while True:
         best = catalogue.best_checkpoint(run)
         model = best.model(run)
@@ -41,7 +41,7 @@ def export_best(run: Run) -> Exported:
                 status=status(False), uri=uri, step=best.step, validation=best.validation or {}
             )
         try:
-            manifest = manifest_of(run, best)
+            manifest = manifest_of(run, best, dataset)
             tokenizer = run.layout.tokenizer(run.tokenizer)
             write_model(model, tokenizer, uri, manifest, seen_in(run, manifest))
         except DamagedArrays as error:
@@ -76,7 +76,7 @@ def write_model(
     )
 
 
-def manifest_of(run: Run, checkpoint: catalogue.Checkpoint) -> ModelManifest:
+def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -> ModelManifest:
     sections = {"task", "task_options", "accelerator", "data", "model", "train"}
     lineage = Lineage(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
@@ -84,6 +84,7 @@ def manifest_of(run: Run, checkpoint: catalogue.Checkpoint) -> ModelManifest:
         data=run.data_snapshot,
         code=run.code,
         init_from=run.origin.location if run.origin else "",
+        dataset=dataset,
         dtype=run.origin.dtype if run.origin else "",
         settings=run.settings.model_dump(mode="json", include=sections, exclude_defaults=True),
     )

@@ -88,5 +88,4 @@ def _lots(rows: pa.Table, dataset: Dataset) -> Arrays:
 def _train_sample(layout: Layout, dataset: Dataset) -> pa.Table:
     train = Blocks(layout, dataset.splits["train"])
     names = [LABEL, *filter(train.has, (WEIGHT, input_column(IDS)))]
-    sample = Sample(train, TRAIN_ROWS)
-    return pa.concat_tables(sample.read(block, names) for block in range(len(sample.sizes)))
+    return Sample(train, TRAIN_ROWS).whole(names)

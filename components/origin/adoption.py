@@ -38,6 +38,11 @@ def _adopt(settings: Settings, named: str, key: str) -> str:
             f"{key}: the head of {named}, {origin.unusable_head}, is not implemented. Train "
             "another with model.init_from, or set predict.output to embedding."
         )
+    if origin.unpooled and settings.predict.output == "embedding":
+        raise InputError(
+            f"{key}: the pooling in the modules.json of {named} is implemented only for bert. "
+            "Choose such a model."
+        )
     if not task and "headless" in options:
         task, options = "masked", options | {"headless": True}
     if task not in catalogue.model_entry(origin.model).tasks:

@@ -30,6 +30,7 @@ def corrected(spec: ModelSpec, uri: str, init_from: str) -> ModelSpec:
     folder, config = source_folder(uri, init_from), source_config(uri, init_from)
     if not catalogue.TASKS[spec.task].generates:
         pooling = published.pooling_of(_KEY, folder) if config else {}
+        pooling.pop("unpooled", None)  # it goes on giving the mean, as it always has
         return spec.model_copy(update={"options": spec.options | pooling})
     has_own = storage.is_file(storage.join(folder, "generation_config.json"))
     place = folder if has_own else storage.join(uri, "tokenizer")

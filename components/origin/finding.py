@@ -42,8 +42,9 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         )
     config[hub_terms.PREPROCESSOR] = read_object(key, storage.join(folder, hub_terms.PREPROCESSOR))
     (model, options), (task, classes) = _translate(config), hub_terms.head_of(config)
-    if "pooling" in catalogue.model_class(model).Config.model_fields:
-        options |= published.pooling_of(key, folder)
+    pooling = published.pooling_of(key, folder)
+    can_pool = "pooling" in catalogue.model_class(model).Config.model_fields
+    options |= pooling if can_pool else {}
     framing, generates = (
         None,
         any(catalogue.TASKS[t].generates for t in catalogue.MODELS[model].tasks),
@@ -64,6 +65,7 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         task=task,
         classes=classes,
         unusable_head="" if task else hub_terms.head_name(config),
+        unpooled=bool(pooling) and not can_pool,
         generation=published.generation_of(key, folder, config) if generates else {},
         framing=framing,
         dtype=published.dtype_of(config),

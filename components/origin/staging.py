@@ -38,7 +38,7 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
         ):
             raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
         kept = ["scales", "quantiles", "vocabularies"]
-        kept += ["target", "loss", "largest"] if earlier.target and preprocessing.target else []
+        kept += ["target", "loss"] if earlier.target and preprocessing.target else []
         preprocessing = preprocessing.model_copy(update={k: getattr(earlier, k) for k in kept})
     elif origin and origin.task == "regress" == run.settings.task:  # whose head is kept
         preprocessing = preprocessing.model_copy(update={"target": UNSCALED, "loss": "squared"})
@@ -50,13 +50,12 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
 
 
 def _options(run: Run, learnt: Preprocessing) -> dict[str, Any]:
-    options = run.settings.task_options
-    if options.loss in ("gamma", "poisson") and learnt.largest <= 0:
-        raise InputError(f"task_options.loss: {options.loss} needs labels of 0 or more. Remove it.")
-    if run.settings.task == "regress":
-        return {} if options.loss == "auto" else {"loss": options.loss}
-    # A task of the user's own has its own loss, on outputs that may have any sign.
-    return {"loss": "squared"}
+    if run.settings.task != "regress":  # a user's own has its loss, on outputs of any sign
+        return {"loss": "squared"}
+    loss = learnt.loss if (given := run.settings.task_options.loss) == "auto" else given
+    if loss != "squared" and learnt.largest <= 0:
+        raise InputError(f"task_options.loss: {loss} needs labels of 0 or more. Set it to squared.")
+    return {"loss": loss}
 
 
 def starts_whole(run: Run, spec: ModelSpec) -> bool:

@@ -36,7 +36,7 @@ def row_to_predict(predict: PredictSettings, spec: ModelSpec) -> Schema:
             f"predict.max_new_tokens: the model is made for {limit:,} in all. Lower it."
         )
     if task_entry(spec.task).generates and predict.output != "embedding":
-        check_generation(spec.preprocessing.generation)
+        check_generation(spec.preprocessing.generation, spec.preprocessing.is_published)
     if why := spec.options.get("unpooled"):
         raise InputError(f"predict.source: the model's embeddings are not implemented, for {why}.")
     cut = int(str(spec.options.get("embedded_length") or 0))

@@ -51,9 +51,8 @@ def strange_columns(model: Preprocessing, rows: Blocks) -> list[str]:
     """Return a warning for each column in which the model knows few of the categories."""
     if not (column := model.row.inputs.get(CATEGORIES)):
         return []
-    sample, found = Sample(rows, STRANGE_ROWS), []
-    blocks = (sample.read(block, [input_column(CATEGORIES)]) for block in range(len(sample.sizes)))
-    values = columns.categories(pa.concat_tables(blocks), CATEGORIES)
+    sample, found = Sample(rows, STRANGE_ROWS).whole([input_column(CATEGORIES)]), []
+    values = columns.categories(sample, CATEGORIES)
     for name, known, own in zip(column.names, model.vocabularies, values, strict=True):
         strange = (given := own.drop_null()).filter(
             pc.invert(pc.is_in(given, pa.array(known, "string")))

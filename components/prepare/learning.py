@@ -44,7 +44,7 @@ def train_sample(request: Request, row: Schema, train: Blocks) -> pa.Table:
     rows = max(1000, min(SAMPLE_ROWS, SAMPLE_VALUES // max(1, width)))
     sample = Sample(train, rows if inputs or request.learns_numbers else 1)
     names = [LABEL, *map(input_column, inputs)]
-    return pa.concat_tables(sample.read(block, names) for block in range(len(sample.sizes)))
+    return sample.whole(names)
 
 
 def learn(

@@ -143,7 +143,7 @@ def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
 
 
 def _check_same_data(run: Run, then: Preprocessing, now: Preprocessing) -> None:
-    free = {"table", "lookups", "generation"}
+    free = {"table", "lookups", "generation", "largest", "has_answers", "most_held_out"}
     if then.model_dump(exclude=free) != now.model_dump(exclude=free):
         raise InputError(
             f"run id: the data that {run.run_id} began on is no longer prepared, and this version "

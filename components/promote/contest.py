@@ -30,5 +30,10 @@ def contest_with(run: Run, dataset: str, promotion: Promotion) -> Contest:
         theirs=theirs,
         rows=rows,
         seen_rows=read.source_rows("test") - rows,
+        other_columns=tuple(sorted(_columns(read) - _columns(Dataset.read(dataset)))),
         is_known=is_known,
     )
+
+
+def _columns(dataset: Dataset) -> set[str]:
+    return {name for column in dataset.preprocessing.row.inputs.values() for name in column.names}

@@ -84,19 +84,22 @@ def _manifest(uri: str) -> ModelManifest | None:
 
 
 def _add_training(seen: Seen, layout: Layout, manifest: ModelManifest) -> None:
-    run, row = (
-        reuse.find(Run, layout.run(manifest.run_id, "run.json")),
-        manifest.spec.preprocessing.row,
-    )
-    is_its_run = run and run.data_snapshot == manifest.lineage.data
+    """Where the model does not name its dataset, all count that its run may have trained on."""
+    run, lineage = reuse.find(Run, layout.run(manifest.run_id, "run.json")), manifest.lineage
+    is_its_run = run and run.data_snapshot == lineage.data
     names = storage.children(layout.run(manifest.run_id, CLAIMS_FOLDER)) if is_its_run else []
-    found = (reuse.find(Dataset, dataset_uri(layout, name)) for name in names)
-    fitting = [d for d in found if d and d.rows("train") and d.preprocessing.row == row]
-    # A run that 0.1.0 began goes on with that version's splits.
-    dataset = min(fitting, key=lambda own: bool(own.splitting), default=None)
-    if not dataset or not (dataset.splitting or are_whole(layout, dataset.splits["train"])):
-        seen.is_complete = False
-        return
+    names = [lineage.dataset] if lineage.dataset else names
+    found = filter(None, (reuse.find(Dataset, dataset_uri(layout, name)) for name in names))
+    row = manifest.spec.preprocessing.row
+    fitting = [own for own in found if own.rows("train") and own.preprocessing.row == row]
+    whole = [own for own in fitting if own.splitting or are_whole(layout, own.splits["train"])]
+    seen.is_complete &= bool(whole) and len(whole) == len(fitting)
+    for dataset in whole:
+        _add_rows(seen, layout, dataset)
+
+
+def _add_rows(seen: Seen, layout: Layout, dataset: Dataset) -> None:
+    row = dataset.preprocessing.row
     # A table's content would change with each column that a later model reads.
     is_plain = all(column.kind in ("numbers", "categories") for column in row.inputs.values())
     for marks in _marks(layout, dataset, "train", not dataset.splitting):
@@ -120,8 +123,7 @@ def _marks(layout: Layout, dataset: Dataset, split: str, with_tokens: bool) -> I
         if not with_tokens:
             return
     meter = Progress(f"noting the rows of {split}", blocks.rows)
-    for block in range(len(blocks.sizes)):
-        rows = blocks.read(block, [*keys, input_column(TEXT) if dataset.counts else DIGEST])
+    for rows in blocks.by_shard([*keys, input_column(TEXT) if dataset.counts else DIGEST]):
         if dataset.counts:
             lists = {name: rows[name].combine_chunks().flatten().to_numpy() for name in keys}
             yield lists | {TOKENS: _of_documents(rows, row)}

@@ -107,6 +107,10 @@ def _against_champion(
     )
     verb = "beats" if lead.size > 0 else "does not beat"
     outcome = f"its {values[0]:.6g} {verb} the champion's {values[1]:.6g} ({lead})"
+    if contest.other_columns and lead.size <= 0:
+        names = ", ".join(contest.other_columns)
+        outcome += f". The champion also reads {names:.200}, which may give the label away"
+        outcome += f". {BY_HAND}" * contest.is_known
     if contest.is_known:
         return lead.size > 0, f"On the {contest.rows:,} test rows that neither has seen, {outcome}"
     # Rows that the champion has seen can only have helped it, so a win stands.

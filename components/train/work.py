@@ -15,7 +15,8 @@ from tpuflow.core.errors import TpuflowError
 
 def train(run: Run, prepared: Prepared) -> Trained:
     trained = _train(run.with_defaults(prepared.chosen), prepared)
-    return trained.model_copy(update={"chosen": prepared.chosen})
+    name = prepared.dataset.split("/")[-2]
+    return trained.model_copy(update={"chosen": prepared.chosen, "dataset": name})
 
 
 def _train(run: Run, prepared: Prepared) -> Trained:

@@ -28,6 +28,7 @@ PART_FILES = 2048
 THREADS, AHEAD = 4, 64
 THREAD_BYTES = 2**14  # in smaller files, most of the work is Python's, which threads only slow
 _ADD_A_TABLE = "Add a table of files and labels with that column, or remove the setting."
+_BESIDE = "beside an image; if its rows belong together, name it in data.group"
 DRIFT = 0.5  # in the logarithm of the pixels: about a quarter of a side
 
 
@@ -47,6 +48,7 @@ def contents(
 ) -> Contents:
     # In hash order, so that every block mixes the classes.
     files = sorted(pictures, key=lambda file: _hash(file.path))
+    request.refuse_unused("names columns, and images are the only input", "input")
     if not labels:
         request.refuse_unused("is for tables, and these are images", "columns", "missing")
         request.refuse_roles(f"names a column, and these images have no table. {_ADD_A_TABLE}")
@@ -83,6 +85,7 @@ def contents(
         parts,
         files=used,
         table=TableSchema(pixels=depth.spans),
+        left_out=dict.fromkeys(labels.unread if labels else (), _BESIDE),
         key_kind="group" if roles.group else "name",
         group=roles.group,
         time=roles.time,

@@ -42,6 +42,7 @@ class Labels(NamedTuple):
     rejected: list[Row]
     tables: int
     roles: Roles
+    unread: tuple[str, ...]  # its other columns
 
 
 def find_labels(
@@ -65,7 +66,7 @@ def _labels(
     if not 0 < len(tables) <= MAX_TABLES:
         return None
     paths, by_path = _spellings(pictures), dict[str, Labelled]()
-    rejected, used, roles = list[Row](), 0, set[Roles]()
+    rejected, used, roles = list[Row](), 0, dict[Roles, list[str]]()
     for table in tables:
         stretch = Stretch(table, table.size)
         reader = functools.partial(_rows, request, stretch, paths, roles, facts)
@@ -81,7 +82,8 @@ def _labels(
                 rejected.append(Row(row[0], None, error=why))
     if len(roles) > 1:
         raise InputError("data.weight: only some tables of labels have weights. Set it to none.")
-    return Labels(by_path, rejected, used, roles.pop() if roles else Roles()) if used else None
+    found, unread = roles.popitem() if roles else (Roles(), [])
+    return Labels(by_path, rejected, used, found, tuple(unread)) if used else None
 
 
 def _spellings(pictures: Sequence[Listed]) -> dict[str, str]:
@@ -103,7 +105,7 @@ def _rows(
     request: Request,
     stretch: Stretch,
     paths: dict[str, str],
-    found_roles: set[Roles],
+    found_roles: dict[Roles, list[str]],
     of_times: Facts,
     opened: Opened,
 ) -> Iterator[tuple[str, str, Labelled] | Row]:
@@ -141,7 +143,7 @@ def _rows(
             others = [name for name in cells if name not in (column, named, *roles.columns)]
             if not (label := _label(request, others)):
                 return
-            found_roles.add(roles)
+            found_roles[roles] = [name for name in others if name not in (label, SPLIT)]
             if named and not request.predicting:
                 choice.known_column("data.id", named, cells)
             facts = _facts_of(request, stretch, label) if request.learns_numbers else {}

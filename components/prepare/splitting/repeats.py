@@ -12,6 +12,7 @@ SAMPLE_ROWS, SAMPLE_VALUES = 2**16, 2**22
 FEW_KINDS = 16  # of rows, which then are categories themselves
 CORRELATION = 2  # how much more often than independent columns would, rows may still be alike
 DISAGREEING = 0.1  # copies have one label
+MOST_RATERS = 50  # unless several people have labelled one measurement
 
 
 def repeat_by_chance(row: Schema, rows: Blocks) -> bool:
@@ -20,17 +21,17 @@ def repeat_by_chance(row: Schema, rows: Blocks) -> bool:
     width = sum(column.size for column in inputs.values()) if is_plain else 1
     sample = Sample(rows, max(1000, min(SAMPLE_ROWS, SAMPLE_VALUES // width)))
     names = [LABEL, CONTENT, *map(input_column, inputs if is_plain else ())]
-    table = pa.concat_tables(sample.read(block, names) for block in range(len(sample.sizes)))
+    table = sample.whole(names)
     contents, labels = table[CONTENT].to_numpy(), hashing.of_values(table[LABEL].combine_chunks())
     firsts = np.unique(contents, return_index=True)[1]
     if not is_plain:  # one or two pictures or phrases for each class are all that there is to learn
         return len(firsts) <= min(FEW_KINDS, 2 * len(np.unique(labels)), len(table) / 4)
     cells, alike = _cells(row, table), _alike(contents)
     disagree = _alike(contents + labels) < (1 - DISAGREEING) * alike
+    if any(map(_is_measured, cells)):
+        return disagree and alike * rows.rows > MOST_RATERS
     if disagree and alike * rows.rows >= 1:
         return True
-    if any(map(_is_measured, cells)):
-        return False
     expected = np.prod([_alike(own) for own in cells])
     # The share of all possible rows that are there.
     filled = len(firsts) * np.prod([_alike(own[firsts], with_itself=True) for own in cells])

@@ -25,6 +25,7 @@ _LARGEST = np.array(list(ATOM_FIELDS.values())) - 1
 
 def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
     imported("rdkit.Chem", "molecules")
+    request.refuse_unused("gnn reads one column of SMILES, which data.text names", "input")
     name = choice.text_column(request, survey, USUAL_NAMES, "the SMILES")
     shape = request.data.length or request.form.length, FIELDS
     label = choice.label_column(request.data.label, list(survey.columns))

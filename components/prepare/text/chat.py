@@ -34,6 +34,7 @@ class Chat:
         """`config` is a tokenizer's. Its template is a stranger's code, so it gets a sandbox."""
         source = config.get("chat_template") or PLAIN_TEMPLATE
         self._words = set(re.findall(r"\w+", source))
+        self._fields = set(re.findall(r"""(?:\w\.|[\[(]["'])(\w+)""", source))
         # Hugging Face's own tag marks the assistant's words, which are found without it here.
         source = re.sub(r"({%[-+]?\s*)generation(\s*[-+]?%})", r"\1if true\2", source)
         source = re.sub(r"({%[-+]?\s*)endgeneration(\s*[-+]?%})", r"\1endif\2", source)
@@ -84,7 +85,7 @@ class Chat:
         # Templates drop the reasoning of earlier turns on purpose.
         last = len(messages) - 1
         marks = {
-            (at, name): f"{_MARK}{at}{name}{_MARK}"
+            (at, name): f"{_MARK}{at}.{len(name)}{_MARK}"
             for at, message in enumerate(messages)
             for name in ("content", *_REASONING_NAMES[: 3 * (at == last)])
             if message.get(name)
@@ -104,7 +105,7 @@ class Chat:
         if (names := _SAME_ROLES.get(role)) and role not in self._words:
             own["role"] = next((name for name in names if name in self._words), names[-1])
         if REASONING in own:
-            name = next((name for name in _REASONING_NAMES if name in self._words), "")
+            name = next((name for name in _REASONING_NAMES if name in self._fields), "")
             reasoning = own.pop(REASONING)
             if name:
                 own[name] = reasoning

@@ -1,6 +1,8 @@
 """A prepared dataset: a manifest of Parquet shards, and reading it a block at a time."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import Preprocessing
 
 UNSPLIT = "all"  # the one split of a source that is only predicted
+READERS = 8
 
 
 class Shard(Record):
@@ -82,6 +85,18 @@ def dataset_uri(layout: Layout, name: str) -> str:
     return layout.dataset(name, "manifest.json")
 
 
+@contextlib.contextmanager
+def _opened(uri: str) -> Iterator[pq.ParquetFile]:
+    try:
+        with storage.open_file(uri) as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
+    except (OSError, pa.ArrowInvalid) as error:
+        raise TpuflowError(
+            f"Cannot read the prepared shard {uri}: {error}. If it is damaged, running again "
+            "prepares it anew."
+        ) from None
+
+
 class Blocks:
     """One split's row groups, numbered across its shards."""
 
@@ -96,21 +111,24 @@ class Blocks:
 
     def read(self, block: int, columns: list[str] | None = None) -> pa.Table:
         shard = int(np.searchsorted(self._first, block, side="right")) - 1
-        uri = self._uris[shard]
-        try:
-            with storage.open_file(uri) as file:
-                parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                group = int(block - self._first[shard])
-                return parquet.read_row_group(group, columns, use_threads=False)
-        except (OSError, pa.ArrowInvalid) as error:
-            raise TpuflowError(
-                f"Cannot read the prepared shard {uri}: {error}. If it is damaged, running again "
-                "prepares it anew."
-            ) from None
+        with _opened(self._uris[shard]) as parquet:
+            group = int(block - self._first[shard])
+            return parquet.read_row_group(group, columns, use_threads=False)
+
+    def by_shard(self, columns: list[str]) -> Iterator[pa.Table]:
+        """For a few small columns of every row, which would take far longer block by block."""
+
+        def read(uri: str) -> pa.Table:
+            with _opened(uri) as parquet:
+                return parquet.read(columns, use_threads=False)
+
+        with ThreadPoolExecutor(READERS) as pool:
+            for start in range(0, len(self._uris), READERS):
+                yield from pool.map(read, self._uris[start : start + READERS])
 
     def has(self, column: str) -> bool:
-        with storage.open_file(self._uris[0]) as file:
-            return column in pq.ParquetFile(file).schema_arrow.names
+        with _opened(self._uris[0]) as parquet:
+            return column in parquet.schema_arrow.names
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
         """Yield the rows from `start` to `stop` in order, `size` at a time."""
@@ -146,3 +164,8 @@ class Sample(Blocks):
     def read(self, block: int, columns: list[str] | None = None) -> pa.Table:
         rows = self._whole.read(int(self._blocks[block]), columns)
         return rows.take(np.sort(permutation(len(rows), block)[: self.sizes[block]]))
+
+    def whole(self, columns: list[str]) -> pa.Table:
+        with ThreadPoolExecutor(READERS) as pool:
+            blocks = pool.map(lambda block: self.read(block, columns), range(len(self.sizes)))
+            return pa.concat_tables(blocks)

@@ -134,11 +134,11 @@ def test_finished_predictions_never_change_and_a_refusal_changes_nothing(project
 
 def test_more_steps_under_one_id_train_on_and_predict_beside_the_first(project, tmp_path):
     before = contents(first := tmp_path / "storage/predictions/seed0")
-    longer = whole_run(project("predict.source=", "train.steps=6"), run_id="seed0")
-    assert (longer.resumed_from_step, longer.predictions) == (4, f"{first}@6")
+    longer = whole_run(project("predict.source=", "train.steps=32"), run_id="seed0")
+    assert (longer.resumed_from_step, longer.predictions) == (30, f"{first}@32")
     assert contents(first) == before
-    assert json.loads(storage.read(f"{first}@6/_manifest.json"))["model"] == longer.model
-    again = whole_run(project("predict.source=", "train.steps=6"), run_id="seed0")
+    assert json.loads(storage.read(f"{first}@32/_manifest.json"))["model"] == longer.model
+    again = whole_run(project("predict.source=", "train.steps=32"), run_id="seed0")
     assert (again.predictions, again.steps["predict"]) == (longer.predictions, "reused")
 
 

@@ -39,7 +39,10 @@ class Contacts(Task):
         """Precision is that of a chain's L likeliest pairs, where L residues have a known place."""
         logits, (touches, counts, residues) = forward(self.model_inputs(batch)), _truth(batch)
         rows, length = logits.shape[:2]
-        highest, best = jax.lax.top_k(jnp.where(counts, logits, -jnp.inf).reshape(rows, -1), length)
+        candidates = jnp.where(counts, logits, -jnp.inf).reshape(rows, -1)
+        # XLA splits a sort by row, but for `top_k` it gathers the whole batch on each device.
+        best = jnp.argsort(-candidates)[:, :length]
+        highest = jnp.take_along_axis(candidates, best, 1)
         taken = (jnp.arange(length) < residues[:, None]) & jnp.isfinite(highest)
         right = jnp.take_along_axis(touches.reshape(rows, -1), best, 1) & taken
         loss, pairs = _cross_entropy(logits, touches, counts)

@@ -11,6 +11,7 @@ from tpuflow.core.molecules import ATOM_FIELDS, PLAIN_BONDS
 from tpuflow.core.schema import MOLECULE
 from tpuflow.core.settings import Count, Share
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.runtime import Runtime
 
 USUAL_ATOMS = 20  # which brings a sum over atoms to about 1
 
@@ -29,10 +30,12 @@ class Exchange(nnx.Module):
         self.down = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
 
-    def __call__(self, atoms: jax.Array, bonds: jax.Array) -> jax.Array:
+    def __call__(self, atoms: jax.Array, bonds: jax.Array, runtime: Runtime) -> jax.Array:
         own = self.norm(atoms)
         heard = jnp.einsum("rikj,rjw->rikw", bonds, own).reshape(*own.shape[:2], -1)
-        return atoms + self.dropout(self.down(nnx.gelu(self.up(jnp.concatenate([own, heard], -1)))))
+        joined = runtime.place(jnp.concatenate([own, heard], -1), "batch")
+        hidden = runtime.place(nnx.gelu(self.up(joined)), "batch")
+        return runtime.place(atoms + self.dropout(self.down(hidden)), "batch")
 
 
 class Gnn(nnx.Module):
@@ -47,6 +50,7 @@ class Gnn(nnx.Module):
         self, config: GnnConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
     ) -> None:
         width, layer = config.width, {"dtype": dtype, "rngs": rngs}
+        self.runtime = Runtime()
         start = nnx.initializers.normal(len(ATOM_FIELDS) ** -0.5)
         self.embed = nnx.Linear(sum(ATOM_FIELDS.values()), width, kernel_init=start, **layer)
         self.bond_kinds = signature.inputs[MOLECULE].vocabulary or PLAIN_BONDS
@@ -70,9 +74,10 @@ class Gnn(nnx.Module):
         ends = jax.nn.one_hot(ends, atoms.shape[1], dtype=atoms.dtype)
         kinds = jax.nn.one_hot(kinds - 1, self.bond_kinds, dtype=atoms.dtype)
         bonds = jnp.einsum("ribk,ribj->rikj", kinds, ends)
+        atoms = self.runtime.place(atoms, "batch")
         for exchange in self.exchanges:
-            atoms = exchange(atoms, bonds)
+            atoms = exchange(atoms, bonds, self.runtime)
         is_atom = fields[..., :1] > 0
         total = (is_atom * self.norm(atoms)).sum(1)
         pooled = [total / USUAL_ATOMS, total / jnp.maximum(is_atom.sum(1), 1)]
-        return nnx.gelu(self.readout(jnp.concatenate(pooled, -1)))
+        return self.runtime.place(nnx.gelu(self.readout(jnp.concatenate(pooled, -1))), "batch")

@@ -39,7 +39,7 @@ class Runtime:
     def attend(self) -> attention.Kernel:
         if not self.mesh:
             return attention.plain
-        return attention.on_mesh(attention.KERNELS[self.mesh.devices.flat[0].platform], self.mesh)
+        return attention.on_mesh(attention.KERNELS[sharding.platform_of(self.mesh)], self.mesh)
 
     def product(self, x: jax.Array, weight: Any, *, exactly: bool = False) -> jax.Array:
         """See `core/products.py`. With `exactly`, it is never quantized."""

@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import tpuflow
-from support import tpu_compile
 from support.command import logged_losses
 from support.families import FAMILIES, family
 from support.runs import prepared_run, settings_for, stop_at, train, whole_run
@@ -57,15 +56,12 @@ def test_it_shards_resumes_exports_and_predicts(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_it_has_a_plan_and_its_step_lowers_for_a_tpu(name, tmp_path):
+def test_it_has_a_plan(name, tmp_path):
     source, changes = family(name, tmp_path)
     run, dataset = prepared_run(source, tmp_path / "storage", *changes, "accelerator=v5e-8")
     spec = spec_of(run, dataset.preprocessing)
     plan = make_plan(run.settings.model_copy(update={"accelerator": "h100-8"}), spec)
     assert plan.fits and plan.step_seconds > 0
-    text = tpu_compile.lowered_for_a_tpu(run.settings, spec).as_text()
-    assert "bf16" in text
-    assert ("tpu_custom_call" in text) == name.startswith(("decoder", "bert"))  # splash attention
 
 
 @pytest.mark.compiler

@@ -5,8 +5,8 @@ import pytest
 
 import tpuflow
 from support.language import DECODER, network_for, sums, write_jsonl
+from support.programs import lowered
 from support.runs import settings_for, whole_run
-from support.tpu_compile import lowered_for_a_tpu
 from tpuflow.components.resolve.checks import check_settings
 from tpuflow.core import int8, products
 
@@ -33,14 +33,14 @@ def test_the_cpus_own_product_is_exact_and_int8_is_near(rows, outputs):
 
 
 def test_a_tpu_is_given_products_of_int8():
-    settings = settings_for("synthetic", "unused", *DECODER, "accelerator=cpu-2")
+    settings = settings_for("synthetic", "unused", *DECODER, "accelerator=v5e-4")
     spec = network_for()[0].spec
     quantized = settings.model_copy(
         update={"train": settings.train.model_copy(update={"quantize": "int8"})}
     )
 
     def count(settings):
-        lines = lowered_for_a_tpu(settings, spec).as_text().splitlines()
+        lines = lowered("train", settings, spec).as_text().splitlines()
         return sum("dot_general" in line and line.count("xi8>") == 2 for line in lines)
 
     assert count(settings) == 0 and count(quantized) >= 2 * 7

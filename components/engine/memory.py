@@ -6,6 +6,7 @@ from jax.sharding import Mesh
 
 from tpuflow.core.hardware import Accelerator
 from tpuflow.core.settings import Settings
+from tpuflow.core.sharding import platform_of
 
 # The rest is for waiting batches, and on a CPU for all else that runs there.
 USABLE_SHARE = {"cpu": 0.5, "gpu": 0.7, "tpu": 0.95}
@@ -19,7 +20,7 @@ def device_bytes(slice_: Accelerator) -> int:
 
 
 def device_room(settings: Settings, mesh: Mesh) -> float:
-    memory, platform = settings.hardware.bytes_per_device, mesh.devices.flat[0].platform
+    memory, platform = settings.hardware.bytes_per_device, platform_of(mesh)
     if platform == "cpu":
         memory = _host_bytes() // settings.hardware.devices
     elif not memory:  # a model that a user has loaded, on whatever this machine has

@@ -26,7 +26,7 @@ class Network:
         self, spec: ModelSpec, mesh: Mesh, dtype: str, remat: str = "none", quantize: str = "none"
     ) -> None:
         self.spec, self.mesh, self.task = spec, mesh, spec.make_task()
-        is_lone_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+        is_lone_cpu = mesh.size == 1 and sharding.platform_of(mesh) == "cpu"
         self.runtime = Runtime(mesh, remat, quantize, is_lone_cpu)
         self._dtype = jnp.dtype(dtype)
         self._graph, self._state = _abstract(lambda: self._build(0))

@@ -49,10 +49,10 @@ class Pass:
             out_shardings=rows if per_row else sharding.replicated(mesh),
         )
 
-    def lowered(self) -> jax.stages.Lowered:
+    def traced(self) -> jax.stages.Traced:
         """The program, from shapes alone. The mesh's devices need not exist."""
         batch = self._network.batch_shapes(self._size, self._rows, self._task)
-        return self._compute.lower(self._network.shapes_to_predict(), batch)
+        return self._compute.trace(self._network.shapes_to_predict(), batch)
 
     def over(
         self, weights: Weights, blocks: Blocks, start: int, stop: int, longest: int

@@ -22,8 +22,8 @@ class Measurer:
 
         self._pass = Pass(network, self._task, batch_size, tally, per_row=False)
 
-    def lowered(self) -> jax.stages.Lowered:
-        return self._pass.lowered()
+    def traced(self) -> jax.stages.Traced:
+        return self._pass.traced()
 
     def measure(self, weights: Weights, blocks: Blocks, limit: int | None = None) -> Measures:
         blocks = Sample(blocks, limit) if limit and limit < blocks.rows else blocks

@@ -15,7 +15,7 @@ from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.plan.compiler import Answer, Question
 from tpuflow.components.predict.predictor import answerer
 from tpuflow.components.predict.reading import row_to_predict
-from tpuflow.components.train.update import compile_step
+from tpuflow.components.train.update import traced_step
 from tpuflow.core import lifeline
 from tpuflow.core.settings import Settings
 from tpuflow.core.sharding import make_mesh
@@ -38,7 +38,7 @@ def absent_mesh(settings: Settings) -> Mesh:
 def answer(question: Question) -> Answer:
     mesh = absent_mesh(question.settings)
     try:
-        needs = _compile(question, mesh).memory_analysis()
+        needs = traced_program(question, mesh).lower().compile().memory_analysis()
     except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
         if found := _NEEDED.search(str(error)):
             number, unit = filter(None, found.groups())
@@ -48,17 +48,17 @@ def answer(question: Question) -> Answer:
     return Answer(fits=True, bytes=needs.peak_memory_in_bytes)
 
 
-def _compile(question: Question, mesh: Mesh) -> jax.stages.Compiled:
+def traced_program(question: Question, mesh: Mesh) -> jax.stages.Traced:
+    """The program that a job would run, from shapes alone. The mesh may be abstract."""
     settings, spec = question.settings, question.spec
     train, predict, dtype = settings.train, settings.predict, settings.compute_dtype
     if question.program == "train":
-        return compile_step(Network(spec, mesh, dtype, train.remat, train.quantize), train)
+        return traced_step(Network(spec, mesh, dtype, train.remat, train.quantize), train)
     if question.program == "evaluate":
-        measurer = Measurer(Network(spec, mesh, dtype), settings.inference_batch_size)
-        return measurer.lowered().compile()
+        return Measurer(Network(spec, mesh, dtype), settings.inference_batch_size).traced()
     network = Network(spec, mesh, dtype, quantize=predict.quantize)
     row = row_to_predict(predict, spec) if predict.source else spec.preprocessing.row
-    return answerer(settings, network, row).lowered().compile()
+    return answerer(settings, network, row).traced()
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ Advance = Callable[[int], None]
 
 
 class Answerer(Protocol):
-    def lowered(self) -> jax.stages.Lowered:
+    def traced(self) -> jax.stages.Traced:
         """The program, from shapes alone."""
 
     def take(self, weights: Weights) -> None: ...
@@ -73,8 +73,8 @@ class _Fixed:
             network, self._task, size, lambda bind, batch: compute(bind(), batch), per_row=True
         )
 
-    def lowered(self) -> jax.stages.Lowered:
-        return self._pass.lowered()
+    def traced(self) -> jax.stages.Traced:
+        return self._pass.traced()
 
     def take(self, weights: Weights) -> None:
         self._weights = weights

@@ -55,7 +55,7 @@ class Prompted:
         self._rows = sharding.distinct_rows_sharding(network.mesh)
         self._compute = jax.jit(self._step, out_shardings=self._rows)
 
-    def lowered(self) -> jax.stages.Lowered:
+    def traced(self) -> jax.stages.Traced:
         """For a full batch of prompts that are as long as the model's training rows."""
         length = batching.padded_length(self._network.task.signature.length)
         empty = _padded([], np.zeros((0, 2), np.uint32), 0, length)
@@ -66,7 +66,7 @@ class Prompted:
             name: jax.ShapeDtypeStruct((size, *like.shape[1:]), like.dtype, sharding=self._rows)
             for name, like in empty.items()
         }
-        return self._compute.lower(self._at_hand(), batch)
+        return self._compute.trace(self._at_hand(), batch)
 
     def take(self, weights: Weights) -> None:
         for name, shapes in self._at_hand().items():

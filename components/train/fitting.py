@@ -15,6 +15,7 @@ from tpuflow.components.train import update
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.settings import Settings
+from tpuflow.core.sharding import platform_of
 from tpuflow.models.spec import ModelSpec
 
 
@@ -26,7 +27,7 @@ class Fitted(NamedTuple):
 
 def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None = None) -> Fitted:
     """Compile the step in the fewest parts that fit. Every host comes to the same answer."""
-    train, platform = settings.train, mesh.devices.flat[0].platform
+    train, platform = settings.train, platform_of(mesh)
     remat: str = train.remat
     if remat == "auto" and plan:
         remat = plan.remat

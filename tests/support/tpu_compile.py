@@ -2,29 +2,15 @@
 
 import json
 import sys
-from unittest import mock
-
-import jax
 
 from tpuflow.components.engine.network import Network
 from tpuflow.components.plan.compiling import absent_mesh
 from tpuflow.components.train import update
-from tpuflow.core import attention
 from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.core.settings import Settings
-from tpuflow.core.sharding import make_mesh
 from tpuflow.models.spec import specify
 
 IMAGES = Schema(inputs={"image": Column(kind="image", shape=(32, 32, 3))})
-
-
-def lowered_for_a_tpu(settings, spec):
-    """What JAX would hand to the TPU compiler, on a mesh of CPUs. This needs no libtpu."""
-    mesh = make_mesh(settings.mesh_shape, jax.devices()[: settings.hardware.devices])
-    network = Network(spec, mesh, "bfloat16", "full", settings.train.quantize)
-    with mock.patch.dict(attention.KERNELS, cpu=attention.splash):
-        step = update.traced_step(network, settings.train)
-    return step.lower(lowering_platforms=("tpu",))
 
 
 def compile_for(accelerator, model):

@@ -33,6 +33,13 @@ def make_mesh(shape: Mapping[str, int], devices: Sequence[Any], slices: int = 1)
     return Mesh(grid, tuple(shape), axis_types=(AxisType.Auto,) * len(sizes))
 
 
+def platform_of(mesh: Mesh) -> str:
+    """Also of an abstract mesh, which has no devices to ask."""
+    device = mesh.abstract_mesh.abstract_device
+    assert device
+    return device.platform
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 

@@ -1,0 +1,114 @@
+"""Every program of every family lowers for real chips, and computes and sends what it should."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+from support import hlo, programs
+from support.families import FAMILIES, family
+from support.runs import changed, prepared_run
+from tpuflow.components.origin.staging import spec_of
+from tpuflow.core import sharding
+
+# With so many rows, any activation is far larger than all the weights of these small models.
+LARGE_BATCH = ("accelerator=v5e-8", "train.batch_size=4096", "train.remat=full")
+SLICES = ("v5e-256", "v5p-128", "v6e-16", "tpu7x-64")
+# On one of eight devices: millions of FLOPs and kilobytes of collectives. The programs are train,
+# evaluate and predict, and for some the one for a predict.source, such as prefill and decode.
+BUDGETS = {
+    "mlp": [(206, 281), (69.2, 139), (277, 139)],
+    "cnn": [(94.7, 15.9), (35.2, 6.49), (35.2, 6.4)],
+    "resnet": [(1712, 77.8), (410, 18.5), (410, 18.4)],
+    "vit": [(502, 40.2), (132, 12.4), (132, 12.3)],
+    "decoder": [(2114, 240), (638, 88.1), (638, 88.1), (428, 0)],
+    "bert classify": [(406, 272), (102, 129), (102, 129)],
+    "bert masked": [(1182, 109), (261, 38.9), (261, 38.9), (201, 0)],
+    "bert contacts": [(1670, 83.2), (515, 28.7), (515, 28.7)],
+    "t5": [(4094, 361), (571, 107), (571, 106), (548, 0)],
+    "dlrm": [(15.4, 723), (2.54, 3015), (0.967, 98.3), (1.57, 3146)],
+    "gnn": [(1112, 61.9), (468, 30.5), (468, 30.5)],
+    "decoder, train.mesh.tensor=2": [(2114, 25966), (638, 17657), (638, 17657), (428, 68190)],
+}
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    @functools.cache
+    def of(name):
+        source, changes = family(name, folder := tmp_path_factory.mktemp("family"))
+        changes += (*LARGE_BATCH, "predict.max_new_tokens=8")
+        run, dataset = prepared_run(source, folder / "storage", *changes)
+        return run, spec_of(run, dataset.preprocessing)
+
+    return of
+
+
+def programs_of(run, spec, *changes):
+    for program in ("train", "evaluate", "predict"):
+        yield program, changed(run, *changes).settings, spec
+    if spec.form.asks:
+        yield "predict", changed(run, *changes, "predict.source=rows").settings, spec
+
+
+def cost(counts):
+    return counts["flops"] / 1e6, sum(counts[kind] for kind in hlo.COLLECTIVES) / 1e3
+
+
+@pytest.mark.parametrize(
+    ("name", "accelerator"),
+    [
+        *zip(FAMILIES, itertools.cycle(SLICES)),
+        *(pytest.param("decoder", other, marks=pytest.mark.full) for other in SLICES[1:]),
+    ],
+)
+def test_its_programs_lower_for_a_real_slice(name, accelerator, prepared):
+    for program in programs_of(*prepared(name), f"accelerator={accelerator}"):
+        text = programs.lowered(*program).as_text()
+        assert f"mhlo.num_partitions = {program[1].hardware.devices} " in text
+        assert "bf16" in text or (name == "dlrm" and program[0] != "train")
+        assert ("tpu_custom_call" in text) == name.startswith(("decoder", "bert"))  # splash
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", [*FAMILIES, "decoder, train.mesh.tensor=2"])
+def test_its_programs_keep_to_their_budgets(case, prepared):
+    name, *changes = case.split(", ")
+    found = [cost(programs.counted(*each)) for each in programs_of(*prepared(name), *changes)]
+    for (flops, sent), budget in zip(found, BUDGETS[case], strict=True):
+        assert flops == pytest.approx(budget[0], rel=0.02) and sent <= 1.05 * budget[1], found
+
+
+@pytest.mark.full
+def test_a_decoder_does_two_flops_for_each_weight_and_token(prepared):
+    run, spec = prepared("decoder")
+    width, hidden, vocabulary = (spec.options[key] for key in ("width", "hidden", "vocabulary"))
+    weights = 4 * width * width + 3 * width * hidden + vocabulary * width
+    tokens = 4096 // 8 * 32
+    assert programs.counted("evaluate", run.settings, spec)["flops"] == 2 * weights * tokens
+
+
+@pytest.mark.full
+def test_a_stray_gather_breaks_the_budget(prepared, monkeypatch):
+    run, spec = prepared("decoder")
+    monkeypatch.setattr(sharding, "activation_sharding", lambda mesh, *_: sharding.replicated(mesh))
+    assert cost(programs.counted("evaluate", run.settings, spec))[1] > 5 * BUDGETS["decoder"][1][1]
+
+
+def test_the_counts_are_those_of_a_program_worked_out_by_hand():
+    mesh = sharding.make_mesh({"fsdp": 8}, jax.devices())
+    rows = NamedSharding(mesh, PartitionSpec("fsdp"))
+    weights = NamedSharding(mesh, PartitionSpec(None, "fsdp"))
+
+    def layer(x, weight):
+        return jax.lax.with_sharding_constraint(x @ weight, rows), None
+
+    traced = jax.jit(lambda x, stacked: jax.lax.scan(layer, x, stacked)[0]).trace(
+        jax.ShapeDtypeStruct((8 * 512, 16), jnp.bfloat16, sharding=rows),
+        jax.ShapeDtypeStruct((5, 16, 16), jnp.bfloat16, sharding=weights),
+    )
+    expected = {"flops": 5 * 2 * 512 * 16 * 16, "all-gather": 5 * 16 * 16 * 2}
+    assert programs.partitioned(traced) == expected

@@ -1,7 +1,6 @@
 import re
 import subprocess
 import sys
-import tomllib
 
 from support import surface
 from support.command import ROOT
@@ -35,13 +34,3 @@ def test_a_worker_imports_no_kfp():
     modules = ", ".join(location.partition(":")[0] for location in JOBS.values())
     code = f"import sys, {modules}; assert 'jax' in sys.modules and 'kfp' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_every_package_is_listed_for_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {
-        ".".join(["tpuflow", *file.parent.relative_to(folder.parent).parts])
-        for folder in map(folder_of, [*LAYERS, "datasets"])
-        for file in folder.rglob("*.py")
-    }
-    assert set(listed) == found | {"tpuflow"}

@@ -1,6 +1,5 @@
 """Builds the image from the installed package, so that it holds the version that compiles."""
 
-import importlib
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import tpuflow
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.image import code_files
@@ -47,12 +47,7 @@ def build_image(
 
 
 def write_context(folder: Path, code: Code | None) -> None:
-    # In an editable install, these packages lie apart.
-    for name in ("tpuflow", "tpuflow.components", "tpuflow.models", "tpuflow.pipelines"):
-        source = Path(importlib.import_module(name).__path__[0])
-        shutil.copytree(
-            source, folder / name.replace(".", "/"), ignore=_NOT_CODE, dirs_exist_ok=True
-        )
+    shutil.copytree(tpuflow.__path__[0], folder / "tpuflow", ignore=_NOT_CODE)
     shutil.copy(folder / "tpuflow/image/Dockerfile", folder)
     (folder / "code").mkdir()
     if code:

@@ -27,9 +27,10 @@ from tpuflow.components.origin.loading import from_safetensors
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
 from tpuflow.components.train import saving, update
-from tpuflow.core import overrides, progress
+from tpuflow.config import overrides
+from tpuflow.config.settings_file import settings_from
+from tpuflow.core import progress
 from tpuflow.core.dataset import Dataset
-from tpuflow.core.settings_file import settings_from
 from tpuflow.core.sharding import make_mesh
 from tpuflow.models.spec import specify
 

@@ -16,8 +16,8 @@ os.environ.update(offline_environment(), JAX_PLATFORMS="cpu")
 
 from tpuflow.components.plan.search import estimate
 from tpuflow.components.plan.workload import Workload
+from tpuflow.config.settings import Settings
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
-from tpuflow.core.settings import Settings
 from tpuflow.models.spec import specify
 
 

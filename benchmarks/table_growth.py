@@ -9,9 +9,9 @@ import numpy as np
 
 from tpuflow.components.engine.network import Network
 from tpuflow.components.train import update
+from tpuflow.config.settings import Settings
 from tpuflow.core import sharding
 from tpuflow.core.schema import IDS, Column, Preprocessing, Scale, Schema
-from tpuflow.core.settings import Settings
 from tpuflow.models.spec import specify
 
 ROWS, WIDTH, BATCH, ROUNDS = (500_000, 5_000_000), 64, 2048, 400

@@ -21,10 +21,11 @@ from tpuflow.components.engine.network import Network
 from tpuflow.components.plan.compiling import absent_mesh
 from tpuflow.components.train.fitting import fit_step
 from tpuflow.components.train.update import compile_step
-from tpuflow.core import attention, overrides
+from tpuflow.config import overrides
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import settings_from
+from tpuflow.core import attention
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import settings_from
 from tpuflow.core.sharding import make_mesh
 from tpuflow.models.spec import specify
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from kfp import dsl
 
-from tpuflow.components.launch.platforms import check_target
 from tpuflow.components.step_script import script
+from tpuflow.config.targets import check_target
 
 
 @dataclasses.dataclass(frozen=True)

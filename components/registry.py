@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pydantic import JsonValue
 
 from tpuflow.components.origin.corrections import corrected
-from tpuflow.core import locations, ownership, storage
+from tpuflow.config import locations
+from tpuflow.config.settings import Settings
+from tpuflow.core import ownership, storage
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record, fingerprint
 from tpuflow.core.reuse import Stamp
-from tpuflow.core.settings import Settings
 from tpuflow.models.spec import ModelSpec
 
 MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"

@@ -7,17 +7,10 @@ from collections.abc import Iterator
 
 import tpuflow
 from tpuflow.core import lifeline, progress
-from tpuflow.core.errors import InputError, Interrupted
+from tpuflow.core.errors import Interrupted
 from tpuflow.core.failure import Explanation, Failure
 from tpuflow.core.service_calls import ServiceError
-
-VERSION_VARIABLE = "TPUFLOW_COMPILED_BY"
-IMAGE_VARIABLE = "TPUFLOW_IMAGE"
-TARGET_VARIABLE = "TPUFLOW_TARGET"
-OTHER_VERSION = (
-    "image: holds tpuflow {held}, but tpuflow {needed} compiled this pipeline. With one version, "
-    "run `tpuflow image`, and then submit, upload or schedule the pipeline again."
-)
+from tpuflow.core.version import VERSION_VARIABLE, check_version
 
 
 @contextlib.contextmanager
@@ -32,18 +25,14 @@ def step(name: str) -> Iterator[None]:
         sys.exit(_report(name, error))
 
 
-def check_version(needed: str) -> None:
-    if needed != tpuflow.__version__:
-        raise InputError(OTHER_VERSION.format(held=tpuflow.__version__, needed=needed))
-
-
 def _report(name: str, error: Exception) -> int:
     """Return the exit status."""
     from tpuflow.components.launch import platforms
-    from tpuflow.components.launch.losses import is_loss
+    from tpuflow.config import targets
+    from tpuflow.core.outages import is_loss
 
     failure = Failure.of(error)
-    if not (target := platforms.current_target()):
+    if not (target := targets.current_target()):
         progress.emit("failure", failure.message, exit_status=failure.exit_status)
         return failure.exit_status
     is_outage = failure.may_pass if isinstance(error, ServiceError) else is_loss(error)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
+from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT
-from tpuflow.core.settings import Count, Positive, Share
 from tpuflow.models import rope, transformer
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
 from tpuflow.models.logits import Logits

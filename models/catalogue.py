@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tpuflow.config.locations import BYTES, PROTEIN
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
-from tpuflow.core.locations import BYTES, PROTEIN
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
-from tpuflow.core.settings import Count, Share
+from tpuflow.config.settings import Count, Share
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
 
 LAST_SIDE = 7  # stages halve the image until it is no larger

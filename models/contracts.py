@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpuflow.config.settings import PredictSettings
 from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
 from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, WEIGHT, Column, Preprocessing, Schema
-from tpuflow.core.settings import PredictSettings
 from tpuflow.models.demand import Demand
 
 Arrays = dict[str, Any]  # NumPy on a host, JAX on devices; rows along the first axis

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
+from tpuflow.config.settings import Count, Positive
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Count, Positive
 from tpuflow.models.contracts import ModelConfig, Signature
 from tpuflow.models.decoder_demand import demand_of
 from tpuflow.models.demand import Demand

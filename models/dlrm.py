@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from pydantic import Field
 
+from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.schema import IDS, NUMBERS
-from tpuflow.core.settings import Count, Positive, Share
 from tpuflow.core.tables import Ranking
 from tpuflow.models.contracts import VECTORS, Arrays, ModelConfig, Signature
 from tpuflow.models.runtime import Runtime

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
+from tpuflow.config.settings import Count, Share
 from tpuflow.core.molecules import ATOM_FIELDS, PLAIN_BONDS
 from tpuflow.core.schema import MOLECULE
-from tpuflow.core.settings import Count, Share
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
 from tpuflow.models.runtime import Runtime
 

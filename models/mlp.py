@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
+from tpuflow.config.settings import Count, Share
 from tpuflow.core.schema import CATEGORIES
-from tpuflow.core.settings import Count, Share
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
 from tpuflow.models.inputs import UNSEEN
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpuflow.config.settings import Count, Positive
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Count, Positive
 from tpuflow.models.contracts import ModelConfig, Signature
 
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
+from tpuflow.config.settings import PredictSettings
 from tpuflow.core import columns
 from tpuflow.core.mixing import scramble
 from tpuflow.core.schema import IDS, LABEL, Preprocessing, Schema
-from tpuflow.core.settings import PredictSettings
 from tpuflow.core.tables import Ranking
 from tpuflow.models.contracts import (
     MASK,

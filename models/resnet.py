@@ -6,8 +6,8 @@ import jax
 from flax import nnx
 from pydantic import Field
 
+from tpuflow.config.settings import Count
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Count
 from tpuflow.models.contracts import Arrays, Signature
 from tpuflow.models.pixels import ImageConfig
 from tpuflow.models.runtime import Runtime

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpuflow.config.settings import Count, Positive
 from tpuflow.core.manifests import Record
-from tpuflow.core.settings import Count, Positive
 
 Rotation = tuple[jax.Array, jax.Array]  # cosines and sines, (rows, length, 1, half a head)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from tpuflow.config.settings import ModelSettings, Settings
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import Record
 from tpuflow.core.schema import Preprocessing
-from tpuflow.core.settings import ModelSettings, Settings
 from tpuflow.core.validation import validate
 from tpuflow.models import catalogue
 from tpuflow.models.contracts import ModelConfig, Task

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from pydantic import Field
 
+from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.attention import visible
-from tpuflow.core.settings import Count, Positive, Share
 from tpuflow.models import transformer
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
 from tpuflow.models.logits import Logits

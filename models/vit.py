@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
-from tpuflow.core.settings import Count, Positive, Share
+from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.models.contracts import Arrays, Signature
 from tpuflow.models.pixels import ImageConfig
 from tpuflow.models.runtime import Runtime

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpuflow.components.library import Components
-from tpuflow.core.settings import Settings
+from tpuflow.config.settings import Settings
 
 
 def graph(

@@ -8,9 +8,9 @@ from typing import Any
 from kfp import compiler, dsl
 
 from tpuflow.components import library
-from tpuflow.components.resolve import form
 from tpuflow.components.resolve.checks import PIPELINES
-from tpuflow.core.settings import Settings
+from tpuflow.config import run_form
+from tpuflow.config.settings import Settings
 from tpuflow.pipelines import tasks
 
 PLACEHOLDER_IMAGE = "image-not-set.invalid/tpuflow:placeholder"
@@ -26,9 +26,9 @@ def compile_pipeline(settings: Settings, pipeline: str, target: str, path: Path)
     settings = settings.for_pipeline(pipeline)
     plain = library.build(settings.image or PLACEHOLDER_IMAGE, target)
     components = tasks.configured(plain, settings, target)
-    document = form.shield(settings.model_dump_json(indent=1))
+    document = run_form.shield(settings.model_dump_json(indent=1))
     graph = pkgutil.resolve_name(f"tpuflow.pipelines.{pipeline}:graph")
-    function = graph(components, settings, document, form.defaults(settings, pipeline))
+    function = graph(components, settings, document, run_form.defaults(settings, pipeline))
     built = dsl.pipeline(function, name=pipeline_name(settings, pipeline))
     if target == "vertex":
         tasks.drop_retry_windows(built)

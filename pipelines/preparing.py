@@ -5,7 +5,7 @@ from typing import Any
 from kfp import dsl
 
 from tpuflow.components.library import Components
-from tpuflow.core.settings import Settings
+from tpuflow.config.settings import Settings
 
 
 def prepared(use: Components, run: Any, settings: Settings) -> Any:

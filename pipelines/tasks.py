@@ -6,7 +6,7 @@ from typing import Any
 from kfp import dsl, kubernetes
 
 from tpuflow.components.library import STEPS, Components
-from tpuflow.core.settings import Settings
+from tpuflow.config.settings import Settings
 
 LAUNCHERS = ("train", "trial", "evaluate", "promote", "predict", "command")
 # CPUs and gibibytes. On Kubeflow they are requests, and a step may use more.

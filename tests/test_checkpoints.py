@@ -14,10 +14,10 @@ from tpuflow.components.engine import arrays
 from tpuflow.components.engine.loading import load_model
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.registry import open_model
 from tpuflow.components.train import record, update
 from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.core.outages import is_loss
 from tpuflow.models.catalogue import MODELS, ModelEntry
 
 

@@ -12,7 +12,8 @@ from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.diagnosis import diagnose
 from tpuflow.components.launch.platforms import platform
 from tpuflow.components.resolve.work import resolve
-from tpuflow.core import hardware
+from tpuflow.config import hardware
+from tpuflow.config.targets import offering
 from tpuflow.core.errors import InputError
 
 GKE = "cloud.google.com/"
@@ -23,7 +24,7 @@ def child_job(target, *changes, kind="train"):
     settings = settings_for("gs://b/photos", "gs://b/$(HOME)", *PLACE, *changes)
     run = Run(run_id="one", execution="e", pipeline="train", settings=settings)
     job = Job(kind=kind, run=run, dataset="").on_its_accelerator()
-    platform(target).check(job.run.settings)
+    offering(target).check(job.run.settings)
     return platform(target).describe(job)
 
 

@@ -17,8 +17,8 @@ from tpuflow.components.command.environment import environment_for
 from tpuflow.components.command.meeting import Host, Meeting
 from tpuflow.components.command.work import command
 from tpuflow.components.resolve.work import resolve
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError, Interrupted, TpuflowError
-from tpuflow.core.settings_file import settings_from
 
 FRAMEWORKS = {
     "jax": """

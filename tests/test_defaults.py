@@ -14,9 +14,9 @@ from support.runs import prepared_run, rows_of, settings_for, whole_run
 from tpuflow.components.plan.sketching import sketch_run
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings_file import settings_from
 
 OPEN = ("train.steps=", "train.batch_size=", "checkpoint.every_steps=", "train.log_every=100")
 

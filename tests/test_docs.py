@@ -16,8 +16,8 @@ from support.kfp_server import KfpServer
 from support.language import sums, write_jsonl
 from support.vertex_server import VertexServer
 from tpuflow.cli.main import main
-from tpuflow.core import reference, yaml_text
-from tpuflow.core.settings_file import settings_from
+from tpuflow.config import reference, yaml_text
+from tpuflow.config.settings_file import settings_from
 
 PAGES = [
     *sorted(ROOT.glob("*.md"))[::-1],

@@ -15,8 +15,8 @@ from tpuflow.backends.doctor.findings import Finding, examine
 from tpuflow.backends.doctor.kubeflow.view import USUAL_ACCOUNTS
 from tpuflow.backends.doctor.kubeflow.workers import RIGHTS
 from tpuflow.backends.doctor.vertex import ENDPOINT_VARIABLE
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core import service_calls
-from tpuflow.core.settings_file import load_settings
 
 CONFIG = """
 name: flowers

@@ -14,10 +14,11 @@ from tpuflow.backends import cron
 from tpuflow.components.prepare.formats import fasta
 from tpuflow.components.prepare.formats.contract import BadFile, Opened
 from tpuflow.components.prepare.formats.unpacking import DAMAGE
-from tpuflow.components.resolve import checks, form
-from tpuflow.core import hardware, reference, safetensors
+from tpuflow.components.resolve import checks
+from tpuflow.config import hardware, reference, run_form
+from tpuflow.config.settings import Settings
+from tpuflow.core import safetensors
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 
 often = settings(max_examples=5 * settings.default.max_examples)
 NOW = datetime.datetime(2027, 1, 15, tzinfo=datetime.UTC)
@@ -79,7 +80,7 @@ VALUE = NUMBER | pieces(
 def test_overrides(changes):
     document = "{name: x, data: {source: synthetic}, model: {name: mlp}}"
     with contextlib.suppress(InputError):
-        merged = form.merge(document, "train", {}, " ".join(map("=".join, changes)))
+        merged = run_form.merge(document, "train", {}, " ".join(map("=".join, changes)))
         assert Settings.model_validate_json(merged.model_dump_json()) == merged
         checks.check_settings(merged, "train")
 

@@ -16,10 +16,10 @@ from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
-from tpuflow.components.launch.kubernetes.nodes import node_selector
 from tpuflow.components.resolve.as_typed import as_typed
-from tpuflow.core import hardware
-from tpuflow.core.settings_file import load_settings
+from tpuflow.config import hardware
+from tpuflow.config.gke import node_selector
+from tpuflow.config.settings_file import load_settings
 
 pytestmark = pytest.mark.full
 STEPS = ("train.steps=120", "checkpoint.every_steps=20", "model.options.depth=1")

@@ -14,8 +14,8 @@ from support.data import csv_text, customers
 from support.runs import prepared_run
 from tpuflow.components.prepare.formats import delimited, json_rows, parquet, plain
 from tpuflow.components.prepare.formats.contract import Opened
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings_file import load_settings
 
 
 def repeating(path, rows, size):

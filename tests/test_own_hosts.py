@@ -18,9 +18,9 @@ from support.runs import settings_for, train
 from support.servers import eventually, free_port, running
 from tpuflow.components.command.work import command
 from tpuflow.components.resolve.work import resolve
-from tpuflow.core import attached
+from tpuflow.config import attached
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError, TpuflowError
-from tpuflow.core.settings_file import load_settings
 
 LONG = ("train.steps=400", "checkpoint.every_steps=400", "train.log_every=1")
 

@@ -16,11 +16,11 @@ from support.data import csv_text, customers, write_csv
 from support.runs import LEARNER, launch_here, settings_for, stop_at, whole_run
 from tpuflow.components.clean import removal
 from tpuflow.components.clean.survey import survey
-from tpuflow.components.launch.processes import REHEARSE_VARIABLE
 from tpuflow.components.plan.sketching import sketch_run
 from tpuflow.components.predict import units
 from tpuflow.components.promote.by_hand import promote_version, roll_back
 from tpuflow.components.registry import Registry
+from tpuflow.config.targets import REHEARSE_VARIABLE
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 

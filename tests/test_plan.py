@@ -16,13 +16,13 @@ from tpuflow.components.plan.traits import TRAITS
 from tpuflow.components.plan.workload import Workload
 from tpuflow.components.prepare import dataset as datasets
 from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve import checks, offers
+from tpuflow.components.resolve import checks
 from tpuflow.components.train import reuse
 from tpuflow.components.train.work import train
-from tpuflow.core import hardware, overrides
+from tpuflow.config import availability, hardware, overrides
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Preprocessing, Schema
-from tpuflow.core.settings_file import settings_from
 from tpuflow.models.spec import specify
 
 GIB = 2**30
@@ -207,7 +207,7 @@ def test_auto_takes_the_cheapest_slice_that_is_offered_and_in_time(llama, no_lib
     workload, plans = Workload(spec), {}
     every = [
         found
-        for chip in offers.choosable(settings)
+        for chip in availability.choosable(settings)
         for found in slices.on_each_size(settings, workload, chip, "")
         if search.is_comfortable(found)
     ]

@@ -13,14 +13,14 @@ from support.data import csv_text, customers, write_csv
 from support.runs import LEARNER, ids_by_split, launched, prepared_run, settings_for, whole_run
 from tpuflow.components.clean import removal
 from tpuflow.components.clean.survey import survey
-from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.registry import ModelManifest, Registry
 from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.components.sweep import space
+from tpuflow.config.settings import DataSettings
 from tpuflow.core import reuse, storage, user_code
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import DataSettings
+from tpuflow.core.outages import is_loss
 from tpuflow.models.own_model import adapted
 
 TINY = ("data.label=plan", *LEARNER)

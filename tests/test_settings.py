@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuflow.components.resolve import checks, form
-from tpuflow.core import hardware
+from tpuflow.components.resolve import checks
+from tpuflow.config import hardware, run_form
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings_file import load_settings
 
 CLEAN = "name: cats\ndata:\n  source: photos\nmodel:\n  name: cnn\n"
 
@@ -105,25 +105,25 @@ def test_one_name_gives_the_slice(name, chips, devices, hosts, topology):
 def test_the_form_beats_the_file_and_overrides_beat_the_form():
     document = json.dumps({"name": "x", "train": {"steps": 1, "seed": 1, "batch_size": 1}})
     fields = {"steps": 20.0, "seed": 2}
-    merged = form.merge(document, "train", fields, "train.seed=3 data.source=/my photos")
+    merged = run_form.merge(document, "train", fields, "train.seed=3 data.source=/my photos")
     assert (merged.train.batch_size, merged.train.steps, merged.train.seed) == (1, 20, 3)
     assert merged.data.source == "/my photos"
 
 
 def test_a_fraction_of_a_step_is_refused_by_name():
     with pytest.raises(InputError, match=r"train\.steps"):
-        form.merge("name: x", "train", {"steps": 2.5}, "")
+        run_form.merge("name: x", "train", {"steps": 2.5}, "")
 
 
 @given(
     st.lists(st.sampled_from(["python", "3", "{", "%", "7B", "/kfp-workspace", "escaped:", "$"]))
 )
 def test_text_crosses_kfp_unchanged(pieces):
-    shielded = form.shield("".join(pieces))
+    shielded = run_form.shield("".join(pieces))
     assert not any(word in shielded for word in ("python3", "{{", "/kfp-workspace", "$$"))
-    assert form.unshield(shielded) == "".join(pieces)
+    assert run_form.unshield(shielded) == "".join(pieces)
 
 
 def test_values_that_look_like_syntax_stay_text():
-    merged = form.merge("name: x", "train", {}, "predict.stop=';' 'data.source=[2024] a.csv',")
+    merged = run_form.merge("name: x", "train", {}, "predict.stop=';' 'data.source=[2024] a.csv',")
     assert (merged.predict.stop, merged.data.source) == ((";",), "[2024] a.csv")

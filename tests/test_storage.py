@@ -12,11 +12,11 @@ from support.command import ROOT, sets, tpuflow, write_config
 from support.language import DECODER, all_pieces, sums, write_jsonl
 from support.runs import ids_by_split, prepared_run, settings_for, whole_run
 from tpuflow.components.checkpoint.hub_export import write_hub_model
-from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.prepare import stretches
 from tpuflow.components.registry import open_model
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core import storage
-from tpuflow.core.settings_file import load_settings
+from tpuflow.core.outages import is_loss
 from tpuflow.core.storage import bucket
 
 BUCKETS = [pytest.param(name, marks=pytest.mark.full) for name in ("s3", "gs")]

@@ -16,9 +16,9 @@ from tpuflow.components.engine.network import Network
 from tpuflow.components.origin.loading import inherited_weights
 from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.registry import open_model
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import load_settings
 
 pytestmark = pytest.mark.full
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,10 +6,10 @@ from tpuflow.components.checkpoint.files import file_damage
 from tpuflow.components.checkpoint.recipe import Recipe, check_same_recipe
 from tpuflow.components.handoffs import Run
 from tpuflow.components.registry import Model
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import DamagedManifest, Manifest
-from tpuflow.core.settings import Settings
 from tpuflow.models.catalogue import judged_metric
 from tpuflow.models.spec import ModelSpec
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tpuflow.components.handoffs import Run
+from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 
 Recipe = dict[str, Any]
 FIXED_SECTIONS = {"task", "task_options", "data", "model", "train"}

@@ -10,7 +10,7 @@ from tpuflow.components.command.meeting import Host, Meeting
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.addresses import with_port
 from tpuflow.components.launch.job import OUTPUT_FOLDER
-from tpuflow.core.hardware import Accelerator
+from tpuflow.config.hardware import Accelerator
 
 
 def environment_for(run: Run, meeting: Meeting) -> dict[str, str]:

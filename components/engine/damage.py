@@ -4,8 +4,8 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from tpuflow.components.launch.losses import is_loss
 from tpuflow.core.errors import TpuflowError, causes
+from tpuflow.core.outages import is_loss
 
 _DAMAGE = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|ZSTD_decompress|Error decoding")
 

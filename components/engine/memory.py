@@ -4,8 +4,8 @@ import os
 
 from jax.sharding import Mesh
 
-from tpuflow.core.hardware import Accelerator
-from tpuflow.core.settings import Settings
+from tpuflow.config.hardware import Accelerator
+from tpuflow.config.settings import Settings
 from tpuflow.core.sharding import platform_of
 
 # The rest is for waiting batches, and on a CPU for all else that runs there.

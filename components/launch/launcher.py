@@ -11,6 +11,7 @@ from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.run_lock import hold_run_lock, still_going
 from tpuflow.components.launch.ssh.child_job import SshJob
 from tpuflow.components.launch.supervisor import supervise
+from tpuflow.config import targets
 from tpuflow.core import storage
 from tpuflow.core.errors import Interrupted, TpuflowError
 from tpuflow.core.failure import Failure
@@ -74,12 +75,8 @@ def _settled_uri(job: Job) -> str:
 
 
 def _child(job: Job) -> platforms.Child | None:
-    target = platforms.current_target()
-    if (
-        not target
-        and job.run.settings.launch.hosts
-        and processes.REHEARSE_VARIABLE not in os.environ
-    ):
+    target = targets.current_target()
+    if not target and job.run.settings.launch.hosts and targets.REHEARSE_VARIABLE not in os.environ:
         return SshJob(job)
     if not target or job.run.settings.hardware.platform == "cpu":
         return None

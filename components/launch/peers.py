@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from tpuflow.components.launch.job import COORDINATOR_PORT
-from tpuflow.core.hardware import Accelerator
+from tpuflow.config.hardware import Accelerator
 
 COORDINATOR_VARIABLE = "TPUFLOW_COORDINATOR"
 HOST_VARIABLE = "TPUFLOW_HOST"  # within its slice

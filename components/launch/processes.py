@@ -16,16 +16,15 @@ from tpuflow.components.launch import job as protocol
 from tpuflow.components.launch import peers, pulse
 from tpuflow.components.launch.addresses import free_ports, with_port
 from tpuflow.components.launch.job import Job
-from tpuflow.components.launch.platforms import current_target
 from tpuflow.components.launch.restarts import Restarts
 from tpuflow.components.launch.run_lock import still_going
+from tpuflow.config.hardware import Accelerator
+from tpuflow.config.targets import REHEARSE_VARIABLE, current_target
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Interrupted, StartAgain, Stopped, TpuflowError
 from tpuflow.core.failure import NO_SPACE
-from tpuflow.core.hardware import Accelerator
 from tpuflow.core.lifeline import Lifeline
 
-REHEARSE_VARIABLE = "TPUFLOW_REHEARSE"
 MAX_PROCESSES = 64
 LOOPBACK = "127.0.0.1"
 JOIN_SECONDS = 300

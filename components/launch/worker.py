@@ -22,13 +22,13 @@ from tpuflow.components.launch.job import (
     Job,
 )
 from tpuflow.components.launch.keeper import SAVE_SECONDS
-from tpuflow.components.launch.losses import is_loss
 from tpuflow.components.launch.peers import Peers, find_peers
-from tpuflow.components.step import check_version
+from tpuflow.config.hardware import Accelerator
 from tpuflow.core import lifeline, progress
 from tpuflow.core.errors import InputError, Interrupted
 from tpuflow.core.failure import Failure
-from tpuflow.core.hardware import Accelerator
+from tpuflow.core.outages import is_loss
+from tpuflow.core.version import check_version
 
 JOBS = {
     "train": "tpuflow.components.train.job:work",

@@ -8,13 +8,13 @@ from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.prepare.text.tokenizer_files import store_tokenizer
 from tpuflow.components.registry import MODEL_FILE, TOKENIZER_FOLDER, ModelManifest
+from tpuflow.config.settings import ModelSettings, Settings
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
-from tpuflow.core.settings import ModelSettings, Settings
-from tpuflow.core.settings_file import settings_from
 from tpuflow.models import catalogue
 from tpuflow.models.spec import specify
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tpuflow.components.origin import published
-from tpuflow.core import locations, storage
+from tpuflow.config import locations
+from tpuflow.core import storage
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint

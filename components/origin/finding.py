@@ -6,11 +6,12 @@ from tpuflow.components.handoffs import Origin
 from tpuflow.components.origin import corrections, published
 from tpuflow.components.prepare.listing import take_listing
 from tpuflow.components.registry import MODEL_FILE, ModelManifest, Registry, open_model
-from tpuflow.core import hub, locations, storage
+from tpuflow.config import hub, locations
+from tpuflow.config.settings import Settings
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
-from tpuflow.core.settings import Settings
 from tpuflow.models import catalogue, hub_terms
 
 KEY = "model.init_from"

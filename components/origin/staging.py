@@ -11,7 +11,8 @@ from tpuflow.components.origin.finding import KEY
 from tpuflow.components.prepare.id_lookups import have_same_ids
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.components.registry import open_model
-from tpuflow.core import hub, locations, progress, safetensors, storage
+from tpuflow.config import hub, locations
+from tpuflow.core import progress, safetensors, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint

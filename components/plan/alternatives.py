@@ -10,10 +10,10 @@ from tpuflow.components.plan.outlook import outlook
 from tpuflow.components.plan.result import Alternative
 from tpuflow.components.plan.search import Finding
 from tpuflow.components.plan.workload import Workload
-from tpuflow.components.resolve import offers
+from tpuflow.config import availability
+from tpuflow.config.settings import MeshSettings, Settings
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core.schema import TEXT
-from tpuflow.core.settings import MeshSettings, Settings
-from tpuflow.core.settings_file import settings_from
 
 SHORTEST, LORA_RANK = 128, 16
 TRIES = 2  # of each kind, by the compiler
@@ -82,7 +82,7 @@ def _larger_slice(
 def _other_chip(
     settings: Settings, freed: dict[str, Any], workload: Workload, target: str
 ) -> Iterator[_Idea]:
-    chips = (chip for chip in offers.choosable(settings) if chip != settings.hardware.chip)
+    chips = (chip for chip in availability.choosable(settings) if chip != settings.hardware.chip)
     best = slices.best_of_each(_changed(settings, freed), workload, chips, target)
     for found in sorted(best, key=slices.preference):
         changes = {"accelerator": found.settings.accelerator} | freed

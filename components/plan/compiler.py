@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tpuflow.components.plan.workload import Workload
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress, reuse
 from tpuflow.core.code import code_fingerprint, own_fingerprints
 from tpuflow.core.layout import Layout
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.manifests import Manifest, fingerprint
-from tpuflow.core.settings import Settings
 from tpuflow.models.spec import ModelSpec
 
 ProgramName = Literal["train", "evaluate", "predict"]

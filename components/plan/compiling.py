@@ -16,8 +16,8 @@ from tpuflow.components.plan.compiler import Answer, Question
 from tpuflow.components.predict.predictor import answerer
 from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.train.update import traced_step
+from tpuflow.config.settings import Settings
 from tpuflow.core import lifeline
-from tpuflow.core.settings import Settings
 from tpuflow.core.sharding import make_mesh
 
 # Older versions of libtpu have the second wording.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-from tpuflow.components.launch import platforms
 from tpuflow.components.plan import prices, search, slices, traits
 from tpuflow.components.plan.advice import advice
 from tpuflow.components.plan.alternatives import alternatives
@@ -12,11 +11,10 @@ from tpuflow.components.plan.result import Alternative, Outlook, Plan, Program
 from tpuflow.components.plan.search import Finding
 from tpuflow.components.plan.text import amount, gibibytes
 from tpuflow.components.plan.workload import Workload
-from tpuflow.components.resolve import checks, offers
-from tpuflow.core import hardware
+from tpuflow.config import availability, batch, hardware, targets
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import settings_from
 from tpuflow.models.spec import ModelSpec
 
 SLICES_COMPILED = 3
@@ -71,7 +69,7 @@ def make_plan(
             finding.settings, workload, target, compiler if confirms_all else None
         )
     compared = slices.best_of_each(settings, workload, hardware.left_open("auto"), "")
-    if overlong := platforms.overlong(target, figures.ranges["hours"][1]):
+    if overlong := targets.overlong(target, figures.ranges["hours"][1]):
         remarks.append(overlong)
     return Plan(
         **dict(figures.model_copy(update={"fits": not lacking})),
@@ -97,7 +95,7 @@ def settings_for(settings: Settings, plan: Plan) -> Settings:
 
 def _named(settings: Settings, workload: Workload) -> Finding:
     if not (finding := search.estimate(settings, workload)):
-        checks.check_batch(settings)  # which says why no mesh takes it
+        batch.check_batch(settings)  # which says why no mesh takes it
     assert finding
     return finding
 
@@ -109,11 +107,13 @@ def _chosen(
 
     Where the compiler refuses one, or allows only a slower step, larger ones take its place.
     """
-    offers.check_any_offered(settings, target)
+    availability.check_any_offered(settings, target)
     tried: list[Finding] = []
     while len(tried) < SLICES_COMPILED:
         too_few = {f.settings.hardware.chip.name: f.settings.hardware.chips for f in tried}
-        found = slices.best_of_each(settings, workload, offers.choosable(settings), target, too_few)
+        found = slices.best_of_each(
+            settings, workload, availability.choosable(settings), target, too_few
+        )
         if not (estimated := min(found, key=slices.preference, default=None)):
             break
         tried.append(finding := checked(estimated))

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from tpuflow.core.settings import Settings
+from tpuflow.config.settings import Settings
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from tpuflow.components.plan.compiler import Answer, Compiler
 from tpuflow.components.plan.memory import STATE, memory_by_kind, value_bytes
 from tpuflow.components.plan.speed import Speed, step_speed
 from tpuflow.components.plan.workload import Choice, MeshShape, Workload
-from tpuflow.core.settings import MeshSettings, Settings
+from tpuflow.config.settings import MeshSettings, Settings
 
 # Shares of a device's memory, by the cheap model. Between the two the compiler may yet squeeze a
 # step in, by recomputing more than it was asked to.

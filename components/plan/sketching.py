@@ -16,10 +16,11 @@ from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.registry import Registry
 from tpuflow.components.resolve import checks, inheritance
-from tpuflow.core import locations, progress, storage
+from tpuflow.config import locations
+from tpuflow.config.settings import USUAL_STEPS, Settings
+from tpuflow.config.settings_file import settings_from
+from tpuflow.core import progress, storage
 from tpuflow.core.schema import Preprocessing
-from tpuflow.core.settings import USUAL_STEPS, Settings
-from tpuflow.core.settings_file import settings_from
 from tpuflow.models.spec import ModelSpec
 
 

@@ -6,10 +6,9 @@ from tpuflow.components.plan import search, traits
 from tpuflow.components.plan.outlook import HIGH, cost
 from tpuflow.components.plan.search import Finding
 from tpuflow.components.plan.workload import MeshShape, Workload
-from tpuflow.components.resolve import offers
-from tpuflow.core import hardware
-from tpuflow.core.hardware import Chip
-from tpuflow.core.settings import Settings
+from tpuflow.config import availability, hardware
+from tpuflow.config.hardware import Chip
+from tpuflow.config.settings import Settings
 
 START_HOURS = 0.1  # that every chip of a slice is paid for, before the first step
 
@@ -25,11 +24,11 @@ def on_each_size(
     trained, frozen = workload.share(MeshShape(1, 1, 1))
     dense = (4 + workload.optimizer_bytes) * trained + 4 * frozen
     for name in hardware.sizes(chip):
-        own = offers.moved(settings, name)
+        own = availability.moved(settings, name)
         slice_ = own.hardware
         state = dense * slice_.slices + 8 * workload.table_share(MeshShape(1, 1, 1))
         holds = state < traits.room(slice_) * slice_.devices
-        is_possible = holds and not offers.obstacle(own, target)
+        is_possible = holds and not availability.obstacle(own, target)
         if is_possible and (found := search.estimate(own, workload)):
             yield found
 

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from tpuflow.components.engine.memory import device_bytes
-from tpuflow.core.hardware import Accelerator
+from tpuflow.config.hardware import Accelerator
 
 CORE_FLOPS, CPU_BYTES_PER_SECOND = 4e10, 1e10
 GPU_SHARE = 0.75  # of its memory, which is what JAX takes

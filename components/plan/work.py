@@ -1,11 +1,11 @@
 """The plan step. For a CPU it does nothing, and imports nothing heavy."""
 
 from tpuflow.components.handoffs import Prepared, Run
-from tpuflow.components.launch import platforms
-from tpuflow.components.launch.platforms import current_target
 from tpuflow.components.plan import text
 from tpuflow.components.resolve import checks
 from tpuflow.components.run_warnings import keep_warnings
+from tpuflow.config import targets
+from tpuflow.config.targets import current_target
 from tpuflow.core import progress, storage
 from tpuflow.core.dataset import Dataset
 from tpuflow.core.errors import InputError
@@ -36,7 +36,7 @@ def plan(run: Run, prepared: Prepared) -> Run:
     made.write(run.uri("plan.json"))
     if run.settings.deadline_hours and made.hours > run.settings.deadline_hours:
         progress.warn(f"The run will probably miss deadline_hours, {run.settings.deadline_hours:g}")
-    if overlong := platforms.overlong(target, made.ranges["hours"][1]):
+    if overlong := targets.overlong(target, made.ranges["hours"][1]):
         progress.warn(overlong)
     if run.pipeline != "trial":  # whose warnings are the sweep's
         keep_warnings(run)

@@ -10,8 +10,8 @@ import jax
 from tpuflow.components.engine.network import on_one_cpu
 from tpuflow.components.plan.tracing import traced_demand
 from tpuflow.components.train.optimizers import optimizer_for
+from tpuflow.config.settings import TrainSettings
 from tpuflow.core import sharding
-from tpuflow.core.settings import TrainSettings
 from tpuflow.models.spec import ModelSpec
 
 

@@ -24,12 +24,13 @@ from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import open_model
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.resolve.work import locate_model
-from tpuflow.core import locations, progress, storage
+from tpuflow.config import locations
+from tpuflow.config.settings_file import load_settings, settings_from
+from tpuflow.core import progress, storage
 from tpuflow.core.dataset import UNSPLIT, Blocks, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
-from tpuflow.core.settings_file import load_settings, settings_from
 from tpuflow.core.sharding import make_mesh
 
 _KEY = "load_model"

@@ -15,10 +15,10 @@ from tpuflow.components.predict.reading import are_prompts
 from tpuflow.components.predict.units import Plan, predictions_uri
 from tpuflow.components.predict.writing import store_unit
 from tpuflow.components.registry import Model
+from tpuflow.config.settings import Settings
 from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.progress import Progress
 from tpuflow.core.schema import Schema
-from tpuflow.core.settings import Settings
 
 UNIT_ROWS, UNIT_BYTES, UNIT_TOKENS, UNIT_PROMPTS = 2**17, 2**31, 2**23, 2**10
 

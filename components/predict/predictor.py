@@ -15,10 +15,10 @@ from tpuflow.components.engine.passes import Pass
 from tpuflow.components.predict.prompting import Prompted
 from tpuflow.components.predict.reading import are_prompts
 from tpuflow.components.registry import Model
+from tpuflow.config.settings import Settings
 from tpuflow.core.dataset import Blocks
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, Schema
-from tpuflow.core.settings import Settings
 from tpuflow.models.contracts import Arrays, embeddings
 
 TABLE_ROWS, TABLE_BYTES = 2048, 2**19  # for each device

@@ -1,9 +1,9 @@
 """What a model is asked for, and so in what form it reads the rows to predict."""
 
+from tpuflow.config.settings import PredictSettings
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import IDS, TEXT, TOKEN_LISTS, Schema
-from tpuflow.core.settings import PredictSettings
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.generation_config import check_generation
 from tpuflow.models.spec import ModelSpec

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpuflow.components.prepare.sources.contract import Contents
+from tpuflow.config.settings import SPLITS
 from tpuflow.core import columns
 from tpuflow.core.dataset import Blocks, Card, Sample, Splitting
 from tpuflow.core.mixing import permutation
@@ -20,7 +21,6 @@ from tpuflow.core.schema import (
     Preprocessing,
     input_column,
 )
-from tpuflow.core.settings import SPLITS
 
 SHOWN_CLASSES, STRANGE_ROWS = 100, 10_000
 MAX_IDS = 200_000  # that are searched for one that repeats

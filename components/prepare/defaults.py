@@ -2,7 +2,7 @@
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.handoffs import Run
-from tpuflow.core.settings import USUAL_BATCH, USUAL_INTERVAL, USUAL_STEPS
+from tpuflow.config.settings import USUAL_BATCH, USUAL_INTERVAL, USUAL_STEPS
 from tpuflow.models.catalogue import form_of
 
 STEPS_AN_EPOCH = 8  # at least, for which a small dataset of text, or for tuning, gets small batches

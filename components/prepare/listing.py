@@ -14,7 +14,8 @@ import google_crc32c
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuflow.core import locations, storage
+from tpuflow.config import locations
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import check_version

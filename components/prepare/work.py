@@ -9,11 +9,11 @@ from tpuflow.components.prepare.orders import incoming_order, main_order, unseen
 from tpuflow.components.promote.contest import contest_with
 from tpuflow.components.registry import Registry, open_model
 from tpuflow.components.run_warnings import keep_warnings
+from tpuflow.config.settings import SPLITS
 from tpuflow.core import progress, storage
 from tpuflow.core.dataset import UNSPLIT, Card, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TARGET, TEXT, Preprocessing
-from tpuflow.core.settings import SPLITS
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tpuflow.components.promote.work import announce
 from tpuflow.components.registry import Promotion, Registry, damage_of
+from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 
 
 def promote_version(settings: Settings, version: str) -> Promotion:

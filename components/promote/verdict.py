@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tpuflow.components.evaluate.scores import Score, Scored
 from tpuflow.components.handoffs import Contest
-from tpuflow.core.settings import Settings
+from tpuflow.config.settings import Settings
 from tpuflow.models.catalogue import judged_metric
 
 CHANCE = 0.01  # that a model which is no better than its baseline passes for better

@@ -5,9 +5,9 @@ from typing import Any
 
 from tpuflow.components.launch.vertex.connection import API, Connection, message
 from tpuflow.components.registry import Registry
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.settings import Settings
 
 UPLOAD_SECONDS = 3600
 

@@ -8,8 +8,8 @@ from tpuflow.components.handoffs import Contest, Evaluated, Exported, Prepared, 
 from tpuflow.components.promote.contest import contest_with
 from tpuflow.components.promote.verdict import judge
 from tpuflow.components.registry import Promotion, Registry
+from tpuflow.config.settings import Settings
 from tpuflow.core import reuse
-from tpuflow.core.settings import Settings
 
 
 def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluated) -> Verdict:

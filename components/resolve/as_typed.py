@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.components.launch.platforms import current_target
+from tpuflow.config.targets import current_target
 from tpuflow.core import progress
 from tpuflow.core.errors import TpuflowError
 

@@ -4,13 +4,13 @@ import math
 import os
 import re
 
-from tpuflow.components.launch import platforms
-from tpuflow.components.resolve import offers
 from tpuflow.components.sweep import space
-from tpuflow.core import locations, ownership, storage, user_code
+from tpuflow.config import availability, locations, targets
+from tpuflow.config.batch import check_batch
+from tpuflow.config.settings import Settings
+from tpuflow.core import ownership, storage, user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
-from tpuflow.core.settings import Settings
 from tpuflow.models import catalogue
 
 PIPELINES = ("train", "predict", "sweep", "command")
@@ -158,9 +158,9 @@ def check_given(settings: Settings, trains: bool) -> None:
     if settings.data.test_share + settings.data.validation_share >= 1:
         raise InputError("data.test_share: with data.validation_share, leaves no rows. Lower one.")
     if settings.is_open:
-        offers.check_any_offered(settings, "")
+        availability.check_any_offered(settings, "")
     else:
-        offers.check_hosts(settings)
+        availability.check_hosts(settings)
         if not may_share_rows(settings):
             check_batch(settings)
 
@@ -183,22 +183,6 @@ def check_unplanned(settings: Settings) -> None:
     check_batch(settings)
 
 
-def check_batch(settings: Settings) -> None:
-    mesh = settings.mesh_shape
-    batch, ways = settings.train.global_batch, mesh["data"] * mesh["fsdp"]
-    if batch % ways:
-        near = [size for size in (batch // ways * ways, -(-batch // ways) * ways) if size]
-        raise InputError(
-            f"train.batch_size: {batch} does not divide over {ways} devices of "
-            f"{settings.accelerator}. Use {' or '.join(map(str, near))}."
-        )
-    if batch // ways % (parts := settings.train.accumulation or 1):
-        raise InputError(
-            f"train.accumulation: {parts} does not divide the {batch // ways} rows that each "
-            "device has of a batch. Change it or train.batch_size, or use auto."
-        )
-
-
 def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
     """Refuse what would work on this machine, but not on the platform."""
     check_places(settings, pipeline, target)
@@ -208,14 +192,14 @@ def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
             raise InputError(f"kubeflow.{key}: Kubeflow cannot store an emoji. Take it out.")
     for job in child_jobs(settings, pipeline):
         if job.is_open:
-            offers.check_any_offered(job, target)
+            availability.check_any_offered(job, target)
         else:
-            platforms.platform(target).check(job)
+            targets.offering(target).check(job)
             check_image(job)
 
 
 def check_places(settings: Settings, pipeline: str, target: str) -> None:
-    platform = platforms.platform(target)
+    platform = targets.offering(target)
     unread = {"data.tokenizer", "model.init_from"} if pipeline in ("predict", "command") else set()
     if "data.source" not in sources_read(settings, pipeline):
         unread |= {"data.source", "data.manual_dir"}

@@ -8,11 +8,12 @@ from tpuflow.components.prepare import formats
 from tpuflow.components.prepare.text import tokenizer_files
 from tpuflow.components.registry import TOKENIZER_FOLDER, open_model
 from tpuflow.components.resolve import checks
-from tpuflow.core import hub, locations, progress, storage, user_code
+from tpuflow.config import hub, locations
+from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
+from tpuflow.config.settings_file import settings_from
+from tpuflow.core import progress, storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
-from tpuflow.core.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
-from tpuflow.core.settings_file import settings_from
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
 

@@ -7,23 +7,22 @@ import tempfile
 
 from tpuflow.components.clean import claims
 from tpuflow.components.handoffs import Run
-from tpuflow.components.launch.platforms import current_target
-from tpuflow.components.launch.processes import REHEARSE_VARIABLE
 from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.registry import Registry
 from tpuflow.components.resolve import checks, earlier, inheritance
 from tpuflow.components.run_warnings import keep_warnings
-from tpuflow.components.step import IMAGE_VARIABLE
 from tpuflow.components.sweep import space
-from tpuflow.core import locations, progress, storage
+from tpuflow.config import locations
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import settings_from
+from tpuflow.config.targets import IMAGE_VARIABLE, REHEARSE_VARIABLE, current_target
+from tpuflow.core import progress, storage
 from tpuflow.core.code import code_fingerprint, own_fingerprints
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import settings_from
 
 
 class StoredSettings(Settings, Manifest):

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from tpuflow.config.settings import MAX_TRIALS, Settings
+from tpuflow.config.settings_file import settings_from
+from tpuflow.config.yaml_text import typed
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
-from tpuflow.core.settings import MAX_TRIALS, Settings
-from tpuflow.core.settings_file import settings_from
 from tpuflow.core.validation import validate
-from tpuflow.core.yaml_text import typed
 from tpuflow.models.catalogue import MODELS
 
 Changes = dict[str, Any]

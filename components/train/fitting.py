@@ -12,9 +12,9 @@ from tpuflow.components.engine.memory import device_room
 from tpuflow.components.engine.network import Network
 from tpuflow.components.plan.result import Plan
 from tpuflow.components.train import update
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 from tpuflow.core.sharding import platform_of
 from tpuflow.models.spec import ModelSpec
 

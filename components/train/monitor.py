@@ -7,9 +7,9 @@ import jax
 
 from tpuflow.components.train.metrics_log import MetricsLog
 from tpuflow.components.train.pace import Pace
+from tpuflow.config.settings import TrainSettings
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.progress import Progress
-from tpuflow.core.settings import TrainSettings
 from tpuflow.models.contracts import Arrays
 
 LAG = 2

@@ -10,9 +10,9 @@ import optax
 
 from tpuflow.components.engine.arrays import Groups
 from tpuflow.components.engine.network import Network, Weights
+from tpuflow.config.settings import TrainSettings
 from tpuflow.core import sharding, user_code
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import TrainSettings
 from tpuflow.models.catalogue import task_entry
 
 FINAL_RATE_SHARE = 0.01

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress
-from tpuflow.core.settings import Settings
 from tpuflow.models.spec import ModelSpec
 
 Item = TypeVar("Item")

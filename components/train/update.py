@@ -10,9 +10,9 @@ from tpuflow.components.engine.arrays import Groups
 from tpuflow.components.engine.network import Network, Weights, shardings_of
 from tpuflow.components.train.gradients import mean_gradients
 from tpuflow.components.train.optimizers import learning_rate, optimizer_for
+from tpuflow.config.settings import TrainSettings
 from tpuflow.core import sharding, tables
 from tpuflow.core.schema import input_column
-from tpuflow.core.settings import TrainSettings
 from tpuflow.models.augmentation import augmented
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import SALT, Arrays

@@ -11,7 +11,7 @@ import requests
 import tpuflow
 from support.servers import free_port, image_registry
 from tpuflow.backends.doctor import diagnose
-from tpuflow.core.settings_file import load_settings
+from tpuflow.config.settings_file import load_settings
 
 pytestmark = pytest.mark.full
 LOGIN = ("tester", "s3cret")

@@ -9,8 +9,8 @@ from kfp import dsl
 import tpuflow
 from support.command import COMMAND, result_of, sets, write_config
 from support.servers import eventually, free_port
-from tpuflow.components.resolve import form
 from tpuflow.components.resolve.component import resolve
+from tpuflow.config import run_form
 from tpuflow.core.plain_http import may_carry_secrets
 
 NEW_RUN, NEW_SCHEDULE = "POST .*/(runs|pipelineJobs)", "POST .*/(recurringruns|schedules)"
@@ -317,7 +317,7 @@ def test_text_that_kubeflow_would_refuse_or_rewrite_arrives_as_typed(connect, se
     source = "gs://bucket/a$$b$(HOME) {{workflow.name}} [[Index]] \N{ROCKET}.csv"
     connect(f"data.source={source}", "kubeflow.secrets.s3=KEY").submit()
     sent = server.runs[0]["runtime_config"]["parameters"]["data_source"]
-    assert not re.search(r"\$\$|\$\(|\{\{|\[\[", sent) and form.unshield(sent) == source
+    assert not re.search(r"\$\$|\$\(|\{\{|\[\[", sent) and run_form.unshield(sent) == source
     with pytest.raises(tpuflow.InputError, match=r"kubeflow\.experiment: .* emoji"):
         connect("kubeflow.experiment=\N{ROCKET}").submit()
 

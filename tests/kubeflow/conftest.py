@@ -9,7 +9,8 @@ import pytest
 from support.command import result_of, sets
 from support.data import csv_text, customers
 from support.real_kubeflow import Project, results_of
-from tpuflow.core import overrides, storage
+from tpuflow.config import overrides
+from tpuflow.core import storage
 
 SETTINGS = """
 name: churn

@@ -13,8 +13,8 @@ import pytest
 
 import tpuflow
 from support import command
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core import storage
-from tpuflow.core.settings_file import load_settings
 
 RUN_SECONDS = 1800
 

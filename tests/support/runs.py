@@ -20,10 +20,10 @@ from tpuflow.components.report.work import report
 from tpuflow.components.resolve.work import resolve
 from tpuflow.components.train import loop, monitor, record
 from tpuflow.components.train.work import train as train_step
-from tpuflow.core import overrides
+from tpuflow.config import overrides
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.errors import Interrupted
-from tpuflow.core.settings_file import settings_from
 from tpuflow.core.sharding import make_mesh
 
 SMALL = {

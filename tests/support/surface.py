@@ -10,9 +10,8 @@ import tpuflow
 import tpuflow.components
 from tpuflow.cli.main import app
 from tpuflow.components.report.summary import Summary
-from tpuflow.components.resolve import form
-from tpuflow.core import reference
-from tpuflow.core.settings import Settings
+from tpuflow.config import reference, run_form
+from tpuflow.config.settings import Settings
 
 RELEASED = Path(__file__).parents[1] / "surface.txt"
 
@@ -28,7 +27,9 @@ def commands(command=None, name="tpuflow"):
 def surface():
     """A line for each thing that could break a program by going. Adding things breaks none."""
     lines = {f"setting {key}" for key, _, _ in reference.described(Settings)}
-    lines |= {f"form {name} {field}" for name, fields in form.FIELDS.items() for field in fields}
+    lines |= {
+        f"form {name} {field}" for name, fields in run_form.FIELDS.items() for field in fields
+    }
     lines |= {f"result {field}" for field in Summary.model_fields}
     for name, command in commands():
         lines |= {f"command {name} {word}" for p in command.params for word in p.opts}

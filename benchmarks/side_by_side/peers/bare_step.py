@@ -8,9 +8,9 @@ import numpy as np
 
 from tpuflow.components.engine.network import Network
 from tpuflow.components.train import update
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core import sharding
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema, input_column
-from tpuflow.core.settings_file import load_settings
 from tpuflow.models.contracts import MASK
 from tpuflow.models.spec import specify
 

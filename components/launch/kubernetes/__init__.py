@@ -1,18 +1,14 @@
 """Child jobs on Kubernetes: a JobSet, or an Indexed Job where JobSet is not installed."""
 
-import math
 from typing import Any
 
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
-from tpuflow.components.launch.kubernetes.nodes import check, check_place, doubt
 from tpuflow.components.launch.platforms import Child
+from tpuflow.config.settings import Settings
 from tpuflow.core.failure import Explanation
 from tpuflow.core.labels import child_labels
-from tpuflow.core.settings import Settings
 
-__all__ = ["cancel_children", "check", "check_place", "child", "describe", "doubt"]
-STEP_HOURS = math.inf
 TERMINATION_LOG = "/dev/termination-log"
 TERMINATION_BYTES = 3000  # the kubelet shares 12 KiB among a pod's containers
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from tpuflow.components.launch import peers
 from tpuflow.components.launch.job import COORDINATOR_PORT, Job
-from tpuflow.components.launch.kubernetes import nodes
+from tpuflow.config import gke
+from tpuflow.config.settings import Settings
 from tpuflow.core.labels import JOB_LABEL
-from tpuflow.core.settings import Settings
 
 Manifest = dict[str, Any]
 WORK_NOTE, EXECUTION_NOTE = "tpuflow/work", "tpuflow/execution"
@@ -20,7 +20,7 @@ GRACE_SECONDS = 300
 KEEP_ENDED_SECONDS = 24 * 3600  # for a retried step to learn how its job ended
 IMAGE_USER = 1000
 _REPLICATED_JOB = "w"
-_NODE_POOL = f"{nodes.GKE}/gke-nodepool"
+_NODE_POOL = f"{gke.GKE}/gke-nodepool"
 
 
 class Identity(NamedTuple):
@@ -151,7 +151,7 @@ def _pod(job: Job, identity: Identity, first_host: str) -> Manifest:
     settings = job.run.settings
     slice_, kubeflow = settings.hardware, settings.kubeflow
     volumes = _volumes(settings)
-    chips = {nodes.RESOURCES[slice_.platform]: str(slice_.chips_per_host)}
+    chips = {gke.RESOURCES[slice_.platform]: str(slice_.chips_per_host)}
     container = {
         "name": CONTAINER,
         "image": settings.worker_image,
@@ -180,8 +180,8 @@ def _pod(job: Job, identity: Identity, first_host: str) -> Manifest:
         },
         "activeDeadlineSeconds": max(1, round(settings.launch.max_hours * 3600)),
         "terminationGracePeriodSeconds": GRACE_SECONDS,
-        "nodeSelector": nodes.node_selector(settings),
-        "tolerations": nodes.tolerations(settings),
+        "nodeSelector": gke.node_selector(settings),
+        "tolerations": gke.tolerations(settings),
         "containers": [container],
         "volumes": [volume for _, volume in volumes],
         "imagePullSecrets": [{"name": name} for name in kubeflow.image_pull_secrets],

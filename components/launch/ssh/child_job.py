@@ -11,7 +11,8 @@ from tpuflow.components.launch.addresses import with_port
 from tpuflow.components.launch.job import COMMAND, Job, is_fault
 from tpuflow.components.launch.platforms import Sighting
 from tpuflow.components.launch.ssh.connection import LOST, Connection, Unreachable
-from tpuflow.core import locations, progress, storage
+from tpuflow.config import locations
+from tpuflow.core import progress, storage
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.user_code import CODE_PATH_VARIABLE

@@ -11,8 +11,8 @@ from typing import Any
 
 import tpuflow
 from tpuflow.components.launch.ssh import remote
+from tpuflow.config.platform_settings import LaunchSettings
 from tpuflow.core.errors import InputError
-from tpuflow.core.platform_settings import LaunchSettings
 
 LOST = 255  # as ssh exits where the fault is its own
 GREETING_SECONDS = 120

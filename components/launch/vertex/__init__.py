@@ -5,13 +5,11 @@ from pathlib import Path
 
 from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.platforms import Child
-from tpuflow.components.launch.vertex.machines import check, check_place, doubt
 from tpuflow.components.launch.vertex.manifests import custom_job as describe
+from tpuflow.config.settings import Settings
 from tpuflow.core.failure import Explanation
-from tpuflow.core.settings import Settings
 
-__all__ = ["cancel_children", "check", "check_place", "child", "describe", "doubt"]
-STEP_HOURS = 168
+__all__ = ["cancel_children", "child", "describe"]
 
 
 def child(job: Job) -> Child:

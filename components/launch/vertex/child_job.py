@@ -9,10 +9,10 @@ from tpuflow.components.launch.job import Job, is_fault
 from tpuflow.components.launch.platforms import Sighting
 from tpuflow.components.launch.vertex import manifests
 from tpuflow.components.launch.vertex.connection import API, Connection, label_filter, message
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.labels import JOB_LABEL, child_labels
 from tpuflow.core.service_calls import ServiceError
-from tpuflow.core.settings import Settings
 
 CANCEL_SECONDS = 600
 ERROR_SECONDS = 120  # Vertex sets a failed job's error about a minute after its end

@@ -10,9 +10,9 @@ from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError
 from google.cloud import aiplatform_v1
 
+from tpuflow.config.platform_settings import VertexSettings
 from tpuflow.core import service_calls
 from tpuflow.core.errors import InputError
-from tpuflow.core.platform_settings import VertexSettings
 from tpuflow.core.service_calls import Service
 
 PAGE_SIZE = 100

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tpuflow.components.launch.job import Job
-from tpuflow.components.launch.vertex.machines import machine_spec
-from tpuflow.core.platform_settings import VertexSettings
+from tpuflow.config.platform_settings import VertexSettings
+from tpuflow.config.vertex import machine_spec
 
 WORK_LABEL, EXECUTION_LABEL = "tpuflow-work", "tpuflow-execution"
 STRATEGIES = {"on-demand": "STANDARD", "spot": "SPOT", "flex-start": "FLEX_START"}

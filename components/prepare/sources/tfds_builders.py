@@ -19,7 +19,8 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 from tpuflow.components.prepare.listing import is_hidden, take_listing
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.core import locations, progress, reuse, storage, user_code
+from tpuflow.config import locations
+from tpuflow.core import progress, reuse, storage, user_code
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.reuse import Stamp

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuflow.components.prepare.splitting.keys import KeyKind, Keys, among, hash_of
+from tpuflow.config.settings import SPLITS, DataSettings
 from tpuflow.core.manifests import Record
 from tpuflow.core.mixing import splitmix
-from tpuflow.core.settings import SPLITS, DataSettings
 
 TRAIN, VALIDATION, TEST, LEFT_OUT = range(4)
 _NONE = np.zeros(0, np.uint64)

@@ -17,7 +17,7 @@ from tpuflow.components.prepare.text.messages import (
     message_of,
     text_of,
 )
-from tpuflow.core.settings import DataSettings
+from tpuflow.config.settings import DataSettings
 
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "input")

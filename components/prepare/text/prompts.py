@@ -9,9 +9,9 @@ from tpuflow.components.prepare.splitting.keys import Key, Keys
 from tpuflow.components.prepare.table.kept import kept_columns
 from tpuflow.components.prepare.text.documents import document_of, id_of
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
+from tpuflow.config.settings import DataSettings
 from tpuflow.core.columns import to_arrow
 from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, Column, input_column
-from tpuflow.core.settings import DataSettings
 
 
 def prompt_rows(

@@ -22,11 +22,11 @@ from tpuflow.components.prepare.text.tokenizer_files import (
     GENERATION_FILE,
     TOKENIZER_FILE,
 )
+from tpuflow.config.locations import BYTES
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
-from tpuflow.core.locations import BYTES
 from tpuflow.core.schema import Column, Kind, Preprocessing
 
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re| ))|(?<= ') ")  # as `transformers` has it

@@ -7,11 +7,12 @@ from typing import Any
 
 import tokenizers
 
-from tpuflow.core import hub, storage
+from tpuflow.config import hub
+from tpuflow.config.locations import BYTES, HUB, PROTEIN
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
-from tpuflow.core.locations import BYTES, HUB, PROTEIN
 from tpuflow.core.manifests import fingerprint
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"

@@ -26,12 +26,13 @@ from tpuflow.backends.doctor import images
 from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import platforms
 from tpuflow.components.launch.job import Job
-from tpuflow.components.resolve import checks, form
+from tpuflow.components.resolve import checks
+from tpuflow.config import run_form, targets
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import load_settings
 from tpuflow.pipelines import compiler
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 1, 30
@@ -45,12 +46,12 @@ class Client:
         self, config: str | os.PathLike[str], target: str = "", overrides: Iterable[str] = ()
     ) -> None:
         self._settings = load_settings(config, overrides)
-        if not (target := target or platforms.implied_target(self._settings)):
+        if not (target := target or targets.implied_target(self._settings)):
             raise InputError(
                 "--target: is needed, unless the settings name just one of kubeflow.host and "
                 "vertex.project. Write kubeflow or vertex."
             )
-        platforms.check_target(target)
+        targets.check_target(target)
         self._target = target
         checks.check_given(self._settings, trains=False)
         self._backend: Backend = pkgutil.resolve_name(BACKENDS[target])(self._settings)
@@ -73,12 +74,12 @@ class Client:
                 )
         if not skip_checks:
             doctor.before_submitting(self._settings, pipeline, self._target)
-        return self._backend.submit(compiled, run_id or form.new_run_id())
+        return self._backend.submit(compiled, run_id or run_form.new_run_id())
 
     def preview(self, pipeline: str = "train", run_id: str = "") -> dict[str, Any]:
         """Return the `request` that `submit` would send and the child `job`, contacting nothing."""
         settings, job = self._checked(pipeline), None
-        compiled, run_id = self._compile(settings, pipeline), run_id or form.new_run_id()
+        compiled, run_id = self._compile(settings, pipeline), run_id or run_form.new_run_id()
         checks.check_name("run id", run_id)
         if not settings.on_cpu and not settings.is_open:  # else there is none, or none as yet
             run = Run(run_id=run_id, execution="dry-run", pipeline=pipeline, settings=settings)
@@ -265,7 +266,7 @@ class Client:
             compiler.compile_pipeline(settings, pipeline, self._target, Path(folder, "p.yaml"))
             text = Path(folder, "p.yaml").read_text("utf-8")
         name = compiler.pipeline_name(settings, pipeline)
-        return Compiled(name, text, form.defaults(settings, pipeline))
+        return Compiled(name, text, run_form.defaults(settings, pipeline))
 
 
 def _timing(text: str, timezone: str) -> crons.Cron:

@@ -25,9 +25,9 @@ from tpuflow.backends.contract import (
 )
 from tpuflow.backends.kubeflow_connection import Connection
 from tpuflow.backends.kubeflow_diagnosis import Diagnosis
-from tpuflow.components.resolve import form
+from tpuflow.config import run_form
+from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 
 Object = dict[str, Any]
 _STATES: dict[str, State] = {
@@ -258,14 +258,14 @@ class Kubeflow:
         given, name = str(parameters.get("run_id", "")), found.get("display_name", "")
         return RemoteRun(
             id=found["run_id"],
-            run_id=form.run_id_for(given, found["run_id"], name),
+            run_id=run_form.run_id_for(given, found["run_id"], name),
             state=state,
             created=found.get("created_at", ""),
             link=self._link(f"runs/details/{found['run_id']}"),
             steps=steps_of(
                 (t.get("display_name", ""), _STATES.get(t.get("state"), "pending")) for t in tasks
             ),
-            storage=form.storage_in(parameters, self._storage),
+            storage=run_form.storage_in(parameters, self._storage),
             error=found.get("error", {}).get("message", ""),
         )
 
@@ -278,7 +278,7 @@ class Kubeflow:
             timezone=self._settings.timezone,
             paused=found.get("status") == "DISABLED",
             revision=found.get("description", "").removeprefix("revision ").partition(" ")[0],
-            storage=form.storage_in(
+            storage=run_form.storage_in(
                 found.get("runtime_config", {}).get("parameters"), self._storage
             ),
             link=self._link(f"recurringrun/details/{found['recurring_run_id']}"),

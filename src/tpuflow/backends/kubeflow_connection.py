@@ -14,10 +14,10 @@ import kfp_server_api
 from kfp.client import KF_PIPELINES_SA_TOKEN_ENV, KF_PIPELINES_SA_TOKEN_PATH
 from kfp.client.set_volume_credentials import ServiceAccountTokenVolumeCredentials
 
+from tpuflow.config.platform_settings import KubeflowSettings
 from tpuflow.core import service_calls
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.plain_http import may_carry_secrets
-from tpuflow.core.platform_settings import KubeflowSettings
 from tpuflow.core.service_calls import Service
 
 TOKEN_VARIABLE, COOKIE_VARIABLE = "TPUFLOW_KUBEFLOW_TOKEN", "TPUFLOW_KUBEFLOW_COOKIE"

@@ -15,17 +15,19 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tpuflow.components.launch.processes import REHEARSE_VARIABLE, platform_here
+from tpuflow.components.launch.processes import platform_here
 from tpuflow.components.report.summary import Summary
-from tpuflow.components.resolve import checks, form
-from tpuflow.core import locations, storage
+from tpuflow.components.resolve import checks
+from tpuflow.config import locations, run_form
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import settings_from
+from tpuflow.config.targets import REHEARSE_VARIABLE
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.failure import NO_SPACE, Failure
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import settings_from
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
 
 Event = dict[str, Any]
@@ -73,7 +75,7 @@ def run(
         environment["TMPDIR"] = scratch  # so that what killed steps leave there goes too
         compiled = Path(folder, "pipeline.yaml")
         compile_pipeline(settings, pipeline, "vertex", compiled)  # the one with no Kubernetes in it
-        arguments = {"run_id": form.shield(run_id)}
+        arguments = {"run_id": run_form.shield(run_id)}
         with contextlib.closing(_execute(compiled, arguments, environment, stop)) as events:
             for event in events:
                 if event["kind"] == "summary":
@@ -93,7 +95,7 @@ def _temporary(parent: str | None) -> tempfile.TemporaryDirectory[str]:
 def _safe_for_kfp() -> str:
     """KFP rewrites some words in its paths, and puts one into a shell command without quotes."""
     usual = tempfile.gettempdir()
-    return usual if usual == shlex.quote(usual) == form.shield(usual) else "/tmp"
+    return usual if usual == shlex.quote(usual) == run_form.shield(usual) else "/tmp"
 
 
 def _platform(job: Settings, rehearse: bool) -> str:

@@ -30,12 +30,12 @@ from tpuflow.components.launch.vertex.connection import (
     parent_of,
 )
 from tpuflow.components.launch.vertex.manifests import encryption, identity
-from tpuflow.components.resolve import form
+from tpuflow.config import run_form
+from tpuflow.config.settings import Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.failure import Explanation
 from tpuflow.core.labels import NAME_LABEL, label, run_labels
-from tpuflow.core.settings import Settings
 
 Object = dict[str, Any]
 _STATES: dict[str, State] = {
@@ -202,7 +202,7 @@ class Vertex:
             created=f"{found.create_time:%Y-%m-%dT%H:%M:%SZ}" if found.create_time else "",
             link=self._link(f"runs/{job_id}"),
             steps=steps_of((t.task_name, _STATES.get(t.state.name, "pending")) for t in tasks),
-            storage=form.storage_in(values, self._settings.storage),
+            storage=run_form.storage_in(values, self._settings.storage),
             error=found.error.message,
         )
 
@@ -218,5 +218,7 @@ class Vertex:
             paused=found.state.name == "PAUSED",
             link=self._link(f"schedules/{schedule_id}"),
             revision=job.labels.get(_REVISION_LABEL, ""),
-            storage=form.storage_in(job.runtime_config.parameter_values, self._settings.storage),
+            storage=run_form.storage_in(
+                job.runtime_config.parameter_values, self._settings.storage
+            ),
         )

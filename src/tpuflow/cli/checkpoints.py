@@ -12,11 +12,12 @@ from tpuflow.components import registry
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.handoffs import Run
 from tpuflow.components.resolve.checks import check_name
-from tpuflow.core import locations, ownership, storage
+from tpuflow.config import locations
+from tpuflow.config.settings import Settings
+from tpuflow.core import ownership, storage
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.ownership import Owned
-from tpuflow.core.settings import Settings
 
 
 class Format(enum.StrEnum):

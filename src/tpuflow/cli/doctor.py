@@ -4,9 +4,9 @@ import typer
 from tabulate import tabulate
 
 from tpuflow.cli import options
-from tpuflow.components.launch.platforms import implied_target
+from tpuflow.config.settings_file import load_settings
+from tpuflow.config.targets import implied_target
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings_file import load_settings
 
 
 def doctor_command(

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings_file import load_settings
 from tpuflow.image import build
 
 

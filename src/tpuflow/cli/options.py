@@ -10,11 +10,12 @@ import typer
 import yaml
 from tabulate import tabulate
 
-from tpuflow.core import locations, storage
+from tpuflow.config import locations
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import load_settings
+from tpuflow.core import storage
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import printable, take_warnings
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import load_settings
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The settings file.")]
 Assignments = Annotated[

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
-from tpuflow.components.launch import platforms
 from tpuflow.components.plan import text
+from tpuflow.config import targets
 from tpuflow.core.errors import InputError
 from tpuflow.core.progress import printable
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
@@ -29,8 +29,8 @@ def plan_command(
     from tpuflow.components.plan.planner import make_plan  # which imports JAX
     from tpuflow.components.plan.sketching import sketch_run
 
-    if target := target or platforms.implied_target(settings):
-        platforms.check_target(target)
+    if target := target or targets.implied_target(settings):
+        targets.check_target(target)
     os.environ[CODE_PATH_VARIABLE] = str(config.absolute().parent)
     with contextlib.redirect_stdout(sys.stderr):  # where TFDS would print
         here, spec = sketch_run(settings)

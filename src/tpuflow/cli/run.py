@@ -9,10 +9,10 @@ import typer
 from tpuflow.backends import local
 from tpuflow.cli import options
 from tpuflow.cli.display import Display, describe
-from tpuflow.components.resolve.form import new_run_id
-from tpuflow.core.attached import attached_tpu
+from tpuflow.config.attached import attached_tpu
+from tpuflow.config.run_form import new_run_id
+from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import TpuflowError
-from tpuflow.core.settings_file import load_settings
 
 
 def run_command(

@@ -5,7 +5,7 @@ import json
 import typer
 
 from tpuflow.cli import options
-from tpuflow.core import reference
+from tpuflow.config import reference
 from tpuflow.core.errors import InputError
 
 

@@ -1,1 +1,1 @@
-"""Settings, hardware, storage and formats: what every other layer stands on."""
+"""Errors, manifests, schemas, progress and storage: what every other package stands on."""

@@ -7,8 +7,8 @@ import importlib
 import importlib.metadata
 from pathlib import Path
 
+from tpuflow.config.settings import Settings
 from tpuflow.core import user_code
-from tpuflow.core.settings import Settings
 
 PACKAGES = ("tpuflow.core", "tpuflow.models", "tpuflow.components")
 LIBRARIES = ("flax", "jax", "jaxlib", "optax")

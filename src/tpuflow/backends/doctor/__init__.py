@@ -9,12 +9,12 @@ from tpuflow.backends.contract import BACKENDS
 from tpuflow.backends.doctor.findings import Checks, Finding, examine
 from tpuflow.backends.doctor.images import check_images
 from tpuflow.backends.doctor.storage import check_retention, check_storage
-from tpuflow.components.launch import platforms
-from tpuflow.components.resolve import checks, offers
+from tpuflow.components.resolve import checks
+from tpuflow.config import availability, targets
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.service_calls import ServiceError
-from tpuflow.core.settings import Settings
 from tpuflow.core.storage import is_local
 from tpuflow.models.catalogue import MODELS
 from tpuflow.models.spec import model_config
@@ -30,7 +30,7 @@ def diagnose(settings: Settings, pipeline: str, target: str) -> dict[str, Findin
         why = "Name kubeflow.host or vertex.project, or give --target."
         local = examine(_storage_checks(settings, target), THOROUGH_SECONDS)
         return local | {"platform": Finding("not checked", why)}
-    platforms.check_target(target)
+    targets.check_target(target)
 
     def places() -> str:
         checks.check_places(settings, pipeline, target)
@@ -72,7 +72,7 @@ def _quick_checks(settings: Settings, pipeline: str, target: str) -> Checks:
     )
     found = {**_storage_checks(settings, target), **module.checks(settings, jobs)}
     # A command has no plan to tell how long it takes, so only its limit can.
-    if overlong := platforms.overlong(target, settings.launch.max_hours):
+    if overlong := targets.overlong(target, settings.launch.max_hours):
         found["duration"] = lambda: Finding("warning", f"launch.max_hours: {overlong}")
     for job in jobs:
         own: Checks = {"accelerator": functools.partial(_offered, job, target)}
@@ -93,12 +93,12 @@ def _storage_checks(settings: Settings, target: str) -> Checks:
 def _offered(job: Settings, target: str) -> Finding:
     try:
         if job.is_open:
-            offers.check_any_offered(job, target)
+            availability.check_any_offered(job, target)
             return Finding("not checked", "The run chooses it, so its quota and nodes are unknown.")
-        platforms.platform(target).check(job)
+        targets.offering(target).check(job)
     except InputError as error:
         return Finding.of_refusal(error)
-    if doubt := platforms.platform(target).doubt(job):
+    if doubt := targets.offering(target).doubt(job):
         return Finding("warning", doubt, "Choose one of those regions, or another accelerator.")
     return Finding("ok", f"{job.hardware.name} is offered.")
 

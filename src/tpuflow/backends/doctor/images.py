@@ -6,9 +6,9 @@ from typing import NamedTuple
 from tpuflow.backends.doctor.findings import Finding, examine
 from tpuflow.backends.image_registry import Image, NoAnswer, digest_of
 from tpuflow.components.resolve import checks
+from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE
 
 NODE_SECONDS = 10

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from tpuflow.backends.doctor.findings import Checks, Finding
 from tpuflow.backends.doctor.kubeflow import steps, workers
 from tpuflow.backends.doctor.kubeflow.view import looking
-from tpuflow.core import locations, storage
-from tpuflow.core.settings import Settings
+from tpuflow.config import locations
+from tpuflow.config.settings import Settings
+from tpuflow.core import storage
 
 
 def checks(settings: Settings, jobs: Sequence[Settings]) -> Checks:

@@ -4,10 +4,10 @@ import yaml
 
 from tpuflow.backends.doctor.findings import Finding
 from tpuflow.backends.doctor.kubeflow.view import View
-from tpuflow.components.launch.kubernetes import nodes
 from tpuflow.components.launch.kubernetes.cluster import Object
-from tpuflow.core.platform_settings import KubeflowSettings
-from tpuflow.core.settings import Settings
+from tpuflow.config import gke
+from tpuflow.config.platform_settings import KubeflowSettings
+from tpuflow.config.settings import Settings
 
 SYSTEM_NAMESPACE = "kubeflow"
 ARTIFACT_SECRET = "mlpipeline-minio-artifact"
@@ -108,9 +108,9 @@ def loaded_image(view: View, image: str) -> Finding:
 def identity(view: View, settings: Settings) -> Finding:
     if settings.kubeflow.secret_files:
         return Finding("not checked", "kubeflow.secret_files may give the steps a key instead.")
-    listed = view.ask(view.core.list_node, label_selector=f"{nodes.GKE}/gke-nodepool")["items"]
+    listed = view.ask(view.core.list_node, label_selector=f"{gke.GKE}/gke-nodepool")["items"]
     pools = {
-        labels[f"{nodes.GKE}/gke-nodepool"]
+        labels[f"{gke.GKE}/gke-nodepool"]
         for labels in (node["metadata"]["labels"] for node in listed)
         if labels.get("iam.gke.io/gke-metadata-server-enabled") != "true"
     }

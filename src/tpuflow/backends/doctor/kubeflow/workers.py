@@ -6,9 +6,9 @@ from kubernetes.utils import parse_quantity
 
 from tpuflow.backends.doctor.findings import Finding
 from tpuflow.backends.doctor.kubeflow.view import USUAL_ACCOUNTS, View
-from tpuflow.components.launch.kubernetes import nodes
 from tpuflow.components.launch.kubernetes.cluster import GROUPS, Object
-from tpuflow.core.settings import Settings
+from tpuflow.config import gke
+from tpuflow.config.settings import Settings
 
 JOB_SETS = "jobset.x-k8s.io"
 # What deploy/rbac.yaml grants.
@@ -65,8 +65,8 @@ def queue(view: View, name: str) -> Finding:
 
 
 def nodes_for(view: View, job: Settings) -> Finding:
-    slice_, resource = job.hardware, nodes.RESOURCES[job.hardware.platform]
-    selector = ",".join(map("=".join, nodes.node_selector(job).items()))
+    slice_, resource = job.hardware, gke.RESOURCES[job.hardware.platform]
+    selector = ",".join(map("=".join, gke.node_selector(job).items()))
     labelled = view.ask(view.core.list_node, label_selector=selector)["items"]
     chips = [int(node["status"].get("allocatable", {}).get(resource, 0)) for node in labelled]
     # A TPU's pod takes its whole host.
@@ -106,13 +106,13 @@ def _barring_taint(node: Object, job: Settings) -> str:
 
     for taint in node["spec"].get("taints", ()):
         passes = taint["effect"] == "PreferNoSchedule" or "kubernetes.io/" in taint["key"]
-        if not passes and not any(tolerates(given, taint) for given in nodes.tolerations(job)):
+        if not passes and not any(tolerates(given, taint) for given in gke.tolerations(job)):
             return taint["key"]
     return ""
 
 
 def quota(view: View, job: Settings) -> Finding:
-    slice_, key = job.hardware, f"requests.{nodes.RESOURCES[job.hardware.platform]}"
+    slice_, key = job.hardware, f"requests.{gke.RESOURCES[job.hardware.platform]}"
     quotas = view.ask(view.core.list_namespaced_resource_quota, view.namespace)["items"]
     finding = Finding("ok", f"No quota of {view.namespace} stands in the way of {slice_.name}.")
     for quota in quotas:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tpuflow.core import yaml_text
+from tpuflow.config import yaml_text
 from tpuflow.core.errors import InputError
 
 _ASSIGNMENT = re.compile(r"\s*([\w-]+(?:\.[\w-]+){0,15})\s*=(.*)", re.DOTALL)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuflow.core import hardware, locations, overrides, user_code, yaml_text
+from tpuflow.config import hardware, locations, overrides, yaml_text
+from tpuflow.config.settings import Settings
+from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 from tpuflow.core.validation import validate
 
 

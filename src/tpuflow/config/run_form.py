@@ -8,10 +8,10 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.core import overrides, yaml_text
+from tpuflow.config import overrides, yaml_text
+from tpuflow.config.settings import Settings
+from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
-from tpuflow.core.settings_file import settings_from
 
 _SHARED = {"accelerator": "accelerator", "storage": "storage"}
 FIELDS = {

@@ -5,9 +5,9 @@ import os
 import tempfile
 from collections.abc import Iterator
 
+from tpuflow.config.locations import HUB
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
-from tpuflow.core.locations import HUB
 
 DESCRIPTIONS = [
     "config.json",

@@ -1,10 +1,11 @@
 """Which GKE nodes an accelerator and a kind of capacity stand for."""
 
+import math
 from pathlib import PurePosixPath
 
+from tpuflow.config.settings import Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
-from tpuflow.core.settings import Settings
 
 GKE = "cloud.google.com"
 RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
@@ -23,6 +24,7 @@ ACCELERATOR_LABELS = {
     "b200": "nvidia-b200",
 }
 MAX_FLEX_START_HOURS = 168
+STEP_HOURS = math.inf
 
 
 def check(settings: Settings) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from tpuflow.core.settings import Settings
+from tpuflow.config.settings import Settings
 
 Section = type[BaseModel]
 

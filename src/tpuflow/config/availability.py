@@ -1,10 +1,10 @@
 """Which slices `accelerator: auto` may choose among, whatever the model."""
 
-from tpuflow.components.launch import platforms
-from tpuflow.core import hardware, storage
+from tpuflow.config import hardware, targets
+from tpuflow.config.hardware import Chip
+from tpuflow.config.settings import MeshSettings, Settings
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
-from tpuflow.core.hardware import Chip
-from tpuflow.core.settings import MeshSettings, Settings
 
 
 def choosable(settings: Settings) -> tuple[Chip, ...]:
@@ -26,10 +26,10 @@ def obstacle(settings: Settings, target: str) -> str:
         _ = settings.mesh_shape
         check_hosts(settings)
         if target:
-            platforms.platform(target).check(settings)
+            targets.offering(target).check(settings)
     except InputError as error:
         return str(error)
-    return platforms.platform(target).doubt(settings) if target else ""
+    return targets.offering(target).doubt(settings) if target else ""
 
 
 def check_any_offered(settings: Settings, target: str) -> None:

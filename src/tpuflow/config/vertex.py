@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from tpuflow.core import hardware, storage
+from tpuflow.config import hardware
+from tpuflow.config.hardware import Accelerator
+from tpuflow.config.settings import Settings
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
-from tpuflow.core.hardware import Accelerator
-from tpuflow.core.settings import Settings
 
 TPU_MACHINES = {"v5e": "ct5lp-hightpu", "v6e": "ct6e-standard", "tpu7x": "tpu7x-standard"}
 OLD_TPUS = {"v2": "TPU_V2", "v3": "TPU_V3"}
@@ -20,6 +21,7 @@ TPU_REGIONS = {
     "southamerica-west1",
     "tpu7x": "us-central1",
 }
+STEP_HOURS = 168
 SUCCESSORS = {"v4": "v6e", "v5p": "v6e"}
 GPU_MACHINES = {
     "l4": ("NVIDIA_L4", {n: f"g2-standard-{12 * n}" for n in (1, 2, 4, 8)}),

@@ -12,11 +12,16 @@ from pydantic import (
     field_validator,
 )
 
-from tpuflow.core import hardware
+from tpuflow.config import hardware
+from tpuflow.config.platform_settings import (
+    KubeflowSettings,
+    LaunchSettings,
+    VertexSettings,
+    listed,
+)
+from tpuflow.config.yaml_text import typed
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
-from tpuflow.core.platform_settings import KubeflowSettings, LaunchSettings, VertexSettings, listed
-from tpuflow.core.yaml_text import typed
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from tpuflow.core import hardware
+from tpuflow.config import hardware
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"

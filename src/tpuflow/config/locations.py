@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from tpuflow.config.settings import Settings
 from tpuflow.core import storage, user_code
-from tpuflow.core.settings import Settings
 
 TFDS, HUB, SYNTHETIC = "tfds:", "hf:", "synthetic"
 BYTES, PROTEIN = "bytes", "protein"  # the built-in tokenizers

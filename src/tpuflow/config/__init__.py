@@ -1,0 +1,1 @@
+"""Settings, their overrides, the hardware catalogue and what each platform offers."""

@@ -31,8 +31,8 @@ from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress
 from tpuflow.core.dataset import Dataset
-from tpuflow.core.sharding import make_mesh
 from tpuflow.models.spec import specify
+from tpuflow.parallel.sharding import make_mesh
 
 PHASES = ("save", "restore", "register", "export", "import")
 SHAPE = {"width": 1024, "depth": 16, "heads": 16, "kv_heads": 4, "vocabulary": 32_000}

@@ -10,9 +10,9 @@ import numpy as np
 from tpuflow.components.engine.network import Network
 from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
-from tpuflow.core import sharding
 from tpuflow.core.schema import IDS, Column, Preprocessing, Scale, Schema
 from tpuflow.models.spec import specify
+from tpuflow.parallel import sharding
 
 ROWS, WIDTH, BATCH, ROUNDS = (500_000, 5_000_000), 64, 2048, 400
 jax.config.update("jax_num_cpu_devices", 4)

@@ -24,10 +24,10 @@ from tpuflow.components.train.update import compile_step
 from tpuflow.config import overrides
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
-from tpuflow.core import attention
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
-from tpuflow.core.sharding import make_mesh
 from tpuflow.models.spec import specify
+from tpuflow.parallel import attention
+from tpuflow.parallel.sharding import make_mesh
 
 W1 = {"width": 2048, "depth": 22, "heads": 32, "kv_heads": 4, "head_size": 64, "hidden": 5632}
 W1 |= {"vocabulary": 32_000, "tied": False}

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from tpuflow.core import attention
 from tpuflow.models import decoder_config, rope, transformer
 from tpuflow.models.contracts import Arrays, Signature
 from tpuflow.models.decoder_config import DecoderConfig
 from tpuflow.models.logits import Logits
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.transformer import LORA_IN, LORA_OUT, Frozen, Layer, normal
+from tpuflow.parallel import attention
 
 DEVIATION = 0.02
 

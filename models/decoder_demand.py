@@ -3,11 +3,11 @@
 import math
 from typing import TYPE_CHECKING
 
-from tpuflow.core.attention import SAVED_NAME
 from tpuflow.models.demand import Demand, Product, Values
 from tpuflow.models.logits import MAX_PIECE
 from tpuflow.models.runtime import KEPT
 from tpuflow.models.transformer import LANE
+from tpuflow.parallel.attention import SAVED_NAME
 
 if TYPE_CHECKING:
     from tpuflow.models.decoder_config import DecoderConfig

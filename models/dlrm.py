@@ -12,10 +12,10 @@ from pydantic import Field
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.schema import IDS, NUMBERS
-from tpuflow.core.tables import Ranking
 from tpuflow.models.contracts import VECTORS, Arrays, ModelConfig, Signature
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.table import new_table
+from tpuflow.parallel.embedding_tables import Ranking
 
 DEVIATION = 0.05
 MAX_ROWS = 2**31 - 2**24  # so that 32 bits can number them, with a batch's worth to spare

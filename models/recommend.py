@@ -15,7 +15,6 @@ from tpuflow.config.settings import PredictSettings
 from tpuflow.core import columns
 from tpuflow.core.mixing import scramble
 from tpuflow.core.schema import IDS, LABEL, Preprocessing, Schema
-from tpuflow.core.tables import Ranking
 from tpuflow.models.contracts import (
     MASK,
     SALT,
@@ -31,6 +30,7 @@ from tpuflow.models.contracts import (
 )
 from tpuflow.models.id_index import ITEM, UNKNOWN, USER, IdIndex
 from tpuflow.models.inputs import Inputs
+from tpuflow.parallel.embedding_tables import Ranking
 
 RANKED = 10  # the length of the list that the metrics judge
 GROUP = 256  # rows whose items serve each other as those that were not chosen

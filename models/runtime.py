@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.core import attention, int8, products, sharding, tables
+from tpuflow.parallel import attention, embedding_tables, int8, matmul, sharding
 
 # The activations that each policy keeps for the backward pass, by their `checkpoint_name`.
 KEPT = {
@@ -42,9 +42,9 @@ class Runtime:
         return attention.on_mesh(attention.KERNELS[sharding.platform_of(self.mesh)], self.mesh)
 
     def product(self, x: jax.Array, weight: Any, *, exactly: bool = False) -> jax.Array:
-        """See `core/products.py`. With `exactly`, it is never quantized."""
+        """See `parallel/matmul.py`. With `exactly`, it is never quantized."""
         if self.quantize == "none" or exactly:
-            multiply = products.on_cpu if self.is_lone_cpu else products.plain
+            multiply = matmul.on_cpu if self.is_lone_cpu else matmul.plain
             return multiply(x, weight.astype(x.dtype))
         if isinstance(weight, jax.Array):
             return int8.in_training(x, weight.astype(x.dtype))
@@ -52,9 +52,9 @@ class Runtime:
 
     def best_rows(
         self, table: jax.Array, queries: jax.Array, count: int, allowed: range, barred: jax.Array
-    ) -> tables.Ranking:
+    ) -> embedding_tables.Ranking:
         assert self.mesh
-        return tables.best_rows(self.mesh, table, queries, count, allowed, barred)
+        return embedding_tables.best_rows(self.mesh, table, queries, count, allowed, barred)
 
     def recomputed(self, layer: Callable[..., Any], remat: Any = jax.checkpoint) -> Any:
         if self.remat == "none":

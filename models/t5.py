@@ -12,12 +12,12 @@ from flax import nnx
 from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
-from tpuflow.core.attention import visible
 from tpuflow.models import transformer
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
 from tpuflow.models.logits import Logits
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.transformer import Activation, Block, Layer, Matrix, normal
+from tpuflow.parallel.attention import visible
 
 Depth = Annotated[int, Field(ge=1, le=1024)]
 # T5 adds a bias to the scores, which no flash kernel here takes, and does not scale them.

@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from tpuflow.core.sharding import ROWS
+from tpuflow.parallel.sharding import ROWS
 
 # A table's length is a multiple of one of these, so that it divides over every usual slice.
 SMALL_MULTIPLE, LARGE_MULTIPLE, LARGE_ROWS = 192, 12_288, 2**17

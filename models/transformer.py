@@ -13,10 +13,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT
-from tpuflow.core.sharding import STACKED
 from tpuflow.models import rope
 from tpuflow.models.contracts import Signature
 from tpuflow.models.runtime import Runtime
+from tpuflow.parallel.sharding import STACKED
 
 LANE = 128  # a TPU stores the last dimension in multiples of this
 MAX_TOKENS_AT_ONCE = 256

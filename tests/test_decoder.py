@@ -14,10 +14,10 @@ from support.runs import train
 from tpuflow.components.engine.network import weight_shapes
 from tpuflow.components.train import fitting, update
 from tpuflow.components.train.gradients import mean_gradients
-from tpuflow.core import attention
-from tpuflow.core.sharding import make_mesh
 from tpuflow.models.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
+from tpuflow.parallel import attention
+from tpuflow.parallel.sharding import make_mesh
 
 MESHES = [sizes for sizes in itertools.product((1, 2, 4, 8), repeat=3) if math.prod(sizes) == 8]
 

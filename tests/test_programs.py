@@ -12,7 +12,7 @@ from support import hlo, programs
 from support.families import FAMILIES, family
 from support.runs import changed, prepared_run
 from tpuflow.components.origin.staging import spec_of
-from tpuflow.core import sharding
+from tpuflow.parallel import sharding
 
 # With so many rows, any activation is far larger than all the weights of these small models.
 LARGE_BATCH = ("accelerator=v5e-8", "train.batch_size=4096", "train.remat=full")

@@ -21,8 +21,8 @@ from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.plan.planner import make_plan
 from tpuflow.components.prepare import id_lookups
 from tpuflow.components.train import update
-from tpuflow.core import sharding, tables
 from tpuflow.core.errors import InputError
+from tpuflow.parallel import embedding_tables, sharding
 
 DLRM = ("model.name=dlrm", "model.options={width: 8, hidden: 16}")
 HUGE = "model.options={width: 128, rows: {userid: 130000000, movieid: 70000000}}"
@@ -46,14 +46,14 @@ def test_lookups_updates_and_rankings_equal_those_of_a_whole_table(monkeypatch, 
         draw.normal(size=s).astype("f4") for s in ((length, 8), (24, 2, 8), (24, 8))
     )
     rows = draw.choice([0, 1, 23, 24, 64, 65, length - 1], (24, 2)).astype("i4")
-    monkeypatch.setattr(tables, "SCORES_AT_ONCE", 24 * 7)
+    monkeypatch.setattr(embedding_tables, "SCORES_AT_ONCE", 24 * 7)
 
     @jax.jit
     def ours(table):
         return (
-            tables.look_up(mesh, table, rows),
-            tables.adagrad(mesh, table, 0.1 + 0 * table, rows, gradients, 0.3)[0],
-            tables.best_rows(mesh, table, queries, 5, range(1, length - 3), rows),
+            embedding_tables.look_up(mesh, table, rows),
+            embedding_tables.adagrad(mesh, table, 0.1 + 0 * table, rows, gradients, 0.3)[0],
+            embedding_tables.best_rows(mesh, table, queries, 5, range(1, length - 3), rows),
         )
 
     found, updated, best = ours(table)

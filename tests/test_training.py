@@ -11,8 +11,8 @@ from tpuflow.components.train import update
 from tpuflow.components.train.metrics_log import read_metrics
 from tpuflow.components.train.optimizers import learning_rate
 from tpuflow.config.settings import TrainSettings
-from tpuflow.core import sharding
 from tpuflow.models.spec import specify
+from tpuflow.parallel import sharding
 
 
 def setup(photos, storage, *changes):

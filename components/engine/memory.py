@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 
 from tpuflow.config.hardware import Accelerator
 from tpuflow.config.settings import Settings
-from tpuflow.core.sharding import platform_of
+from tpuflow.parallel.sharding import platform_of
 
 # The rest is for waiting batches, and on a CPU for all else that runs there.
 USABLE_SHARE = {"cpu": 0.5, "gpu": 0.7, "tpu": 0.95}

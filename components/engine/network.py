@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from tpuflow.core import int8, sharding, tables
 from tpuflow.models.contracts import MASK, VECTORS, Arrays, Task
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
 from tpuflow.models.table import Table
 from tpuflow.models.transformer import LORA_IN, LORA_OUT
+from tpuflow.parallel import embedding_tables, int8, sharding
 
 Weights = dict[str, Any]
 
@@ -87,7 +87,7 @@ class Network:
             return batch
         wanted = zip(self.tables, self.task.lookups(batch), strict=False)  # perhaps not of all
         return batch | {
-            VECTORS: [tables.look_up(self.mesh, weights[n], rows) for n, rows in wanted]
+            VECTORS: [embedding_tables.look_up(self.mesh, weights[n], rows) for n, rows in wanted]
         }
 
     def batch_shapes(self, rows: int, placed: NamedSharding, task: Task | None = None) -> Arrays:

@@ -14,9 +14,9 @@ from tpuflow.components.engine import compilations
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.engine.prefetch import prefetch
-from tpuflow.core import sharding
 from tpuflow.core.dataset import Blocks
 from tpuflow.models.contracts import MASK, Arrays, Forward, Task, weights_of
+from tpuflow.parallel import sharding
 
 IN_FLIGHT = 2
 MAX_DEVICE_TOKENS = 16_384  # a training batch may be far more than one pass can hold

@@ -6,9 +6,10 @@ from jax.sharding import Mesh
 
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.registry import Model
-from tpuflow.core import sharding, user_code
+from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.models.spec import ModelSpec
+from tpuflow.parallel import sharding
 
 TOLERANCE = 2e-3  # of the largest output. Chips round otherwise than CPUs, even in float32
 

@@ -90,7 +90,7 @@ def _work(job: Job, peers: Peers | None, is_child: bool) -> None:
     import jax
 
     from tpuflow.components.engine import compilations, hosts
-    from tpuflow.core.sharding import make_mesh
+    from tpuflow.parallel.sharding import make_mesh
 
     settings = job.run.settings
     slice_ = settings.hardware

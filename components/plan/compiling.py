@@ -18,7 +18,7 @@ from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.train.update import traced_step
 from tpuflow.config.settings import Settings
 from tpuflow.core import lifeline
-from tpuflow.core.sharding import make_mesh
+from tpuflow.parallel.sharding import make_mesh
 
 # Older versions of libtpu have the second wording.
 _NEEDED = re.compile(r"\(([\d.]+)([KMGT])\) exceeds available HBM|Used ([\d.]+)([KMGT]) of \S+ hbm")

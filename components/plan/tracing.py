@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from tpuflow.components.engine.network import Network
-from tpuflow.core import sharding
 from tpuflow.models.contracts import SALT, VECTORS
 from tpuflow.models.demand import Demand, Product, Values
+from tpuflow.parallel import sharding
 
 ROWS = 1009  # a prime, by which the arrays that grow with the batch can be told
 # Copies of each product's result, which stand for the activations around it too.

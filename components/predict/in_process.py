@@ -31,7 +31,7 @@ from tpuflow.core.dataset import UNSPLIT, Blocks, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
-from tpuflow.core.sharding import make_mesh
+from tpuflow.parallel.sharding import make_mesh
 
 _KEY = "load_model"
 

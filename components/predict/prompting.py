@@ -18,7 +18,6 @@ from tpuflow.components.predict import batching
 from tpuflow.components.prepare import hashing
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.config.settings import Settings
-from tpuflow.core import sharding
 from tpuflow.core.dataset import Blocks
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import splitmix
@@ -27,6 +26,7 @@ from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation import Sampling, generate
 from tpuflow.models.generation_config import HONOURED
+from tpuflow.parallel import sharding
 
 MAX_CPU_ROWS = 64  # more are no faster there, and bring more padding
 WEIGHTS_SHARE, CACHE_SHARE = 0.4, 0.2  # of a device's memory

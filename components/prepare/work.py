@@ -157,7 +157,7 @@ def _check_champion(run: Run, dataset: str) -> None:
 
     from tpuflow.components.engine.loading import load_model
     from tpuflow.components.engine.probing import has_other_code
-    from tpuflow.core.sharding import make_mesh
+    from tpuflow.parallel.sharding import make_mesh
 
     registry = Registry.of(run.settings)
     if champion := registry.champion():

@@ -15,8 +15,8 @@ from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
-from tpuflow.core.sharding import platform_of
 from tpuflow.models.spec import ModelSpec
+from tpuflow.parallel.sharding import platform_of
 
 
 class Fitted(NamedTuple):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from tpuflow.components.engine.network import Network, Weights
-from tpuflow.core import sharding
 from tpuflow.models.contracts import VECTORS, Arrays
+from tpuflow.parallel import sharding
 
 
 def mean_gradients(

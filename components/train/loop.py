@@ -27,9 +27,10 @@ from tpuflow.components.train.optimizers import learning_rate
 from tpuflow.components.train.order import Order
 from tpuflow.components.train.profiling import Profiler
 from tpuflow.components.train.save_clock import SaveClock
-from tpuflow.core import progress, sharding
+from tpuflow.core import progress
 from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.errors import Interrupted
+from tpuflow.parallel import sharding
 
 Validator = Callable[[int, arrays.Groups], dict[str, float]]
 # So that a huge validation split cannot dwarf the training.

@@ -11,9 +11,10 @@ import optax
 from tpuflow.components.engine.arrays import Groups
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.config.settings import TrainSettings
-from tpuflow.core import sharding, user_code
+from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.models.catalogue import task_entry
+from tpuflow.parallel import sharding
 
 FINAL_RATE_SHARE = 0.01
 KEY = "train.optimizer"

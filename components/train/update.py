@@ -11,11 +11,11 @@ from tpuflow.components.engine.network import Network, Weights, shardings_of
 from tpuflow.components.train.gradients import mean_gradients
 from tpuflow.components.train.optimizers import learning_rate, optimizer_for
 from tpuflow.config.settings import TrainSettings
-from tpuflow.core import sharding, tables
 from tpuflow.core.schema import input_column
 from tpuflow.models.augmentation import augmented
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import SALT, Arrays
+from tpuflow.parallel import embedding_tables, sharding
 
 FIRST_SQUARES = 0.1  # that Adagrad starts a table's sums from
 _DROPOUT_STREAM = 0xD20  # keeps a step's random key apart from those that made the weights
@@ -82,7 +82,7 @@ def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
             network.tables, network.task.lookups(batch), of_vectors, strict=True
         ):
             before = weights[name], state["squares"][name]
-            changed = tables.adagrad(network.mesh, *before, rows, own, rate * table_share)
+            changed = embedding_tables.adagrad(network.mesh, *before, rows, own, rate * table_share)
             after["weights"][name], after["squares"][name] = changed
         readings = {"loss": loss, "learning_rate": rate, "gradient_norm": norm}
         readings["tokens"] = network.task.tokens(batch)

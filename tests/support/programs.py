@@ -10,8 +10,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from support import hlo
 from tpuflow.components.plan.compiler import Question
 from tpuflow.components.plan.compiling import traced_program
-from tpuflow.core import attention
-from tpuflow.core.sharding import make_mesh
+from tpuflow.parallel import attention
+from tpuflow.parallel.sharding import make_mesh
 
 # JAX's name for each chip, and the cores of one device.
 DEVICES = {

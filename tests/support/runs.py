@@ -24,7 +24,7 @@ from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.errors import Interrupted
-from tpuflow.core.sharding import make_mesh
+from tpuflow.parallel.sharding import make_mesh
 
 SMALL = {
     "name": "colours",

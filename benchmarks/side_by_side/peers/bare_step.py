@@ -9,10 +9,10 @@ import numpy as np
 from tpuflow.components.engine.network import Network
 from tpuflow.components.train import update
 from tpuflow.config.settings_file import load_settings
-from tpuflow.core import sharding
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema, input_column
 from tpuflow.models.contracts import MASK
 from tpuflow.models.spec import specify
+from tpuflow.parallel import sharding
 
 settings = load_settings(sys.argv[1])
 rows, column = (

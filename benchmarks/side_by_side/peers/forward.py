@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from tpuflow.components.engine.loading import load_model
 from tpuflow.components.registry import open_model
-from tpuflow.core import sharding
+from tpuflow.parallel import sharding
 
 size, rows = map(int, sys.argv[2:4])
 mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices()[:1])

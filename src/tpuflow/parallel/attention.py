@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
-from tpuflow.core.sharding import BATCH_AXES
+from tpuflow.parallel.sharding import BATCH_AXES
 
 Kernel = Callable[..., jax.Array]  # as `plain`
 SAVED_NAME = "attention"  # for rematerialisation policies that keep the result

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from tpuflow.core import sharding
+from tpuflow.parallel import sharding
 
 SCORES_AT_ONCE = 2**24  # on each device
 _EVERYWHERE = PartitionSpec()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import qwix
 
-from tpuflow.core import products
+from tpuflow.parallel import matmul
 
 
 def quantized(array: jax.Array) -> qwix.QArray:
@@ -14,7 +14,7 @@ def quantized(array: jax.Array) -> qwix.QArray:
 
 def with_stored(x: jax.Array, weight: qwix.QArray) -> jax.Array:
     """For inference, where the weight alone is int8. Scaling the result spares a scaled copy."""
-    sums = products.plain(x, weight.qvalue.astype(x.dtype))
+    sums = matmul.plain(x, weight.qvalue.astype(x.dtype))
     return (sums * weight.scale[:, 0]).astype(x.dtype)
 
 
@@ -24,7 +24,7 @@ def _both(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 # The weight's gradient sums over every token of a batch, which is too many for one scale.
-in_training = products.with_gradients(
+in_training = matmul.with_gradients(
     _both,
     lambda change, weight: _both(change, weight.T),
     lambda change, x: jnp.einsum("rlo,rli->oi", change, x),

@@ -47,7 +47,7 @@ def speeds(folder: Path) -> tuple[dict[str, float], Any]:
     import grain
     import tensorflow_datasets as tfds
 
-    from tpuflow.models.classify import Classify
+    from tpuflow.models.tasks.classify import Classify
 
     run = resolve(load_settings(EXAMPLE, [f"storage={folder}"]), "train", "speed")
     dataset = Dataset.read(prepare(run).dataset)

@@ -66,7 +66,7 @@ def ours(source: Path, folder: Path) -> Callable[[], object]:
         }
         import jax  # noqa: F401, for the check of a decoder's settings imports it
 
-        import tpuflow.models.decoder  # noqa: F401
+        import tpuflow.models.decoder.model  # noqa: F401
     settings = settings_from(document, changes.items())
     return lambda: prepare_dataset(main_order(resolve(settings, "train", "timed")))
 

@@ -50,22 +50,24 @@ class ModelEntry:
 MODELS = {
     "mlp": ModelEntry("tpuflow.models.mlp:Mlp"),
     "cnn": ModelEntry("tpuflow.models.cnn:Cnn"),
-    "resnet": ModelEntry("tpuflow.models.resnet:Resnet", hub="tpuflow.models.resnet_hub"),
-    "vit": ModelEntry("tpuflow.models.vit:Vit", hub="tpuflow.models.vit_hub"),
+    "resnet": ModelEntry("tpuflow.models.resnet.model:Resnet", hub="tpuflow.models.resnet.hub"),
+    "vit": ModelEntry("tpuflow.models.vit.model:Vit", hub="tpuflow.models.vit.hub"),
     "decoder": ModelEntry(
-        "tpuflow.models.decoder:Decoder",
+        "tpuflow.models.decoder.model:Decoder",
         ("language",),
-        "tpuflow.models.decoder_hub",
+        "tpuflow.models.decoder.hub",
         quantizes=True,
     ),
     "bert": ModelEntry(
-        "tpuflow.models.bert:Bert",
+        "tpuflow.models.bert.model:Bert",
         ("classify", "regress", "masked", "contacts"),
-        "tpuflow.models.bert_hub",
+        "tpuflow.models.bert.hub",
         SENTENCES,
         quantizes=True,
     ),
-    "t5": ModelEntry("tpuflow.models.t5:T5", ("seq2seq",), "tpuflow.models.t5_hub", quantizes=True),
+    "t5": ModelEntry(
+        "tpuflow.models.t5.model:T5", ("seq2seq",), "tpuflow.models.t5.hub", quantizes=True
+    ),
     "dlrm": ModelEntry("tpuflow.models.dlrm:Dlrm", ("recommend",)),
     "gnn": ModelEntry("tpuflow.models.gnn:Gnn", form=MOLECULES),
 }
@@ -94,42 +96,42 @@ _OF_TOKENS = {"loss": _ERROR, "perplexity": _ERROR, "accuracy": _SHARE}
 _SHORT_MEMORY = 0.95  # a longer one lets the loss of large models spike
 TASKS = {
     "classify": TaskEntry(
-        "tpuflow.models.classify:Classify",
+        "tpuflow.models.tasks.classify:Classify",
         {"accuracy": _SHARE, "macro_f1": _SHARE, "loss": _ERROR},
         has_guess=True,
     ),
     "regress": TaskEntry(
-        "tpuflow.models.regress:Regress",
+        "tpuflow.models.tasks.regress:Regress",
         {"r2": _SHARE, "rmse": _ERROR, "mae": _ERROR},
         has_guess=True,
         learns_numbers=True,
     ),
     "language": TaskEntry(
-        "tpuflow.models.language:Language",
+        "tpuflow.models.tasks.language:Language",
         _OF_TOKENS,
         DOCUMENTS,
         generates=True,
         adam_beta2=_SHORT_MEMORY,
     ),
     "masked": TaskEntry(
-        "tpuflow.models.masked:Masked", _OF_TOKENS, PASSAGES, adam_beta2=_SHORT_MEMORY
+        "tpuflow.models.tasks.masked:Masked", _OF_TOKENS, PASSAGES, adam_beta2=_SHORT_MEMORY
     ),
     "seq2seq": TaskEntry(
-        "tpuflow.models.seq2seq:Seq2Seq",
+        "tpuflow.models.tasks.seq2seq:Seq2Seq",
         _OF_TOKENS,
         PAIRS,
         generates=True,
         adam_beta2=_SHORT_MEMORY,
     ),
     "recommend": TaskEntry(
-        "tpuflow.models.recommend:Recommend",
+        "tpuflow.models.tasks.recommend:Recommend",
         {"hit_rate": _SHARE, "ndcg": _SHARE, "rmse": _ERROR},
         INTERACTIONS,
         has_guess=True,
         learns_numbers=True,
     ),
     "contacts": TaskEntry(
-        "tpuflow.models.contacts:Contacts", {"precision": _SHARE, "loss": _ERROR}, STRUCTURES
+        "tpuflow.models.tasks.contacts:Contacts", {"precision": _SHARE, "loss": _ERROR}, STRUCTURES
     ),
 }
 
@@ -146,7 +148,7 @@ def model_entry(name: str) -> ModelEntry:
 
 def model_class(name: str) -> Any:
     if user_code.is_reference(name):
-        return importlib.import_module("tpuflow.models.own_model").adapted(name)
+        return importlib.import_module("tpuflow.models.custom").adapted(name)
     return pkgutil.resolve_name(model_entry(name).location)
 
 
@@ -158,7 +160,7 @@ def hub_terms(name: str) -> Any:
 def task_entry(name: str) -> TaskEntry:
     """For a task of the user's own, this imports it."""
     if user_code.is_reference(name):
-        return importlib.import_module("tpuflow.models.own_task").entry_of(name)
+        return importlib.import_module("tpuflow.models.tasks.custom").entry_of(name)
     if name not in TASKS:
         raise InputError(f"task: unknown task {name!r:.80}. {suggest(name, list(TASKS))}")
     return TASKS[name]

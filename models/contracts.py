@@ -14,7 +14,7 @@ from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
 from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, WEIGHT, Column, Preprocessing, Schema
-from tpuflow.models.demand import Demand
+from tpuflow.models.cost import Demand
 
 Arrays = dict[str, Any]  # NumPy on a host, JAX on devices; rows along the first axis
 Forward = Any  # the model, with its weights

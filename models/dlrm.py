@@ -13,8 +13,8 @@ from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.schema import IDS, NUMBERS
 from tpuflow.models.contracts import VECTORS, Arrays, ModelConfig, Signature
+from tpuflow.models.layers.embedding_table import new_table
 from tpuflow.models.runtime import Runtime
-from tpuflow.models.table import new_table
 from tpuflow.parallel.embedding_tables import Ranking
 
 DEVIATION = 0.05

@@ -11,7 +11,7 @@ from pydantic import Field
 from tpuflow.config.settings import Count, Share
 from tpuflow.core.schema import CATEGORIES
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
-from tpuflow.models.inputs import UNSEEN
+from tpuflow.models.tasks.inputs import UNSEEN
 
 
 class MlpConfig(ModelConfig):

@@ -14,7 +14,7 @@ from support.runs import train
 from tpuflow.components.engine.network import weight_shapes
 from tpuflow.components.train import fitting, update
 from tpuflow.components.train.gradients import mean_gradients
-from tpuflow.models.logits import Logits
+from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
 from tpuflow.parallel import attention
 from tpuflow.parallel.sharding import make_mesh

@@ -16,7 +16,7 @@ from support.data import write_csv
 from support.runs import prepared_run, rows_of
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
-from tpuflow.models.augmentation import augmented
+from tpuflow.models.tasks.augmentation import augmented
 
 
 def pictures_of(run, dataset):

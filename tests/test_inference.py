@@ -18,7 +18,7 @@ from tpuflow.components.predict.job import predict_rows
 from tpuflow.core.dataset import Blocks
 from tpuflow.core.mixing import permutation
 from tpuflow.core.schema import Preprocessing, Schema
-from tpuflow.models.classify import Classify
+from tpuflow.models.tasks.classify import Classify
 
 CHANGES = ("accelerator=cpu-8", "train.steps=1", "train.learning_rate=1e-4")
 

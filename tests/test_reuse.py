@@ -21,7 +21,7 @@ from tpuflow.config.settings import DataSettings
 from tpuflow.core import reuse, storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.outages import is_loss
-from tpuflow.models.own_model import adapted
+from tpuflow.models.custom import adapted
 
 TINY = ("data.label=plan", *LEARNER)
 NET = """

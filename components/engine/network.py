@@ -12,10 +12,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from tpuflow.models.contracts import MASK, VECTORS, Arrays, Task
+from tpuflow.models.layers.embedding_table import Table
+from tpuflow.models.layers.transformer import LORA_IN, LORA_OUT
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
-from tpuflow.models.table import Table
-from tpuflow.models.transformer import LORA_IN, LORA_OUT
 from tpuflow.parallel import embedding_tables, int8, sharding
 
 Weights = dict[str, Any]

@@ -12,7 +12,7 @@ from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
-from tpuflow.models import catalogue, hub_terms
+from tpuflow.models import catalogue, hub_mapping
 
 KEY = "model.init_from"
 
@@ -41,8 +41,10 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
             f"{key}: {named} has neither a config.json nor a {MODEL_FILE}. Name a model's folder, "
             "hf:OWNER/NAME, champion or a version."
         )
-    config[hub_terms.PREPROCESSOR] = read_object(key, storage.join(folder, hub_terms.PREPROCESSOR))
-    (model, options), (task, classes) = _translate(config), hub_terms.head_of(config)
+    config[hub_mapping.PREPROCESSOR] = read_object(
+        key, storage.join(folder, hub_mapping.PREPROCESSOR)
+    )
+    (model, options), (task, classes) = _translate(config), hub_mapping.head_of(config)
     pooling = published.pooling_of(key, folder)
     can_pool = "pooling" in catalogue.model_class(model).Config.model_fields
     options |= pooling if can_pool else {}
@@ -51,7 +53,7 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         any(catalogue.TASKS[t].generates for t in catalogue.MODELS[model].tasks),
     )
     if side := options.get("image_size"):
-        framing = published.framing_of(key, config[hub_terms.PREPROCESSOR], int(str(side)))
+        framing = published.framing_of(key, config[hub_mapping.PREPROCESSOR], int(str(side)))
     content = location
     if not location.startswith(locations.HUB):
         content = take_listing(
@@ -65,7 +67,7 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         content=content,
         task=task,
         classes=classes,
-        unusable_head="" if task else hub_terms.head_name(config),
+        unusable_head="" if task else hub_mapping.head_name(config),
         unpooled=bool(pooling) and not can_pool,
         generation=published.generation_of(key, folder, config) if generates else {},
         framing=framing,

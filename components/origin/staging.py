@@ -18,7 +18,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.safetensors import Tensor
 from tpuflow.core.schema import Preprocessing, Scale
-from tpuflow.models import catalogue, hub_terms
+from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec, specify
 
 COMPARED_ROWS = 1024
@@ -123,7 +123,7 @@ def tensors_of(
         if hasattr(terms, "tensor_shape"):
             shape = terms.tensor_shape(config, weight, shape)
         else:
-            shape = hub_terms.usual_shape(weight, shape)
+            shape = hub_mapping.usual_shape(weight, shape)
         for name in names:
             _check(name, tensors.get(name), shape)
         found[weight] = {name: tensors[name] for name in names}

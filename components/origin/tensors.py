@@ -13,7 +13,7 @@ from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.origin import staging
 from tpuflow.core import progress, safetensors
 from tpuflow.core.safetensors import Tensor
-from tpuflow.models.hub_terms import KERNEL_AXES
+from tpuflow.models.hub_mapping import KERNEL_AXES
 
 READERS = 8
 

@@ -8,7 +8,7 @@ from tpuflow.components.plan.result import Bound
 from tpuflow.components.plan.traits import TRAITS, rates
 from tpuflow.components.plan.workload import Choice, Workload
 from tpuflow.config.hardware import Accelerator
-from tpuflow.models.demand import Product
+from tpuflow.models.cost import Product
 
 ATTENTION_SHARE = 0.6  # of the speed of plain products
 BANDWIDTH_SHARE = 0.8

@@ -9,7 +9,7 @@ from jax.extend.core import jaxprs_in_params
 
 from tpuflow.components.engine.network import Network
 from tpuflow.models.contracts import SALT, VECTORS
-from tpuflow.models.demand import Demand, Product, Values
+from tpuflow.models.cost import Demand, Product, Values
 from tpuflow.parallel import sharding
 
 ROWS = 1009  # a prime, by which the arrays that grow with the batch can be told

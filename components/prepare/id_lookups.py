@@ -15,7 +15,7 @@ from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
 from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import IDS, ITEM, Column, input_column
-from tpuflow.models import id_index
+from tpuflow.models.tasks import id_index
 
 MAX_SEEN = 4096  # for each user. Beyond it, the most popular are kept: those would be offered
 MERGED_AT_LEAST = 2**20

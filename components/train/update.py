@@ -12,9 +12,9 @@ from tpuflow.components.train.gradients import mean_gradients
 from tpuflow.components.train.optimizers import learning_rate, optimizer_for
 from tpuflow.config.settings import TrainSettings
 from tpuflow.core.schema import input_column
-from tpuflow.models.augmentation import augmented
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import SALT, Arrays
+from tpuflow.models.tasks.augmentation import augmented
 from tpuflow.parallel import embedding_tables, sharding
 
 FIRST_SQUARES = 0.1  # that Adagrad starts a table's sums from

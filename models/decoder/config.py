@@ -8,10 +8,10 @@ from pydantic import Field
 from tpuflow.config.settings import Count, Positive
 from tpuflow.core.errors import InputError
 from tpuflow.models.contracts import ModelConfig, Signature
-from tpuflow.models.decoder_demand import demand_of
-from tpuflow.models.demand import Demand
-from tpuflow.models.rope import RopeScaling
-from tpuflow.models.transformer import LANE, Block, head_size_of, vocabulary_for
+from tpuflow.models.cost import Demand
+from tpuflow.models.decoder.cost import demand_of
+from tpuflow.models.layers.rope import RopeScaling
+from tpuflow.models.layers.transformer import LANE, Block, head_size_of, vocabulary_for
 
 
 class DecoderConfig(ModelConfig):

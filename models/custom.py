@@ -18,7 +18,7 @@ from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import CATEGORIES
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
-from tpuflow.models.transformer import Dropout
+from tpuflow.models.layers.transformer import Dropout
 
 KEY = "model.name"
 # The parameters that tell a call whether it is training, with their value if it is.

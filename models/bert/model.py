@@ -10,12 +10,12 @@ from pydantic import Field
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT
-from tpuflow.models import rope, transformer
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
-from tpuflow.models.logits import Logits
-from tpuflow.models.pair_head import PairHead
+from tpuflow.models.layers import rope, transformer
+from tpuflow.models.layers.logits import Logits
+from tpuflow.models.layers.pair_head import PairHead
+from tpuflow.models.layers.transformer import Activation, Block, Layer, normal
 from tpuflow.models.runtime import Runtime
-from tpuflow.models.transformer import Activation, Block, Layer, normal
 
 DEVIATION = 0.02
 ROPE_THETA = 10_000

@@ -2,7 +2,7 @@
 
 from tpuflow.core.schema import TARGET, input_column
 from tpuflow.models.contracts import Arrays, Forward
-from tpuflow.models.language import Language, Scores
+from tpuflow.models.tasks.language import Language, Scores
 
 
 class Seq2Seq(Language):

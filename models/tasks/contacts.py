@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tpuflow.core.schema import PLACES, TEXT, Preprocessing, input_column
 from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Signature, Task, results
-from tpuflow.models.inputs import Inputs
+from tpuflow.models.tasks.inputs import Inputs
 
 # As CASP has them: between beta carbons, of residues that are not neighbours in the chain.
 ANGSTROMS, MIN_SEPARATION = 8, 6

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tpuflow.core.schema import ERROR, ID, LABEL, NO_TARGET, TEXT, Preprocessing, input_column
 from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Signature, Task
-from tpuflow.models.inputs import Inputs
+from tpuflow.models.tasks.inputs import Inputs
 
 MAX_LOSS = 700  # e to the power of more is no float
 _RESULTS = pa.schema(

@@ -25,7 +25,7 @@ from tpuflow.models.contracts import (
     results,
     weights_of,
 )
-from tpuflow.models.inputs import Inputs
+from tpuflow.models.tasks.inputs import Inputs
 
 RATIO, MAX_LOG = "ratio", 30
 

@@ -9,9 +9,9 @@ from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.models.contracts import Arrays, Signature
-from tpuflow.models.pixels import ImageConfig
+from tpuflow.models.layers.pixels import ImageConfig
+from tpuflow.models.layers.transformer import head_size_of
 from tpuflow.models.runtime import Runtime
-from tpuflow.models.transformer import head_size_of
 
 PATCHES = (16, 8, 4, 2)
 MIN_PATCHES_A_SIDE = 4

@@ -28,8 +28,8 @@ from tpuflow.models.contracts import (
     share,
     weights_of,
 )
-from tpuflow.models.id_index import ITEM, UNKNOWN, USER, IdIndex
-from tpuflow.models.inputs import Inputs
+from tpuflow.models.tasks.id_index import ITEM, UNKNOWN, USER, IdIndex
+from tpuflow.models.tasks.inputs import Inputs
 from tpuflow.parallel.embedding_tables import Ranking
 
 RANKED = 10  # the length of the list that the metrics judge

@@ -3,14 +3,14 @@
 import math
 from typing import TYPE_CHECKING
 
-from tpuflow.models.demand import Demand, Product, Values
-from tpuflow.models.logits import MAX_PIECE
+from tpuflow.models.cost import Demand, Product, Values
+from tpuflow.models.layers.logits import MAX_PIECE
+from tpuflow.models.layers.transformer import LANE
 from tpuflow.models.runtime import KEPT
-from tpuflow.models.transformer import LANE
 from tpuflow.parallel.attention import SAVED_NAME
 
 if TYPE_CHECKING:
-    from tpuflow.models.decoder_config import DecoderConfig
+    from tpuflow.models.decoder.config import DecoderConfig
 
 # Copies that are alive in one layer's backward pass: of the stream, the MLP and the queries.
 LIVE_STREAM, LIVE_HIDDEN, LIVE_QUERIES = 5, 3.2, 3.9

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpuflow.core.errors import InputError
-from tpuflow.models import hub_terms
-from tpuflow.models.decoder_config import DecoderConfig
-from tpuflow.models.rope import RopeScaling
+from tpuflow.models import hub_mapping
+from tpuflow.models.decoder.config import DecoderConfig
+from tpuflow.models.layers.rope import RopeScaling
 
 # Each model type's class, and what `transformers` assumes where a config is silent.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -110,7 +110,7 @@ def options_of(given: Mapping[str, Any]) -> dict[str, Any]:
         "qk_norm": family == "qwen3",
         "family": family,
     }
-    return hub_terms.checked(DecoderConfig, options)
+    return hub_mapping.checked(DecoderConfig, options)
 
 
 def config_of(config: DecoderConfig, length: int) -> dict[str, Any]:
@@ -202,4 +202,4 @@ def _no_rope_every(config: Mapping[str, Any]) -> int | None:
 
 
 def _unsupported(key: str, value: Any) -> InputError:
-    return hub_terms.unsupported("decoder", key, value)
+    return hub_mapping.unsupported("decoder", key, value)

@@ -13,8 +13,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT
-from tpuflow.models import rope
 from tpuflow.models.contracts import Signature
+from tpuflow.models.layers import rope
 from tpuflow.models.runtime import Runtime
 from tpuflow.parallel.sharding import STACKED
 

@@ -24,7 +24,7 @@ from tpuflow.models.contracts import (
     results,
     weights_of,
 )
-from tpuflow.models.inputs import Inputs
+from tpuflow.models.tasks.inputs import Inputs
 
 MAX_CONFUSION_CLASSES = 100
 UNKNOWN = -1  # a class that the model never saw: no prediction can match it

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.models import hub_terms
-from tpuflow.models.t5 import T5Config
+from tpuflow.models import hub_mapping
+from tpuflow.models.t5.model import T5Config
 
 FAMILIES = ("t5",)
 UNUSED = r".*EncDecAttention\.relative_attention_bias\.weight"
@@ -35,15 +35,15 @@ def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
         "feed_forward_proj": list(_ACTIVATIONS),
         "architectures": (["T5ForConditionalGeneration"],),
     }
-    hub_terms.check_only("t5", config, only)
+    hub_mapping.check_only("t5", config, only)
     kind = config.get("feed_forward_proj") or "relu"
-    options = hub_terms.renamed(config, _OPTIONS) | {
+    options = hub_mapping.renamed(config, _OPTIONS) | {
         "activation": _ACTIVATIONS[kind],
         "gated": kind.startswith("gated"),
         "tied": config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)),
         "start_token": config.get("decoder_start_token_id") or 0,
     }
-    return hub_terms.checked(T5Config, options)
+    return hub_mapping.checked(T5Config, options)
 
 
 def own_name(tensor: str) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.models import hub_terms
-from tpuflow.models.vit import VitConfig
+from tpuflow.models import hub_mapping
+from tpuflow.models.vit.model import VitConfig
 
 FAMILIES = ("vit",)
 UNUSED = r"(classifier|pooler|decoder)\..*|embeddings\.mask_token"
@@ -39,9 +39,9 @@ _MODULES = {
 
 
 def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    hub_terms.check_only("vit", config, {"hidden_act": ("gelu",), "qkv_bias": (True,)})
-    options = hub_terms.renamed(config, _OPTIONS) | hub_terms.pixel_options(config, 0.5, 0.5)
-    return hub_terms.checked(VitConfig, options)
+    hub_mapping.check_only("vit", config, {"hidden_act": ("gelu",), "qkv_bias": (True,)})
+    options = hub_mapping.renamed(config, _OPTIONS) | hub_mapping.pixel_options(config, 0.5, 0.5)
+    return hub_mapping.checked(VitConfig, options)
 
 
 def own_name(tensor: str) -> str:
@@ -53,12 +53,12 @@ def tensor_names(config: VitConfig, weight: str) -> str:
         return _WHOLE[weight]
     module, _, leaf = weight.rpartition(".")
     if module in _ENDS:
-        return f"{_ENDS[module]}.{hub_terms.LEAVES[leaf]}"
+        return f"{_ENDS[module]}.{hub_mapping.LEAVES[leaf]}"
     _, layer, module = module.split(".", 2)
-    return f"encoder.layer.{layer}.{_MODULES[module]}.{hub_terms.LEAVES[leaf]}"
+    return f"encoder.layer.{layer}.{_MODULES[module]}.{hub_mapping.LEAVES[leaf]}"
 
 
 def tensor_shape(config: VitConfig, weight: str, shape: tuple[int, ...]) -> tuple[Any, ...]:
     if weight == "embed.kernel":
         return config.width, config.channels, config.patch, config.patch
-    return (1, 1, *shape)[-3:] if weight in _WHOLE else hub_terms.usual_shape(weight, shape)
+    return (1, 1, *shape)[-3:] if weight in _WHOLE else hub_mapping.usual_shape(weight, shape)

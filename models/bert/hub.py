@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.models import hub_terms
-from tpuflow.models.bert import BertConfig
+from tpuflow.models import hub_mapping
+from tpuflow.models.bert.model import BertConfig
 
 FAMILIES = ("bert",)
 UNUSED = r"(classifier|pooler|cls|qa_outputs)\..*|embeddings\.(position|token_type)_ids"
@@ -54,9 +54,9 @@ _MODULES = {
 
 
 def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    hub_terms.check_only("bert", config, _ONLY)
-    return hub_terms.checked(
-        BertConfig, hub_terms.renamed(config, _OPTIONS) | {"layout": "original"}
+    hub_mapping.check_only("bert", config, _ONLY)
+    return hub_mapping.checked(
+        BertConfig, hub_mapping.renamed(config, _OPTIONS) | {"layout": "original"}
     )
 
 
@@ -72,6 +72,6 @@ def tensor_names(config: BertConfig, weight: str) -> list[str] | str:
         return "cls.predictions.bias"
     module, _, leaf = weight.rpartition(".")
     if module != "layers":
-        return f"{_ENDS[module]}.{hub_terms.LEAVES[leaf]}"
+        return f"{_ENDS[module]}.{hub_mapping.LEAVES[leaf]}"
     module, kind = _MODULES[leaf.removesuffix("_bias")], "bias" if "_bias" in leaf else "weight"
     return [f"encoder.layer.{layer}.{module}.{kind}" for layer in range(config.depth)]

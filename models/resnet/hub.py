@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.models import hub_terms
-from tpuflow.models.resnet import ResnetConfig
+from tpuflow.models import hub_mapping
+from tpuflow.models.resnet.model import ResnetConfig
 
 FAMILIES = ("resnet",)
 UNUSED = r"classifier\..*|.*num_batches_tracked"
@@ -26,12 +26,12 @@ _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    hub_terms.check_only("resnet", config, _ONLY)
-    size = config.get(hub_terms.PREPROCESSOR, {}).get("size", 224)
-    options = hub_terms.renamed(config, _OPTIONS) | hub_terms.pixel_options(config, *_IMAGENET)
+    hub_mapping.check_only("resnet", config, _ONLY)
+    size = config.get(hub_mapping.PREPROCESSOR, {}).get("size", 224)
+    options = hub_mapping.renamed(config, _OPTIONS) | hub_mapping.pixel_options(config, *_IMAGENET)
     options |= {"bottleneck": config.get("layer_type") != "basic", "stem_shrinks": True}
     options["image_size"] = max(filter(None, size.values())) if isinstance(size, dict) else size
-    return hub_terms.checked(ResnetConfig, options)
+    return hub_mapping.checked(ResnetConfig, options)
 
 
 def own_name(tensor: str) -> str:
@@ -42,4 +42,4 @@ def tensor_names(config: ResnetConfig, weight: str) -> str:
     module, _, leaf = weight.rpartition(".")
     module = re.sub(r"^stages\.(\d+)", r"encoder.stages.\1.layers", module)
     module = module.replace("stem", "embedder.embedder").replace("head", "classifier.1")
-    return f"{module}.{hub_terms.LEAVES[leaf]}"
+    return f"{module}.{hub_mapping.LEAVES[leaf]}"

@@ -12,11 +12,11 @@ from flax import nnx
 from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
-from tpuflow.models import transformer
 from tpuflow.models.contracts import Arrays, ModelConfig, Signature
-from tpuflow.models.logits import Logits
+from tpuflow.models.layers import transformer
+from tpuflow.models.layers.logits import Logits
+from tpuflow.models.layers.transformer import Activation, Block, Layer, Matrix, normal
 from tpuflow.models.runtime import Runtime
-from tpuflow.models.transformer import Activation, Block, Layer, Matrix, normal
 from tpuflow.parallel.attention import visible
 
 Depth = Annotated[int, Field(ge=1, le=1024)]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from tpuflow.core.mixing import scramble
 from tpuflow.core.schema import NO_TARGET, TEXT, input_column
 from tpuflow.models.contracts import SALT, Arrays, Forward
-from tpuflow.models.language import Language, Scores
+from tpuflow.models.tasks.language import Language, Scores
 
 # One of every so many neighbours is hidden. Their count is then fixed, and only they need logits.
 GROUP = 7

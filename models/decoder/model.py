@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from tpuflow.models import decoder_config, rope, transformer
 from tpuflow.models.contracts import Arrays, Signature
-from tpuflow.models.decoder_config import DecoderConfig
-from tpuflow.models.logits import Logits
+from tpuflow.models.decoder import config
+from tpuflow.models.decoder.config import DecoderConfig
+from tpuflow.models.layers import rope, transformer
+from tpuflow.models.layers.logits import Logits
+from tpuflow.models.layers.transformer import LORA_IN, LORA_OUT, Frozen, Layer, normal
 from tpuflow.models.runtime import Runtime
-from tpuflow.models.transformer import LORA_IN, LORA_OUT, Frozen, Layer, normal
 from tpuflow.parallel import attention
 
 DEVIATION = 0.02
@@ -29,7 +30,7 @@ class Cache(NamedTuple):
 
 class Decoder(nnx.Module):
     Config = DecoderConfig
-    SIZES = decoder_config.SIZES
+    SIZES = config.SIZES
 
     def __init__(
         self, config: DecoderConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs

@@ -9,7 +9,7 @@ from pydantic import Field
 from tpuflow.config.settings import Count
 from tpuflow.core.errors import InputError
 from tpuflow.models.contracts import Arrays, Signature
-from tpuflow.models.pixels import ImageConfig
+from tpuflow.models.layers.pixels import ImageConfig
 from tpuflow.models.runtime import Runtime
 
 SMALL_SIDE = 64  # up to which the usual stem would leave too little of an image

@@ -1,0 +1,1 @@
+"""The tasks: a loss, metrics and predictions, in a file each."""

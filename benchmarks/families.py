@@ -20,11 +20,12 @@ import pyarrow as pa
 from sklearn import feature_extraction, linear_model, naive_bayes, pipeline, preprocessing
 
 import tpuflow
-from tpuflow.components.handoffs import Run
 from tpuflow.components.prepare.orders import main_order
 from tpuflow.core.columns import to_numpy
-from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.schema import PLACES, TEXT
+from tpuflow.data.blocks import Blocks
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.dataset import Dataset
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 DATA, STORAGE = EXAMPLES / "data/public", Path(sys.argv[1]).absolute()

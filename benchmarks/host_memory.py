@@ -22,7 +22,6 @@ from tpuflow.components.checkpoint.export import export_best
 from tpuflow.components.checkpoint.hub_export import write_hub_model
 from tpuflow.components.engine import slabs
 from tpuflow.components.engine.network import Network, weight_shapes
-from tpuflow.components.handoffs import Run
 from tpuflow.components.origin.loading import from_safetensors
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
@@ -30,9 +29,10 @@ from tpuflow.components.train import saving, update
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress
-from tpuflow.core.dataset import Dataset
 from tpuflow.models.spec import specify
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.dataset import Dataset
 
 PHASES = ("save", "restore", "register", "export", "import")
 SHAPE = {"width": 1024, "depth": 16, "heads": 16, "kv_heads": 4, "vocabulary": 32_000}

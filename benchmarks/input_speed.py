@@ -29,8 +29,9 @@ from tpuflow.components.resolve.work import resolve
 from tpuflow.components.train.batches import host_batches
 from tpuflow.components.train.order import Order
 from tpuflow.config.settings_file import load_settings
-from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.offline import offline_environment
+from tpuflow.data.blocks import Blocks
+from tpuflow.runs.dataset import Dataset
 
 EXAMPLE = Path(__file__).parents[1] / "examples/fashion_mnist.yaml"
 BATCH, ROWS = 256, 51_200

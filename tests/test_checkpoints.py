@@ -12,13 +12,13 @@ from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.checkpoint.export import export_best
 from tpuflow.components.engine import arrays
 from tpuflow.components.engine.loading import load_model
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.registry import open_model
 from tpuflow.components.train import record, update
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.outages import is_loss
 from tpuflow.models.catalogue import MODELS, ModelEntry
+from tpuflow.runs.job import Job
+from tpuflow.runs.registry import open_model
 
 
 @pytest.fixture(scope="module")

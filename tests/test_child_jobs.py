@@ -5,9 +5,7 @@ import pytest
 
 from support.runs import settings_for
 from support.vertex_server import check_custom_job
-from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import peers
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.diagnosis import diagnose
 from tpuflow.components.launch.platforms import platform
@@ -15,6 +13,8 @@ from tpuflow.components.resolve.work import resolve
 from tpuflow.config import hardware
 from tpuflow.config.targets import offering
 from tpuflow.core.errors import InputError
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.job import Job
 
 GKE = "cloud.google.com/"
 PLACE = ("vertex.project=p", "vertex.region=r", "image=flow:1", "gpu_image=flow:gpu")

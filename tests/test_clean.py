@@ -11,18 +11,18 @@ from support.command import write_config
 from support.data import customers, write_csv
 from support.runs import prepared_run, settings_for, whole_run
 from tpuflow.cli.main import app
-from tpuflow.components.clean import claims, removal
-from tpuflow.components.clean.survey import DAY, survey
-from tpuflow.components.launch.job import PULSE_FILE
-from tpuflow.components.launch.pulse import Pulse
-from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.prepare.orders import main_order
 from tpuflow.components.prepare.work import prepare
-from tpuflow.components.registry import Registry
 from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
+from tpuflow.runs import claims, removal
+from tpuflow.runs.cleaning import DAY, survey
+from tpuflow.runs.job import PULSE_FILE
+from tpuflow.runs.lock import hold_run_lock
+from tpuflow.runs.progress_watchdog import Pulse
+from tpuflow.runs.registry import Registry
 
 TABLE = ("data.label=plan", "train.steps=4")
 

@@ -1,6 +1,6 @@
 from tpuflow.cli.display import describe
 from tpuflow.components.plan.text import amount
-from tpuflow.components.report.summary import Summary
+from tpuflow.runs.summary import Summary
 
 
 def described(**rows):

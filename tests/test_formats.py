@@ -12,10 +12,10 @@ from support.command import ROOT
 from support.runs import whole_run
 from support.samples import MODELS, SAMPLES, manifest_kinds, settings_of, stored_manifests
 from tpuflow.components.predict import ledger
-from tpuflow.components.prepare import listing
-from tpuflow.components.registry import open_model
 from tpuflow.components.resolve.work import resolve
 from tpuflow.core.layout import Layout
+from tpuflow.runs import listing
+from tpuflow.runs.registry import open_model
 
 RELEASES = sorted(SAMPLES.iterdir())
 every_release = pytest.mark.parametrize("sample", RELEASES, ids=lambda path: path.name)

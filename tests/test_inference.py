@@ -15,9 +15,9 @@ from tpuflow.components.engine.loading import load_model
 from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.predict import units
 from tpuflow.components.predict.job import predict_rows
-from tpuflow.core.dataset import Blocks
 from tpuflow.core.mixing import permutation
 from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.data.blocks import Blocks
 from tpuflow.models.tasks.classify import Classify
 
 CHANGES = ("accelerator=cpu-8", "train.steps=1", "train.learning_rate=1e-4")

@@ -13,13 +13,13 @@ from support.servers import eventually
 from support.steps import TWO_HOSTS, TrainStep, run_pipeline
 from tpuflow.backends.doctor import diagnose
 from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.handoffs import Run
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.resolve.as_typed import as_typed
 from tpuflow.config import hardware
 from tpuflow.config.gke import node_selector
 from tpuflow.config.settings_file import load_settings
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.job import Job
 
 pytestmark = pytest.mark.full
 STEPS = ("train.steps=120", "checkpoint.every_steps=20", "model.options.depth=1")

@@ -7,7 +7,7 @@ from support.language import DECODER
 from support.runs import stop_at, train
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.train import loop, pace, saving
-from tpuflow.components.train.metrics_log import read_metrics
+from tpuflow.runs.metrics_log import read_metrics
 
 
 @pytest.mark.full

@@ -14,15 +14,15 @@ import pytest
 from support.command import ROOT
 from support.data import csv_text, customers, write_csv
 from support.runs import LEARNER, launch_here, settings_for, stop_at, whole_run
-from tpuflow.components.clean import removal
-from tpuflow.components.clean.survey import survey
 from tpuflow.components.plan.sketching import sketch_run
 from tpuflow.components.predict import units
 from tpuflow.components.promote.by_hand import promote_version, roll_back
-from tpuflow.components.registry import Registry
 from tpuflow.config.targets import REHEARSE_VARIABLE
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
+from tpuflow.runs import removal
+from tpuflow.runs.cleaning import survey
+from tpuflow.runs.registry import Registry
 
 TINY = ("data.label=plan", *LEARNER)
 HASH = "0123456789abcdef" * 2

@@ -19,8 +19,8 @@ from tpuflow.cli.main import app
 from tpuflow.components.engine.network import Network
 from tpuflow.components.origin.loading import inherited_weights
 from tpuflow.components.origin.staging import spec_of
-from tpuflow.components.registry import open_model
 from tpuflow.core.errors import InputError
+from tpuflow.runs.registry import open_model
 
 pytestmark = pytest.mark.full
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -11,17 +11,16 @@ import pytest
 from support.command import COMMAND, ROOT, sets
 from support.data import csv_text, customers, write_csv
 from support.runs import LEARNER, ids_by_split, launched, prepared_run, settings_for, whole_run
-from tpuflow.components.clean import removal
-from tpuflow.components.clean.survey import survey
 from tpuflow.components.prepare.work import prepare
-from tpuflow.components.registry import ModelManifest, Registry
 from tpuflow.components.resolve.work import resolve, resolve_trial
-from tpuflow.components.sweep import space
 from tpuflow.config.settings import DataSettings
-from tpuflow.core import reuse, storage, user_code
+from tpuflow.core import storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.outages import is_loss
 from tpuflow.models.custom import adapted
+from tpuflow.runs import removal, reuse, sweep_space
+from tpuflow.runs.cleaning import survey
+from tpuflow.runs.registry import ModelManifest, Registry
 
 TINY = ("data.label=plan", *LEARNER)
 NET = """
@@ -152,7 +151,10 @@ def test_a_learning_rate_that_is_given_is_every_trials(tmp_path, given, rates):
     tuning = ("model={init_from: champion}", "sweep.space={model.lora.rank: [0, 2]}")
     settings = settings_for("synthetic", tmp_path, *small, *tuning, f"train.learning_rate={given}")
     sweep = resolve(settings, "sweep", "sweep")
-    trials = (space.applied(sweep.settings, changes) for changes in space.trials(sweep.settings))
+    trials = (
+        sweep_space.applied(sweep.settings, changes)
+        for changes in sweep_space.trials(sweep.settings)
+    )
     runs = (resolve_trial(sweep, trial, f"trial{n}") for n, trial in enumerate(trials))
     assert [run.settings.train.learning_rate for run in runs] == rates
 

@@ -13,11 +13,11 @@ from support.language import DECODER, all_pieces, sums, write_jsonl
 from support.runs import ids_by_split, prepared_run, settings_for, whole_run
 from tpuflow.components.checkpoint.hub_export import write_hub_model
 from tpuflow.components.prepare import stretches
-from tpuflow.components.registry import open_model
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core import storage
 from tpuflow.core.outages import is_loss
 from tpuflow.core.storage import bucket
+from tpuflow.runs.registry import open_model
 
 BUCKETS = [pytest.param(name, marks=pytest.mark.full) for name in ("s3", "gs")]
 everywhere = pytest.mark.parametrize("root", ["tmp_path", *BUCKETS], indirect=True)

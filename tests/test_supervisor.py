@@ -9,13 +9,13 @@ from support.runs import settings_for
 from support.steps import TWO_HOSTS
 from support.vertex_server import VertexServer
 from tpuflow.components.command.meeting import meet
-from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import log_relay, supervisor
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.peers import Peers
 from tpuflow.components.launch.vertex import child_job
 from tpuflow.core import storage
 from tpuflow.core.errors import GaveUp, Interrupted, TpuflowError
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.job import Job
 
 FAILED, SUCCEEDED = {"state": "JOB_STATE_FAILED"}, {"state": "JOB_STATE_SUCCEEDED"}
 STOCKOUT = FAILED | {"error": {"code": 8, "message": "Resources are insufficient in region: a."}}

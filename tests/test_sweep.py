@@ -9,8 +9,8 @@ from tpuflow.components.prepare import fanning, stretches
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.checks import check_settings
 from tpuflow.components.resolve.work import resolve
-from tpuflow.components.sweep.space import applied, trials
 from tpuflow.core.errors import InputError
+from tpuflow.runs.sweep_space import applied, trials
 
 
 def test_a_grid_holds_every_combination():

@@ -8,11 +8,11 @@ from support.runs import mesh_of, prepared_run, rows_of, train
 from tpuflow.components.engine.network import Network
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.train import update
-from tpuflow.components.train.metrics_log import read_metrics
 from tpuflow.components.train.optimizers import learning_rate
 from tpuflow.config.settings import TrainSettings
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
+from tpuflow.runs.metrics_log import read_metrics
 
 
 def setup(photos, storage, *changes):

@@ -15,10 +15,10 @@ from tpuflow.components.engine.loading import load_model
 from tpuflow.components.engine.network import Network
 from tpuflow.components.origin.loading import inherited_weights
 from tpuflow.components.origin.staging import spec_of
-from tpuflow.components.registry import open_model
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
+from tpuflow.runs.registry import open_model
 
 pytestmark = pytest.mark.full
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from tpuflow.components.checkpoint.files import file_damage
-from tpuflow.components.checkpoint.recipe import Recipe, check_same_recipe
-from tpuflow.components.handoffs import Run
-from tpuflow.components.registry import Model
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import DamagedManifest, Manifest
 from tpuflow.models.catalogue import judged_metric
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.recipe import Recipe, check_same_recipe
+from tpuflow.runs.registry import Model, open_model
 
 
 class Checkpoint(Manifest):
@@ -143,3 +143,15 @@ def prune(run: Run) -> None:
     for step, found in surveyed.items():
         if kept and step < kept[0].step and found is not best:
             remove_checkpoint(run, step)
+
+
+def model_damage(uri: str) -> str:
+    """Read all of a stored model's weights, and say what is wrong with them, if anything."""
+    from tpuflow.components.engine import damage, slabs  # which import JAX
+
+    try:
+        model = open_model(uri)
+        slabs.verify(model.arrays, {"weights": model.checksums})
+    except (damage.DamagedArrays, InputError) as error:
+        return str(error)
+    return ""

@@ -9,7 +9,7 @@ def checkpoint(run: Input[Artifact], training: Input[Artifact], model: Output[Mo
 
     with step("checkpoint"):
         from tpuflow.components.checkpoint.export import export
-        from tpuflow.components.handoffs import Run, Trained
+        from tpuflow.runs.artifacts import Run, Trained
 
         exported = export(Run.read(run.path), Trained.read(training.path))
         exported.write(model.path)

@@ -5,10 +5,13 @@ import datetime
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.engine import slabs
 from tpuflow.components.engine.damage import DamagedArrays
-from tpuflow.components.handoffs import Exported, Run, Trained, status
 from tpuflow.components.promote.history import seen_in
 from tpuflow.components.promote.seen import Seen
-from tpuflow.components.registry import (
+from tpuflow.components.train import reuse
+from tpuflow.core import ownership, progress, storage
+from tpuflow.core.ownership import Owned
+from tpuflow.runs.artifacts import Exported, Run, Trained, status
+from tpuflow.runs.registry import (
     LOOKUPS_FOLDER,
     MODEL_FILE,
     SEEN_FILE,
@@ -17,9 +20,6 @@ from tpuflow.components.registry import (
     Model,
     ModelManifest,
 )
-from tpuflow.components.train import reuse
-from tpuflow.core import ownership, progress, storage
-from tpuflow.core.ownership import Owned
 
 
 def export(run: Run, trained: Trained) -> Exported:

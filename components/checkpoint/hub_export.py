@@ -15,10 +15,10 @@ from tpuflow.components.prepare.text.tokenizer_files import (
     GENERATION_FILE,
     TOKENIZER_FILE,
 )
-from tpuflow.components.registry import Model
 from tpuflow.core import safetensors, storage
 from tpuflow.core.errors import InputError
 from tpuflow.models import catalogue
+from tpuflow.runs.registry import Model
 
 
 def has_hub_form(model: str) -> bool:

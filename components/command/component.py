@@ -9,6 +9,6 @@ def command(run: Input[Artifact]) -> str:
 
     with step("command"):
         from tpuflow.components.command import work
-        from tpuflow.components.handoffs import Run
+        from tpuflow.runs.artifacts import Run
 
         return work.command(Run.read(run.path)).output

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from tpuflow.components.command.meeting import Host, Meeting
-from tpuflow.components.handoffs import Run
 from tpuflow.components.launch.addresses import with_port
-from tpuflow.components.launch.job import OUTPUT_FOLDER
 from tpuflow.config.hardware import Accelerator
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.job import OUTPUT_FOLDER
 
 
 def environment_for(run: Run, meeting: Meeting) -> dict[str, str]:

@@ -13,12 +13,13 @@ from typing import IO
 
 from tpuflow.components.command.environment import environment_for
 from tpuflow.components.command.meeting import meet, part
-from tpuflow.components.launch import keeper, pulse
-from tpuflow.components.launch.job import ATTEMPT_FOLDER, OUTPUT_FOLDER, Job
+from tpuflow.components.launch import keeper
 from tpuflow.components.launch.peers import Peers
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import Interrupted, TpuflowError
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
+from tpuflow.runs import progress_watchdog
+from tpuflow.runs.job import ATTEMPT_FOLDER, OUTPUT_FOLDER, Job
 
 SHOWN_LINES, MAX_LINE = 20, 10_000
 BAR_SECONDS = 10
@@ -26,7 +27,7 @@ BAR_SECONDS = 10
 
 def work(job: Job, peers: Peers | None, is_child: bool) -> None:
     meeting, run = meet(job, peers), job.run
-    pulse.start(job, meeting.own == 0, is_child)
+    progress_watchdog.start(job, meeting.own == 0, is_child)
     if storage.is_local(run.uri()):
         os.makedirs(run.uri(OUTPUT_FOLDER), exist_ok=True)
     folder, stopped = os.environ.get(CODE_PATH_VARIABLE, ""), job.uri(ATTEMPT_FOLDER, "stopped")

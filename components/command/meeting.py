@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tpuflow.components.launch.addresses import free_ports
-from tpuflow.components.launch.job import (
+from tpuflow.components.launch.peers import Peers
+from tpuflow.core import progress, storage
+from tpuflow.core.errors import Interrupted
+from tpuflow.core.manifests import Manifest
+from tpuflow.runs.job import (
     ATTEMPT_FOLDER,
     JOIN_SECONDS,
     JOIN_SECONDS_VARIABLE,
     RESTARTED_FILE,
     Job,
 )
-from tpuflow.components.launch.peers import Peers
-from tpuflow.core import progress, storage
-from tpuflow.core.errors import Interrupted
-from tpuflow.core.manifests import Manifest
 
 
 class Host(Manifest):

@@ -1,12 +1,12 @@
 """The command step."""
 
-from tpuflow.components.handoffs import Run, Status
-from tpuflow.components.launch.job import COMMAND, OUTPUT_FOLDER, Job
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.report.summary import Summary, conclude
 from tpuflow.components.resolve.checks import check_command
-from tpuflow.components.run_warnings import warnings_of
 from tpuflow.core import storage
+from tpuflow.runs.artifacts import Run, Status
+from tpuflow.runs.job import COMMAND, OUTPUT_FOLDER, Job
+from tpuflow.runs.summary import Summary, conclude
+from tpuflow.runs.warnings import warnings_of
 
 
 def command(run: Run) -> Summary:

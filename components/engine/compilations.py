@@ -16,9 +16,9 @@ import jax
 import numpy as np
 
 from tpuflow.components.engine import hosts
-from tpuflow.components.handoffs import Run
 from tpuflow.core import storage
 from tpuflow.core.manifests import fingerprint
+from tpuflow.runs.artifacts import Run
 
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _mirrored: dict[str, str] = {}  # the URI behind the local folder, while there is one

@@ -9,10 +9,10 @@ from tpuflow.components.engine import arrays
 from tpuflow.components.engine.network import Network, Weights, shardings_of
 from tpuflow.components.engine.probing import check_same_model
 from tpuflow.components.origin.tensors import from_safetensors
-from tpuflow.components.registry import Model
 from tpuflow.core import storage
 from tpuflow.core.errors import TpuflowError
 from tpuflow.parallel import int8
+from tpuflow.runs.registry import Model
 
 
 def load_model(

@@ -14,7 +14,7 @@ from tpuflow.components.engine import compilations
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.engine.prefetch import prefetch
-from tpuflow.core.dataset import Blocks
+from tpuflow.data.blocks import Blocks
 from tpuflow.models.contracts import MASK, Arrays, Forward, Task, weights_of
 from tpuflow.parallel import sharding
 

@@ -5,11 +5,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpuflow.components.engine.network import Network, Weights
-from tpuflow.components.registry import Model
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
+from tpuflow.runs.registry import Model
 
 TOLERANCE = 2e-3  # of the largest output. Chips round otherwise than CPUs, even in float32
 

@@ -15,7 +15,7 @@ def evaluate(
 
     with step("evaluate"):
         from tpuflow.components.evaluate import work
-        from tpuflow.components.handoffs import Exported, Prepared, Run
+        from tpuflow.runs.artifacts import Exported, Prepared, Run
 
         evaluated = work.evaluate(
             Run.read(run.path), Prepared.read(dataset.path), Exported.read(model.path)

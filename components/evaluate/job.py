@@ -9,12 +9,12 @@ from tpuflow.components.engine.loading import load_model, open_lookups
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.evaluate.folds import score_by_fold
 from tpuflow.components.evaluate.scores import Score, score_uri
-from tpuflow.components.handoffs import Contest, Run
-from tpuflow.components.launch.job import Job
 from tpuflow.components.origin.loading import starting_weights
-from tpuflow.components.registry import Model, open_model
-from tpuflow.core import reuse
-from tpuflow.core.dataset import Dataset
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Contest, Run
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.job import Job
+from tpuflow.runs.registry import Model, open_model
 
 
 def work(job: Job, mesh: Mesh) -> None:

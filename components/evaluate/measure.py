@@ -7,9 +7,9 @@ import numpy as np
 
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.passes import Pass
-from tpuflow.core.dataset import Blocks, Sample
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.progress import Progress
+from tpuflow.data.blocks import Blocks, Sample
 from tpuflow.models.contracts import Arrays, Forward, Measures
 
 

@@ -1,11 +1,11 @@
 """Stored scores on the test split, so that no model is measured twice on the same rows."""
 
-from tpuflow.components.handoffs import Run
-from tpuflow.components.registry import Model
-from tpuflow.core import reuse
-from tpuflow.core.dataset import Dataset
 from tpuflow.core.manifests import Manifest, Record
 from tpuflow.models.contracts import Measures
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.registry import Model
 
 
 class Scored(Record):

@@ -1,14 +1,14 @@
 """The evaluate step."""
 
 from tpuflow.components.evaluate.scores import Score, score_uri
-from tpuflow.components.handoffs import Contest, Evaluated, Exported, Prepared, Run, status
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
 from tpuflow.components.prepare.orders import dataset_for
 from tpuflow.components.promote.verdict import baselines
-from tpuflow.components.registry import Registry, open_model
-from tpuflow.core import reuse
-from tpuflow.core.dataset import Dataset
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, status
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.job import Job
+from tpuflow.runs.registry import Registry, open_model
 
 
 def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:

@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from tpuflow.components.launch.job import Job
 from tpuflow.core import storage
+from tpuflow.runs.job import Job
 
 
 def _limit(job: Job) -> float:

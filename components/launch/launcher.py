@@ -4,11 +4,7 @@ import contextlib
 import os
 import time
 
-from tpuflow.components.checkpoint.recipe import recipe_of
-from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import platforms, processes
-from tpuflow.components.launch.job import Job
-from tpuflow.components.launch.run_lock import hold_run_lock, still_going
 from tpuflow.components.launch.ssh.child_job import SshJob
 from tpuflow.components.launch.supervisor import supervise
 from tpuflow.config import targets
@@ -17,6 +13,10 @@ from tpuflow.core.errors import Interrupted, TpuflowError
 from tpuflow.core.failure import Failure
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.job import Job
+from tpuflow.runs.lock import hold_run_lock, still_going
+from tpuflow.runs.recipe import recipe_of
 
 # Long enough for KFP's own retries. A later one is a person's, who may have mended the cause.
 SETTLED_SECONDS = 600

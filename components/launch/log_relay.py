@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TextIO
 
-from tpuflow.components.launch.job import Job
 from tpuflow.core import progress, storage
+from tpuflow.runs.job import Job
 
 SEND_SECONDS = 10
 PASS_SECONDS, LAST_PASS_SECONDS = 5, 120

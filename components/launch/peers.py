@@ -4,8 +4,8 @@ import json
 import os
 from typing import NamedTuple
 
-from tpuflow.components.launch.job import COORDINATOR_PORT
 from tpuflow.config.hardware import Accelerator
+from tpuflow.runs.job import COORDINATOR_PORT
 
 COORDINATOR_VARIABLE = "TPUFLOW_COORDINATOR"
 HOST_VARIABLE = "TPUFLOW_HOST"  # within its slice

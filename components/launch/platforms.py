@@ -4,9 +4,9 @@ import importlib
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, cast
 
-from tpuflow.components.launch.job import Job
 from tpuflow.config.settings import Settings
 from tpuflow.core.failure import Explanation
+from tpuflow.runs.job import Job
 
 PACKAGES = {"kubeflow": "kubernetes", "vertex": "vertex"}
 # A step's log says these of its child job, and `Client` reads them there.

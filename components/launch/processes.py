@@ -12,18 +12,19 @@ import threading
 import time
 from typing import IO
 
-from tpuflow.components.launch import job as protocol
-from tpuflow.components.launch import peers, pulse
+from tpuflow.components.launch import peers
 from tpuflow.components.launch.addresses import free_ports, with_port
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.restarts import Restarts
-from tpuflow.components.launch.run_lock import still_going
 from tpuflow.config.hardware import Accelerator
 from tpuflow.config.targets import REHEARSE_VARIABLE, current_target
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Interrupted, StartAgain, Stopped, TpuflowError
 from tpuflow.core.failure import NO_SPACE
 from tpuflow.core.lifeline import Lifeline
+from tpuflow.runs import job as protocol
+from tpuflow.runs import progress_watchdog
+from tpuflow.runs.job import Job
+from tpuflow.runs.lock import still_going
 
 MAX_PROCESSES = 64
 LOOPBACK = "127.0.0.1"
@@ -57,7 +58,7 @@ def platform_here(slice_: Accelerator, rehearse: bool) -> str:
 
 
 def launch(job: Job) -> None:
-    if pulse.child_is_alive(job):
+    if progress_watchdog.child_is_alive(job):
         raise still_going(job.run)
     # On a platform nobody is at hand to run it again, so the step restarts workers that it loses.
     restarts, asked_to_stop = Restarts(job) if current_target() else None, threading.Event()
@@ -104,7 +105,7 @@ def _launch_once(job: Job, asked_to_stop: threading.Event) -> None:
 
         before = signal.signal(signal.SIGTERM, pass_on)
         stack.callback(signal.signal, signal.SIGTERM, before)
-        watchdog = pulse.Watchdog(job, JOIN_SECONDS)
+        watchdog = progress_watchdog.Watchdog(job, JOIN_SECONDS)
         while (codes := [worker.poll() for worker in workers]) != [0] * len(workers):
             if StartAgain.exit_status in codes:
                 raise StartAgain

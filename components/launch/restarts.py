@@ -1,9 +1,9 @@
 """Counts a job's restarts, and ends those that lead nowhere."""
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.launch.job import OUTPUT_FOLDER, Job
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import GaveUp
+from tpuflow.runs.job import OUTPUT_FOLDER, Job
 
 
 class Restarts:

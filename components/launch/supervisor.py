@@ -5,19 +5,14 @@ import signal
 import time
 from collections.abc import Iterator
 
-from tpuflow.components.launch import heartbeat, log_relay, pulse
-from tpuflow.components.launch.job import (
-    ATTEMPT_FOLDER,
-    JOIN_SECONDS,
-    PULSE_FILE,
-    RESTARTED_FILE,
-    Job,
-)
+from tpuflow.components.launch import heartbeat, log_relay
 from tpuflow.components.launch.platforms import RUNNING, WAITING, Child, Sighting
 from tpuflow.components.launch.restarts import Restarts
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import GaveUp, InputError, Stopped, TpuflowError
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.runs import progress_watchdog
+from tpuflow.runs.job import ATTEMPT_FOLDER, JOIN_SECONDS, PULSE_FILE, RESTARTED_FILE, Job
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.5, 15
 OUTAGE_SECONDS = 1800  # the workers go on while a control plane is upgraded
@@ -104,7 +99,7 @@ def _wait(job: Job, child: Child, waiting_since: float) -> Sighting:
         if not seen.active:
             return seen
         if seen.phase == "running":
-            waiting_since, watchdog = now, watchdog or pulse.Watchdog(job, JOIN_SECONDS)
+            waiting_since, watchdog = now, watchdog or progress_watchdog.Watchdog(job, JOIN_SECONDS)
             if stall := watchdog.finding():
                 return Sighting("lost", stall)
         else:

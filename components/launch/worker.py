@@ -12,15 +12,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from tpuflow.components.launch import heartbeat, log_relay, pulse
-from tpuflow.components.launch.job import (
-    CHILD_FLAG,
-    COMMAND,
-    JAX_PLATFORMS,
-    JOIN_SECONDS,
-    JOIN_SECONDS_VARIABLE,
-    Job,
-)
+from tpuflow.components.launch import heartbeat, log_relay
 from tpuflow.components.launch.keeper import SAVE_SECONDS
 from tpuflow.components.launch.peers import Peers, find_peers
 from tpuflow.config.hardware import Accelerator
@@ -29,6 +21,15 @@ from tpuflow.core.errors import InputError, Interrupted
 from tpuflow.core.failure import Failure
 from tpuflow.core.outages import is_loss
 from tpuflow.core.version import check_version
+from tpuflow.runs import progress_watchdog
+from tpuflow.runs.job import (
+    CHILD_FLAG,
+    COMMAND,
+    JAX_PLATFORMS,
+    JOIN_SECONDS,
+    JOIN_SECONDS_VARIABLE,
+    Job,
+)
 
 JOBS = {
     "train": "tpuflow.components.train.job:work",
@@ -103,7 +104,7 @@ def _work(job: Job, peers: Peers | None, is_child: bool) -> None:
         _join(job, slice_, peers)
     if not hosts.is_leader():
         progress.mute()
-    pulse.start(job, hosts.is_leader(), is_child)
+    progress_watchdog.start(job, hosts.is_leader(), is_child)
     devices = jax.devices()
     if len(devices) < slice_.devices:
         raise InputError(

@@ -1,13 +1,11 @@
 """Lets a Hugging Face model predict as it is, by giving it a manifest that points at its files."""
 
-from tpuflow.components.handoffs import Origin
 from tpuflow.components.origin import staging
 from tpuflow.components.origin.finding import find_origin
 from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.prepare.text.tokenizer_files import store_tokenizer
-from tpuflow.components.registry import MODEL_FILE, TOKENIZER_FOLDER, ModelManifest
 from tpuflow.config.settings import ModelSettings, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import storage
@@ -17,6 +15,8 @@ from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
 from tpuflow.models import catalogue
 from tpuflow.models.spec import specify
+from tpuflow.runs.artifacts import Origin
+from tpuflow.runs.registry import MODEL_FILE, TOKENIZER_FOLDER, ModelManifest
 
 
 def adopt(settings: Settings, named: str, key: str) -> str:

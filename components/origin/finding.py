@@ -2,10 +2,6 @@
 
 from typing import Any
 
-from tpuflow.components.handoffs import Origin
-from tpuflow.components.origin import corrections, published
-from tpuflow.components.prepare.listing import take_listing
-from tpuflow.components.registry import MODEL_FILE, ModelManifest, Registry, open_model
 from tpuflow.config import hub, locations
 from tpuflow.config.settings import Settings
 from tpuflow.core import storage
@@ -13,6 +9,10 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.models import catalogue, hub_mapping
+from tpuflow.runs import corrections, published_files
+from tpuflow.runs.artifacts import Origin
+from tpuflow.runs.listing import take_listing
+from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry, open_model
 
 KEY = "model.init_from"
 
@@ -45,7 +45,7 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         key, storage.join(folder, hub_mapping.PREPROCESSOR)
     )
     (model, options), (task, classes) = _translate(config), hub_mapping.head_of(config)
-    pooling = published.pooling_of(key, folder)
+    pooling = published_files.pooling_of(key, folder)
     can_pool = "pooling" in catalogue.model_class(model).Config.model_fields
     options |= pooling if can_pool else {}
     framing, generates = (
@@ -53,7 +53,7 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         any(catalogue.TASKS[t].generates for t in catalogue.MODELS[model].tasks),
     )
     if side := options.get("image_size"):
-        framing = published.framing_of(key, config[hub_mapping.PREPROCESSOR], int(str(side)))
+        framing = published_files.framing_of(key, config[hub_mapping.PREPROCESSOR], int(str(side)))
     content = location
     if not location.startswith(locations.HUB):
         content = take_listing(
@@ -69,9 +69,9 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         classes=classes,
         unusable_head="" if task else hub_mapping.head_name(config),
         unpooled=bool(pooling) and not can_pool,
-        generation=published.generation_of(key, folder, config) if generates else {},
+        generation=published_files.generation_of(key, folder, config) if generates else {},
         framing=framing,
-        dtype=published.dtype_of(config),
+        dtype=published_files.dtype_of(config),
     )
 
 
@@ -80,7 +80,7 @@ def published_dtype(uri: str, manifest: ModelManifest) -> str:
     lineage = manifest.lineage
     if lineage.dtype or manifest.seen or not lineage.init_from:
         return lineage.dtype
-    return published.dtype_of(corrections.source_config(uri, lineage.init_from))
+    return published_files.dtype_of(corrections.source_config(uri, lineage.init_from))
 
 
 def _translate(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:

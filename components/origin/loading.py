@@ -6,12 +6,12 @@ import jax
 
 from tpuflow.components.engine.loading import load_model
 from tpuflow.components.engine.network import Network, Weights
-from tpuflow.components.handoffs import Origin, Run
 from tpuflow.components.origin import staging
 from tpuflow.components.origin.tensors import from_safetensors
-from tpuflow.components.registry import open_model
 from tpuflow.core import progress
 from tpuflow.models import catalogue
+from tpuflow.runs.artifacts import Origin, Run
+from tpuflow.runs.registry import open_model
 
 _NEW_HEAD = "model.init_from has another task or other classes, so the head starts anew"
 

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpuflow.components.engine.network import weight_shapes
-from tpuflow.components.handoffs import Origin, Run
 from tpuflow.components.origin.endings import check_can_end
 from tpuflow.components.origin.finding import KEY
 from tpuflow.components.prepare.id_lookups import have_same_ids
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
-from tpuflow.components.registry import open_model
 from tpuflow.config import hub, locations
 from tpuflow.core import progress, safetensors, storage
 from tpuflow.core.errors import InputError
@@ -20,6 +18,8 @@ from tpuflow.core.safetensors import Tensor
 from tpuflow.core.schema import Preprocessing, Scale
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec, specify
+from tpuflow.runs.artifacts import Origin, Run
+from tpuflow.runs.registry import open_model
 
 COMPARED_ROWS = 1024
 UNSCALED = Scale(mean=(0,), deviation=(1,))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from tpuflow.components.plan import search, slices
 from tpuflow.components.plan.compiler import Compiler
 from tpuflow.components.plan.outlook import outlook
-from tpuflow.components.plan.result import Alternative
 from tpuflow.components.plan.search import Finding
 from tpuflow.components.plan.workload import Workload
 from tpuflow.config import availability
 from tpuflow.config.settings import MeshSettings, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.schema import TEXT
+from tpuflow.runs.plan import Alternative
 
 SHORTEST, LORA_RANK = 128, 16
 TRIES = 2  # of each kind, by the compiler

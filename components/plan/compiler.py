@@ -12,12 +12,13 @@ from typing import Any, Literal
 
 from tpuflow.components.plan.workload import Workload
 from tpuflow.config.settings import Settings
-from tpuflow.core import progress, reuse
-from tpuflow.core.code import code_fingerprint, own_fingerprints
+from tpuflow.core import progress
 from tpuflow.core.layout import Layout
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs import reuse
+from tpuflow.runs.fingerprints import code_fingerprint, own_fingerprints
 
 ProgramName = Literal["train", "evaluate", "predict"]
 MAX_SECONDS, TICK_SECONDS = 1800, 30

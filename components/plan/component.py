@@ -13,9 +13,9 @@ def plan(
     from tpuflow.components.step import step
 
     with step("plan"):
-        from tpuflow.components.handoffs import Prepared, Run
         from tpuflow.components.plan import work
         from tpuflow.core import storage
+        from tpuflow.runs.artifacts import Prepared, Run
 
         result = work.plan(Run.read(run.path), Prepared.read(dataset.path))
         storage.write(plan.path, work.as_markdown(result).encode())

@@ -2,8 +2,8 @@
 
 from tpuflow.components.plan import prices, traits
 from tpuflow.components.plan.memory import STATE
-from tpuflow.components.plan.result import OVERHEAD_HOURS, Outlook
 from tpuflow.components.plan.search import Finding
+from tpuflow.runs.plan import OVERHEAD_HOURS, Outlook
 
 # The likely time is that of a well-tuned step, so there is more room above it than below.
 LOW, HIGH = 0.8, 1.8

@@ -7,7 +7,6 @@ from tpuflow.components.plan.advice import advice
 from tpuflow.components.plan.alternatives import alternatives
 from tpuflow.components.plan.compiler import Answer, Compiler, ProgramName
 from tpuflow.components.plan.outlook import cost, outlook
-from tpuflow.components.plan.result import Alternative, Outlook, Plan, Program
 from tpuflow.components.plan.search import Finding
 from tpuflow.components.plan.text import amount, gibibytes
 from tpuflow.components.plan.workload import Workload
@@ -16,6 +15,7 @@ from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.plan import Alternative, Outlook, Plan, Program
 
 SLICES_COMPILED = 3
 LEAST_WEIGHT_BYTES = 2

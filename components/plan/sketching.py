@@ -5,7 +5,6 @@ import os
 import tempfile
 from pathlib import Path
 
-from tpuflow.components.handoffs import Run
 from tpuflow.components.origin.finding import KEY
 from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.prepare.dataset import sketch
@@ -14,7 +13,6 @@ from tpuflow.components.prepare.orders import main_order
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.text.layouts import row_for
-from tpuflow.components.registry import Registry
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.config import locations
 from tpuflow.config.settings import USUAL_STEPS, Settings
@@ -22,6 +20,8 @@ from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage
 from tpuflow.core.schema import Preprocessing
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.registry import Registry
 
 
 def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:

@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from tpuflow.components.plan.memory import policy
-from tpuflow.components.plan.result import Bound
 from tpuflow.components.plan.traits import TRAITS, rates
 from tpuflow.components.plan.workload import Choice, Workload
 from tpuflow.config.hardware import Accelerator
 from tpuflow.models.cost import Product
+from tpuflow.runs.plan import Bound
 
 ATTENTION_SHARE = 0.6  # of the speed of plain products
 BANDWIDTH_SHARE = 0.8

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from tpuflow.components.plan.result import OVERHEAD_HOURS, Alternative, Outlook, Plan
+from tpuflow.runs.plan import OVERHEAD_HOURS, Alternative, Outlook, Plan
 
 
 class Section(NamedTuple):

@@ -1,14 +1,14 @@
 """The plan step. For a CPU it does nothing, and imports nothing heavy."""
 
-from tpuflow.components.handoffs import Prepared, Run
 from tpuflow.components.plan import text
 from tpuflow.components.resolve import checks
-from tpuflow.components.run_warnings import keep_warnings
 from tpuflow.config import targets
 from tpuflow.config.targets import current_target
 from tpuflow.core import progress, storage
-from tpuflow.core.dataset import Dataset
 from tpuflow.core.errors import InputError
+from tpuflow.runs.artifacts import Prepared, Run
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.warnings import keep_warnings
 
 NO_PLAN = "A run on the CPU needs no plan.\n"
 

@@ -15,8 +15,8 @@ def predict(
     from tpuflow.components.step import step
 
     with step("predict"):
-        from tpuflow.components.handoffs import Exported, Prepared, Run, Verdict
         from tpuflow.components.predict import work
+        from tpuflow.runs.artifacts import Exported, Prepared, Run, Verdict
 
         exported = Exported.read(model.path) if model else None
         judged = Verdict.read(verdict.path) if verdict else None

@@ -21,17 +21,18 @@ from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.prepare.dataset import Order, prepare_dataset
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.registry import open_model
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.resolve.work import locate_model
 from tpuflow.config import locations
 from tpuflow.config.settings_file import load_settings, settings_from
 from tpuflow.core import progress, storage
-from tpuflow.core.dataset import UNSPLIT, Blocks, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
+from tpuflow.data.blocks import Blocks
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.runs.dataset import UNSPLIT, Dataset
+from tpuflow.runs.registry import open_model
 
 _KEY = "load_model"
 

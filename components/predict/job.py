@@ -7,18 +7,19 @@ import jax
 from jax.sharding import Mesh
 
 from tpuflow.components.engine import hosts
-from tpuflow.components.handoffs import Run
-from tpuflow.components.launch.job import Job
 from tpuflow.components.predict import units
 from tpuflow.components.predict.predictor import Predictor
 from tpuflow.components.predict.reading import are_prompts
 from tpuflow.components.predict.units import Plan, predictions_uri
 from tpuflow.components.predict.writing import store_unit
-from tpuflow.components.registry import Model
 from tpuflow.config.settings import Settings
-from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.progress import Progress
 from tpuflow.core.schema import Schema
+from tpuflow.data.blocks import Blocks
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.job import Job
+from tpuflow.runs.registry import Model
 
 UNIT_ROWS, UNIT_BYTES, UNIT_TOKENS, UNIT_PROMPTS = 2**17, 2**31, 2**23, 2**10
 

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tpuflow.components.handoffs import Run
-from tpuflow.components.launch.run_lock import awaited_lock
 from tpuflow.components.predict import units
 from tpuflow.components.predict.reading import question
-from tpuflow.components.prepare import listing
-from tpuflow.components.registry import Model
-from tpuflow.core import reuse, storage
+from tpuflow.core import storage
 from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.runs import listing, reuse
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.lock import awaited_lock
+from tpuflow.runs.registry import Model
 
 
 class Entry(Manifest):

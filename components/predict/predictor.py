@@ -14,12 +14,12 @@ from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.passes import Pass
 from tpuflow.components.predict.prompting import Prompted
 from tpuflow.components.predict.reading import are_prompts
-from tpuflow.components.registry import Model
 from tpuflow.config.settings import Settings
-from tpuflow.core.dataset import Blocks
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, Schema
+from tpuflow.data.blocks import Blocks
 from tpuflow.models.contracts import Arrays, embeddings
+from tpuflow.runs.registry import Model
 
 TABLE_ROWS, TABLE_BYTES = 2048, 2**19  # for each device
 Advance = Callable[[int], None]

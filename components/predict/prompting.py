@@ -18,10 +18,10 @@ from tpuflow.components.predict import batching
 from tpuflow.components.prepare import hashing
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.config.settings import Settings
-from tpuflow.core.dataset import Blocks
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import splitmix
 from tpuflow.core.schema import ID, TEXT, input_column
+from tpuflow.data.blocks import Blocks
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation import Sampling, generate

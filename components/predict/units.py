@@ -6,14 +6,15 @@ folder never changes.
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tpuflow.components.handoffs import Run
 from tpuflow.components.predict.reading import ANSWERING
-from tpuflow.components.registry import Model
-from tpuflow.core import reuse, storage
-from tpuflow.core.dataset import Dataset
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
-from tpuflow.core.reuse import Stamp
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.registry import Model
+from tpuflow.runs.reuse import Stamp
 
 # Readers of a Parquet folder pass over names that start with an underscore.
 PLAN_FILE, DONE_FILE, RECEIPTS = "_plan.json", "_manifest.json", "_receipts"

@@ -2,21 +2,22 @@
 
 import posixpath
 
-from tpuflow.components.handoffs import Exported, Predicted, Prepared, Run, Verdict, status
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.predict import ledger, units
 from tpuflow.components.predict.units import Plan
 from tpuflow.components.prepare.dataset import prepare_dataset
 from tpuflow.components.prepare.orders import dataset_for, incoming_order
 from tpuflow.components.prepare.work import predicted_rows
-from tpuflow.components.registry import Model, Registry, open_model
-from tpuflow.components.run_warnings import keep_warnings
-from tpuflow.core import progress, reuse, storage
-from tpuflow.core.dataset import UNSPLIT, Dataset
+from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Exported, Predicted, Prepared, Run, Verdict, status
+from tpuflow.runs.dataset import UNSPLIT, Dataset
+from tpuflow.runs.job import Job
+from tpuflow.runs.lock import hold_run_lock
+from tpuflow.runs.registry import Model, Registry, open_model
+from tpuflow.runs.warnings import keep_warnings
 
 
 class Stored(Manifest):

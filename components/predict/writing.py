@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tpuflow.core import storage
-from tpuflow.core.reuse import Stamp
+from tpuflow.runs.reuse import Stamp
 
 GROUP_BYTES = 2**24
 

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from tpuflow.components.prepare.sources.contract import Contents
 from tpuflow.config.settings import SPLITS
 from tpuflow.core import columns
-from tpuflow.core.dataset import Blocks, Card, Sample, Splitting
 from tpuflow.core.mixing import permutation
 from tpuflow.core.schema import (
     CATEGORIES,
@@ -21,6 +20,8 @@ from tpuflow.core.schema import (
     Preprocessing,
     input_column,
 )
+from tpuflow.data.blocks import Blocks, Sample
+from tpuflow.runs.dataset import Card, Splitting
 
 SHOWN_CLASSES, STRANGE_ROWS = 100, 10_000
 MAX_IDS = 200_000  # that are searched for one that repeats

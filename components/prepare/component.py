@@ -8,8 +8,8 @@ def prepare(run: Input[Artifact], dataset: Output[Dataset]) -> None:
     from tpuflow.components.step import step
 
     with step("prepare"):
-        from tpuflow.components.handoffs import Run
         from tpuflow.components.prepare import work
+        from tpuflow.runs.artifacts import Run
 
         prepared = work.prepare(Run.read(run.path))
         prepared.write(dataset.path)
@@ -21,8 +21,8 @@ def divide(run: Input[Artifact]) -> list:
     from tpuflow.components.step import step
 
     with step("find-unprepared-data"):
-        from tpuflow.components.handoffs import Run
         from tpuflow.components.prepare import fanning
+        from tpuflow.runs.artifacts import Run
 
         return fanning.shares(Run.read(run.path))
 
@@ -32,7 +32,7 @@ def shard(run: Input[Artifact], share: str) -> None:
     from tpuflow.components.step import step
 
     with step(f"prepare-share {share}"):
-        from tpuflow.components.handoffs import Run
         from tpuflow.components.prepare import fanning
+        from tpuflow.runs.artifacts import Run
 
         fanning.prepare_share(Run.read(run.path), share)

@@ -22,19 +22,12 @@ from tpuflow.components.prepare.splitting.repeats import repeat_by_chance
 from tpuflow.components.prepare.splitting.rule import Moves, SplitRule, split_rule
 from tpuflow.components.prepare.splitting.settling import Draft, settle
 from tpuflow.components.prepare.table.fitting import table_of
-from tpuflow.core import progress, reuse, storage
-from tpuflow.core.dataset import (
-    UNSPLIT,
-    Blocks,
-    Card,
-    Dataset,
-    Shard,
-    Splitting,
-    are_whole,
-    dataset_uri,
-)
+from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import IDS, Preprocessing
+from tpuflow.data.blocks import Blocks
+from tpuflow.runs import reuse
+from tpuflow.runs.dataset import UNSPLIT, Card, Dataset, Shard, Splitting, are_whole, dataset_uri
 
 PARTS_AT_ONCE, SKETCHED_PARTS = 64, 4
 

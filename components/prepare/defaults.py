@@ -1,9 +1,9 @@
 """Chooses the length of training, and how often to validate, where the settings leave them open."""
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.handoffs import Run
 from tpuflow.config.settings import USUAL_BATCH, USUAL_INTERVAL, USUAL_STEPS
 from tpuflow.models.catalogue import form_of
+from tpuflow.runs.artifacts import Run
 
 STEPS_AN_EPOCH = 8  # at least, for which a small dataset of text, or for tuning, gets small batches
 VALIDATIONS, LEAST_INTERVAL = 40, 25

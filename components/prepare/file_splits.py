@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tpuflow.components.prepare.formats import format_name
 from tpuflow.components.prepare.formats.contract import plain_name
-from tpuflow.components.prepare.listing import Listed, read_listing
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.splitting.names import USUAL_NAMES, usual_split, words_in
-from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError, suggest
+from tpuflow.runs.dataset import UNSPLIT
+from tpuflow.runs.listing import Listed, read_listing
 
 SPLIT_KEYS = ("split", "subset", "set", "dataset", "data_split")
 MAX_NAMED_TOPS = 20

@@ -4,11 +4,11 @@ import collections
 import hashlib
 from collections.abc import Callable, Sequence
 
-from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.remembering import remembered
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.core import reuse
 from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.runs import reuse
+from tpuflow.runs.listing import Listed
 
 _KEY_LENGTH = 16
 

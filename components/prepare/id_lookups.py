@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuflow.core import columns, reuse, storage
-from tpuflow.core.dataset import Blocks
+from tpuflow.core import columns, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
-from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import IDS, ITEM, Column, input_column
+from tpuflow.data.blocks import Blocks
 from tpuflow.models.tasks import id_index
+from tpuflow.runs import reuse
+from tpuflow.runs.reuse import Stamp
 
 MAX_SEEN = 4096  # for each user. Beyond it, the most popular are kept: those would be offered
 MERGED_AT_LEAST = 2**20

@@ -13,7 +13,6 @@ from tpuflow.components.prepare.formats.contract import plain_name
 from tpuflow.components.prepare.id_lookups import store_lookups
 from tpuflow.components.prepare.sources.contract import Contents, Request
 from tpuflow.core import columns
-from tpuflow.core.dataset import Blocks, Sample
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import (
     CATEGORIES,
@@ -26,6 +25,7 @@ from tpuflow.core.schema import (
     input_column,
 )
 from tpuflow.core.spellings import case_may_matter, plain_label
+from tpuflow.data.blocks import Blocks, Sample
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2**17, 2**22
 MAX_VOCABULARY = 4096

@@ -5,21 +5,22 @@ from dataclasses import replace
 import numpy as np
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.clean import claims
-from tpuflow.components.handoffs import Run
 from tpuflow.components.predict.ledger import seen_files
 from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.prepare.dataset import NoTestRows, Order, prepare_dataset
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.splitting.rule import Moves
 from tpuflow.components.promote.history import met_before, seen_by
-from tpuflow.components.registry import Model, open_model
 from tpuflow.core import progress, storage
-from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, MOLECULE, Preprocessing
+from tpuflow.data.blocks import Blocks
 from tpuflow.models.catalogue import TABLE
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs import claims
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.registry import Model, open_model
 
 
 def main_order(run: Run) -> Order:

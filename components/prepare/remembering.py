@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tpuflow.core import reuse, storage
+from tpuflow.core import storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs import reuse
 
 Finding = TypeVar("Finding", bound=Manifest)
 

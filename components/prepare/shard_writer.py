@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 from tpuflow.components.prepare import hashing
 from tpuflow.components.prepare.sources.contract import Row
 from tpuflow.core import columns
-from tpuflow.core.dataset import Shard
 from tpuflow.core.layout import Layout
-from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import DIGEST, ERROR, ID, LABEL, WEIGHT, Schema, input_column
+from tpuflow.runs.dataset import Shard
+from tpuflow.runs.reuse import Stamp
 
 BLOCK_BYTES = 2 * 2**20  # a reader holds about a hundred blocks, to shuffle among them
 MAX_BLOCK_ROWS = 8192

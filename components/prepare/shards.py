@@ -21,12 +21,13 @@ from tpuflow.components.prepare.splitting.rule import LEFT_OUT, Moves, SplitRule
 from tpuflow.components.prepare.text.rows import packed_rows
 from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.config.settings import SPLITS
-from tpuflow.core import reuse, storage
-from tpuflow.core.dataset import UNSPLIT, Shard, are_whole
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
-from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import CONTENT, ERROR, ID, KEY, LABEL, TEXT, TOKEN_LISTS, WEIGHT, Schema
+from tpuflow.runs import reuse
+from tpuflow.runs.dataset import UNSPLIT, Shard, are_whole
+from tpuflow.runs.reuse import Stamp
 
 REJECTED_FILE = "rejected.jsonl"
 NAMED_REJECTS = 10

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from tpuflow.components.prepare import folder_formats, formats, listing
+from tpuflow.components.prepare import folder_formats, formats
 from tpuflow.components.prepare.formats.contract import BadFile, Batch, Cut, Opened
 from tpuflow.components.prepare.formats.unpacking import DAMAGE
 from tpuflow.components.prepare.grouping import grouped
-from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.remembering import remembered
 from tpuflow.components.prepare.sources.contract import Request, Row
 from tpuflow.core import storage
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.progress import Progress
+from tpuflow.runs import listing
+from tpuflow.runs.listing import Listed
 
 PART_BYTES = 32 * 2**20
 MAX_PART_FILES = 2048

@@ -2,20 +2,20 @@
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.evaluate.scores import score_uri
-from tpuflow.components.handoffs import Prepared, Run, status
 from tpuflow.components.prepare.dataset import prepare_dataset
 from tpuflow.components.prepare.defaults import chosen_for
 from tpuflow.components.prepare.orders import incoming_order, main_order, unseen_order
 from tpuflow.components.promote.contest import contest_with
-from tpuflow.components.registry import Registry, open_model
-from tpuflow.components.run_warnings import keep_warnings
 from tpuflow.config.settings import SPLITS
 from tpuflow.core import progress, storage
-from tpuflow.core.dataset import UNSPLIT, Card, Dataset
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TARGET, TEXT, Preprocessing
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.artifacts import Prepared, Run, status
+from tpuflow.runs.dataset import UNSPLIT, Card, Dataset
+from tpuflow.runs.registry import Registry, open_model
+from tpuflow.runs.warnings import keep_warnings
 
 
 def prepare(run: Run) -> Prepared:

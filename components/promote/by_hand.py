@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from tpuflow.components.checkpoint.catalogue import model_damage
 from tpuflow.components.promote.work import announce
-from tpuflow.components.registry import Promotion, Registry, damage_of
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
+from tpuflow.runs.registry import Promotion, Registry
 
 
 def promote_version(settings: Settings, version: str) -> Promotion:
@@ -31,7 +32,7 @@ def roll_back(settings: Settings) -> Promotion:
 
 
 def _check_whole(uri: str) -> None:
-    if damage := damage_of(uri):
+    if damage := model_damage(uri):
         raise InputError(f"{damage} Restore that version, or promote another.")
 
 

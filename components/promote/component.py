@@ -14,8 +14,8 @@ def promote(
     from tpuflow.components.step import step
 
     with step("promote"):
-        from tpuflow.components.handoffs import Evaluated, Exported, Prepared, Run
         from tpuflow.components.promote import work
+        from tpuflow.runs.artifacts import Evaluated, Exported, Prepared, Run
 
         decided = work.promote(
             Run.read(run.path),

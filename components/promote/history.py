@@ -6,19 +6,21 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.components.clean.claims import CLAIMS_FOLDER
-from tpuflow.components.handoffs import Run
 from tpuflow.components.prepare.splitting.key_files import KEYS_FILE, read_keys
 from tpuflow.components.prepare.splitting.keys import hash_of
 from tpuflow.components.promote.seen import Seen
-from tpuflow.components.registry import MODEL_FILE, SEEN_FILE, ModelManifest
 from tpuflow.config import locations
 from tpuflow.config.settings import SPLITS
-from tpuflow.core import columns, reuse, storage
-from tpuflow.core.dataset import Blocks, Dataset, are_whole, dataset_uri
+from tpuflow.core import columns, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
 from tpuflow.core.schema import CONTENT, DIGEST, KEY, NO_TARGET, TEXT, Schema, input_column
+from tpuflow.data.blocks import Blocks
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.claims import CLAIMS_FOLDER
+from tpuflow.runs.dataset import Dataset, are_whole, dataset_uri
+from tpuflow.runs.registry import MODEL_FILE, SEEN_FILE, ModelManifest
 
 TOKENS = "tokens"  # what a document of 0.1.0 is known by, since its shards have no keys
 Marks = dict[str, np.ndarray]  # some rows' hashes, by their kind

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tpuflow.components.prepare.splitting.keys import among
-from tpuflow.components.registry import SeenRecord
 from tpuflow.core import storage
 from tpuflow.core.mixing import splitmix
-from tpuflow.core.reuse import Stamp
+from tpuflow.runs.registry import SeenRecord
+from tpuflow.runs.reuse import Stamp
 
 EXACT_ROWS = 2**22  # beyond which a Bloom filter takes the place of their hashes
 FILTER_BITS = (

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tpuflow.components.evaluate.scores import Score, Scored
-from tpuflow.components.handoffs import Contest
 from tpuflow.config.settings import Settings
 from tpuflow.models.catalogue import judged_metric
+from tpuflow.runs.artifacts import Contest
 
 CHANCE = 0.01  # that a model which is no better than its baseline passes for better
 TELLING_ROWS = 50  # with fewer in test, only a very large lead can be told from chance

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 from tpuflow.components.launch.vertex.connection import API, Connection, message
-from tpuflow.components.registry import Registry
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.manifests import fingerprint
+from tpuflow.runs.registry import Registry
 
 UPLOAD_SECONDS = 3600
 

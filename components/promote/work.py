@@ -4,12 +4,12 @@ import posixpath
 
 from tpuflow.components.evaluate.scores import Score
 from tpuflow.components.evaluate.work import scores_on_test
-from tpuflow.components.handoffs import Contest, Evaluated, Exported, Prepared, Run, Verdict
 from tpuflow.components.promote.contest import contest_with
 from tpuflow.components.promote.verdict import judge
-from tpuflow.components.registry import Promotion, Registry
 from tpuflow.config.settings import Settings
-from tpuflow.core import reuse
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, Verdict
+from tpuflow.runs.registry import Promotion, Registry
 
 
 def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluated) -> Verdict:

@@ -19,18 +19,18 @@ def report(
     from tpuflow.components.step import step
 
     with step("report"):
-        from tpuflow.components import handoffs
         from tpuflow.components.report import work
         from tpuflow.core import storage
+        from tpuflow.runs import artifacts
 
         summary = work.report(
-            handoffs.Run.read(run.path),
-            handoffs.Prepared.read(dataset.path),
-            handoffs.Predicted.read(predictions.path) if predictions else None,
-            handoffs.Trained.read(training.path) if training else None,
-            handoffs.Exported.read(model.path) if model else None,
-            handoffs.Evaluated.read(metrics.path) if metrics else None,
-            handoffs.Verdict.read(verdict.path) if verdict else None,
-            handoffs.Swept.read(trials.path) if trials else None,
+            artifacts.Run.read(run.path),
+            artifacts.Prepared.read(dataset.path),
+            artifacts.Predicted.read(predictions.path) if predictions else None,
+            artifacts.Trained.read(training.path) if training else None,
+            artifacts.Exported.read(model.path) if model else None,
+            artifacts.Evaluated.read(metrics.path) if metrics else None,
+            artifacts.Verdict.read(verdict.path) if verdict else None,
+            artifacts.Swept.read(trials.path) if trials else None,
         )
         storage.copy(summary.report, report.path)

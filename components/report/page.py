@@ -7,11 +7,11 @@ from typing import Any
 import jinja2
 import yaml
 
-from tpuflow.components.handoffs import Exported, Prepared, Run
 from tpuflow.components.plan.text import sections
 from tpuflow.components.report import charts
-from tpuflow.components.report.summary import Summary
 from tpuflow.models.contracts import Confusion
+from tpuflow.runs.artifacts import Exported, Prepared, Run
+from tpuflow.runs.summary import Summary
 
 
 def render(

@@ -1,6 +1,8 @@
 """The report step."""
 
-from tpuflow.components.handoffs import (
+from tpuflow.components.report.page import render
+from tpuflow.core import storage
+from tpuflow.runs.artifacts import (
     Evaluated,
     Exported,
     Outcome,
@@ -12,11 +14,9 @@ from tpuflow.components.handoffs import (
     Verdict,
     status,
 )
-from tpuflow.components.report.page import render
-from tpuflow.components.report.summary import Summary, conclude
-from tpuflow.components.run_warnings import warnings_of
-from tpuflow.components.train.metrics_log import read_metrics
-from tpuflow.core import storage
+from tpuflow.runs.metrics_log import read_metrics
+from tpuflow.runs.summary import Summary, conclude
+from tpuflow.runs.warnings import warnings_of
 
 
 def report(

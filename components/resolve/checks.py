@@ -4,7 +4,6 @@ import math
 import os
 import re
 
-from tpuflow.components.sweep import space
 from tpuflow.config import availability, locations, targets
 from tpuflow.config.batch import check_batch
 from tpuflow.config.settings import Settings
@@ -12,6 +11,7 @@ from tpuflow.core import ownership, storage, user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.models import catalogue
+from tpuflow.runs import sweep_space
 
 PIPELINES = ("train", "predict", "sweep", "command")
 MAX_NAME = 100
@@ -67,9 +67,9 @@ def check_command(settings: Settings) -> None:
 def _check_trials(settings: Settings) -> None:
     """A trial that cannot run fails alone, unless none can."""
     refusals = []
-    for changes in space.trials(settings):
+    for changes in sweep_space.trials(settings):
         try:
-            return check_settings(space.applied(settings, changes), "train")
+            return check_settings(sweep_space.applied(settings, changes), "train")
         except InputError as error:
             refusals.append(error)
     raise refusals[0]

@@ -4,13 +4,13 @@ import posixpath
 from typing import Any
 
 from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
-from tpuflow.components.checkpoint.recipe import check_same_recipe, recipe_of
-from tpuflow.components.handoffs import Run
 from tpuflow.components.predict import units
-from tpuflow.components.registry import Registry
-from tpuflow.components.sweep import space
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
+from tpuflow.runs import sweep_space
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.recipe import check_same_recipe, recipe_of
+from tpuflow.runs.registry import Registry
 
 NEW_ID = "Use a new run id."
 # These say how predictions are made or stored meanwhile, and not what they hold.
@@ -40,7 +40,10 @@ def going_on(run: Run) -> Run:
     resumable_checkpoints(run)
     if before and storage.children(run.uri("trials")):
         check_same_recipe(recipe_of(before), run)
-        if space.trials(run.settings)[: len(done := space.trials(before.settings))] != done:
+        if (
+            sweep_space.trials(run.settings)[: len(done := sweep_space.trials(before.settings))]
+            != done
+        ):
             raise InputError(f"sweep.space: the sweep {run.run_id} had other trials. {NEW_ID}")
     Registry.of(run.settings).check_free()
     if run.pipeline not in ("train", "predict"):

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from tpuflow.components.handoffs import Origin, Run
 from tpuflow.components.origin.finding import find_origin
 from tpuflow.components.prepare import formats
 from tpuflow.components.prepare.text import tokenizer_files
-from tpuflow.components.registry import TOKENIZER_FOLDER, open_model
 from tpuflow.components.resolve import checks
 from tpuflow.config import hub, locations
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
@@ -16,6 +14,8 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
+from tpuflow.runs.artifacts import Origin, Run
+from tpuflow.runs.registry import TOKENIZER_FOLDER, open_model
 
 FORM_KEYS = ("text", "tokenizer", "length", "target_length", "user", "item")
 HARSH_RATE = 1e-3

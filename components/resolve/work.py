@@ -5,24 +5,23 @@ import os
 import secrets
 import tempfile
 
-from tpuflow.components.clean import claims
-from tpuflow.components.handoffs import Run
-from tpuflow.components.launch.run_lock import hold_run_lock
 from tpuflow.components.prepare.sources import source_for
 from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.registry import Registry
 from tpuflow.components.resolve import checks, earlier, inheritance
-from tpuflow.components.run_warnings import keep_warnings
-from tpuflow.components.sweep import space
 from tpuflow.config import locations
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.config.targets import IMAGE_VARIABLE, REHEARSE_VARIABLE, current_target
 from tpuflow.core import progress, storage
-from tpuflow.core.code import code_fingerprint, own_fingerprints
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs import claims, sweep_space
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.fingerprints import code_fingerprint, own_fingerprints
+from tpuflow.runs.lock import hold_run_lock
+from tpuflow.runs.registry import Registry
+from tpuflow.runs.warnings import keep_warnings
 
 
 class StoredSettings(Settings, Manifest):
@@ -33,7 +32,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     settings = settings.for_pipeline(pipeline)
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
-    settings = space.with_a_model(settings) if pipeline == "sweep" else settings
+    settings = sweep_space.with_a_model(settings) if pipeline == "sweep" else settings
     if target := current_target():
         settings = settings.model_copy(
             update={"image": settings.image or os.environ[IMAGE_VARIABLE]}

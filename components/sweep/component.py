@@ -8,8 +8,8 @@ def trials(run: Input[Artifact], dataset: Input[Dataset]) -> list:
     from tpuflow.components.step import step
 
     with step("list-trials"):
-        from tpuflow.components.handoffs import Run
         from tpuflow.components.sweep import work
+        from tpuflow.runs.artifacts import Run
 
         return work.numbers(Run.read(run.path))
 
@@ -19,8 +19,8 @@ def trial(run: Input[Artifact], number: str) -> None:
     from tpuflow.components.step import step
 
     with step(f"train-trial {number}"):
-        from tpuflow.components.handoffs import Run
         from tpuflow.components.sweep import work
+        from tpuflow.runs.artifacts import Run
 
         work.run_trial(Run.read(run.path), int(number))
 
@@ -37,8 +37,8 @@ def pick(
     from tpuflow.components.step import step
 
     with step("pick-best-trial"):
-        from tpuflow.components.handoffs import Run
         from tpuflow.components.sweep import work
+        from tpuflow.runs.artifacts import Run
 
         outputs = (table, best_run, best_dataset, training, model)
         for result, output in zip(work.pick(Run.read(run.path)), outputs, strict=True):

@@ -1,10 +1,6 @@
 """The steps of a sweep: one for each trial, and one that picks the best on validation."""
 
-from tpuflow.components.handoffs import Exported, Prepared, Run, Swept, Trained, Trial
-from tpuflow.components.launch.run_lock import StillGoing
 from tpuflow.components.plan import work as planning
-from tpuflow.components.run_warnings import keep_warnings
-from tpuflow.components.sweep import space
 from tpuflow.components.train.reuse import take_metrics
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Stopped, TpuflowError
@@ -12,6 +8,10 @@ from tpuflow.core.failure import Failure
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.models.catalogue import judged_metric
+from tpuflow.runs import sweep_space
+from tpuflow.runs.artifacts import Exported, Prepared, Run, Swept, Trained, Trial
+from tpuflow.runs.lock import StillGoing
+from tpuflow.runs.warnings import keep_warnings
 
 
 class Ending(Manifest):
@@ -24,7 +24,7 @@ class Ending(Manifest):
 
 
 def numbers(sweep: Run) -> list[str]:
-    return [str(number) for number in range(1, len(space.trials(sweep.settings)) + 1)]
+    return [str(number) for number in range(1, len(sweep_space.trials(sweep.settings)) + 1)]
 
 
 def run_trial(sweep: Run, number: int) -> None:
@@ -34,11 +34,13 @@ def run_trial(sweep: Run, number: int) -> None:
     from tpuflow.components.resolve.work import resolve_trial
     from tpuflow.components.train.work import train
 
-    changes = space.trials(sweep.settings)[number - 1]
+    changes = sweep_space.trials(sweep.settings)[number - 1]
     progress.speak_as(f"trial {number}")
     progress.note(", ".join(f"{key} {value}" for key, value in changes.items()))
     try:
-        run = resolve_trial(sweep, space.applied(sweep.settings, changes), _run_id(sweep, number))
+        run = resolve_trial(
+            sweep, sweep_space.applied(sweep.settings, changes), _run_id(sweep, number)
+        )
         prepared = prepare(run)
         planning.go_ahead(run := planning.plan(_with_its_share(run, sweep), prepared))
         trained = train(run, prepared)
@@ -57,7 +59,7 @@ def run_trial(sweep: Run, number: int) -> None:
 def pick(sweep: Run) -> tuple[Swept, Run, Prepared, Trained, Exported]:
     name, metric = judged_metric(sweep.settings.task, sweep.settings.promote.metric)
     trials, endings = [], dict[int, Ending]()
-    for number, changes in enumerate(space.trials(sweep.settings), 1):
+    for number, changes in enumerate(sweep_space.trials(sweep.settings), 1):
         ending = endings[number] = Ending.read(_uri(sweep, number))
         model = ending.results[3] if ending.results else None
         trials.append(
@@ -95,7 +97,7 @@ def _with_its_share(trial: Run, sweep: Run) -> Run:
 
 
 def _run_id(sweep: Run, number: int) -> str:
-    return f"{space.trial_stem(sweep.run_id)}-trial{number}"
+    return f"{sweep_space.trial_stem(sweep.run_id)}-trial{number}"
 
 
 def _uri(sweep: Run, number: int) -> str:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tpuflow.components.train.order import Order
-from tpuflow.core.dataset import Blocks
+from tpuflow.data.blocks import Blocks
 from tpuflow.models.contracts import MASK, Arrays, Task, weights_of
 
 READERS = 16

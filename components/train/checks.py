@@ -1,11 +1,11 @@
 """What can be found wrong with a training job from its model's shapes, before it is launched."""
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.handoffs import Run
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.models.catalogue import judged_metric
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.artifacts import Run
 
 
 def check_trainable(run: Run, spec: ModelSpec) -> None:

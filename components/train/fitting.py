@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 
 from tpuflow.components.engine.memory import device_room
 from tpuflow.components.engine.network import Network
-from tpuflow.components.plan.result import Plan
 from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel.sharding import platform_of
+from tpuflow.runs.plan import Plan
 
 
 class Fitted(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from tpuflow.components.engine import hosts
-from tpuflow.components.handoffs import Run
-from tpuflow.components.train.tensorboard import FOLDER
 from tpuflow.core import progress, storage
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.tensorboard import FOLDER
 
 
 class Profiler:

@@ -2,7 +2,7 @@
 
 from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
 from tpuflow.components.engine.slabs import weights_sha256
-from tpuflow.components.handoffs import Run, Trained
+from tpuflow.runs.artifacts import Run, Trained
 
 _FILE = "trained.json"
 

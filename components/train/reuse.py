@@ -1,12 +1,13 @@
 """Lets a run use the model of an earlier one with the same data, settings and code."""
 
-from tpuflow.components.checkpoint.catalogue import begun_steps
-from tpuflow.components.checkpoint.recipe import recipe_of
-from tpuflow.components.handoffs import Exported, Run, Trained
-from tpuflow.components.registry import damage_of, open_model
-from tpuflow.components.train.metrics_log import METRICS_FILE
-from tpuflow.core import progress, reuse, storage
+from tpuflow.components.checkpoint.catalogue import begun_steps, model_damage
+from tpuflow.core import progress, storage
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Exported, Run, Trained
+from tpuflow.runs.metrics_log import METRICS_FILE
+from tpuflow.runs.recipe import recipe_of
+from tpuflow.runs.registry import open_model
 
 _BEGUN = "begun-as"
 # Beside the recipe. They move the weights a little, or say what the run is to measure.
@@ -52,7 +53,7 @@ def earlier_training(run: Run) -> Trained | None:
     storage.write(run.uri(_BEGUN), _name(run).encode())
     if not (earlier := reuse.find(Training, _uri(run))):
         return None
-    if damage_of(uri := run.model_uri(earlier.version)):
+    if model_damage(uri := run.model_uri(earlier.version)):
         return None
     progress.note(
         f"The run {earlier.run_id} had the same data, settings and code: its model is used"

@@ -10,14 +10,14 @@ from jax.sharding import Mesh
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.checkpoint.catalogue import Checkpoint
 from tpuflow.components.checkpoint.files import describe_files, file_damage
-from tpuflow.components.checkpoint.recipe import recipe_of
 from tpuflow.components.engine import arrays, hosts
 from tpuflow.components.engine.damage import DamagedArrays, UnreadableArrays
 from tpuflow.components.engine.probing import Probe
-from tpuflow.components.handoffs import Run
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import StartAgain, TpuflowError, causes
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.recipe import recipe_of
 
 # A CPU's devices lie in host memory, where saving in the background would hold the state twice.
 MAX_CPU_BACKGROUND_BYTES = 128 * 2**20

@@ -2,15 +2,15 @@
 
 from tpuflow.components.checkpoint.catalogue import set_aside
 from tpuflow.components.engine.damage import DamagedArrays
-from tpuflow.components.handoffs import Prepared, Run, Trained
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.launcher import is_unfinished, launch
 from tpuflow.components.promote.contest import contest_with
-from tpuflow.components.registry import Registry
 from tpuflow.components.resolve.checks import check_unplanned
 from tpuflow.components.train.record import finished, hashed
 from tpuflow.components.train.reuse import earlier_training
 from tpuflow.core.errors import TpuflowError
+from tpuflow.runs.artifacts import Prepared, Run, Trained
+from tpuflow.runs.job import Job
+from tpuflow.runs.registry import Registry
 
 
 def train(run: Run, prepared: Prepared) -> Trained:

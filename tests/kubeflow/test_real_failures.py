@@ -3,9 +3,9 @@
 import pytest
 
 from support.real_kubeflow import in_time
-from tpuflow.components.launch.job import WORKER_MODULE
 from tpuflow.core import storage
 from tpuflow.core.labels import RUN_LABEL, label
+from tpuflow.runs.job import WORKER_MODULE
 
 pytestmark = pytest.mark.kubeflow
 

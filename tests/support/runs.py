@@ -22,9 +22,10 @@ from tpuflow.components.train import loop, monitor, record
 from tpuflow.components.train.work import train as train_step
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
-from tpuflow.core.dataset import Blocks, Dataset
 from tpuflow.core.errors import Interrupted
+from tpuflow.data.blocks import Blocks
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.runs.dataset import Dataset
 
 SMALL = {
     "name": "colours",

@@ -9,9 +9,9 @@ import typer.main
 import tpuflow
 import tpuflow.components
 from tpuflow.cli.main import app
-from tpuflow.components.report.summary import Summary
 from tpuflow.config import reference, run_form
 from tpuflow.config.settings import Settings
+from tpuflow.runs.summary import Summary
 
 RELEASED = Path(__file__).parents[1] / "surface.txt"
 

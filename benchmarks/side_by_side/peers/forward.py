@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from tpuflow.components.engine.loading import load_model
-from tpuflow.components.registry import open_model
 from tpuflow.parallel import sharding
+from tpuflow.runs.registry import open_model
 
 size, rows = map(int, sys.argv[2:4])
 mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices()[:1])

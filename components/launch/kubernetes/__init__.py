@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.platforms import Child
 from tpuflow.config.settings import Settings
 from tpuflow.core.failure import Explanation
 from tpuflow.core.labels import child_labels
+from tpuflow.runs.job import Job
 
 TERMINATION_LOG = "/dev/termination-log"
 TERMINATION_BYTES = 3000  # the kubelet shares 12 KiB among a pod's containers

@@ -5,7 +5,6 @@ import functools
 import os
 import time
 
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.cluster import Cluster, Object
 from tpuflow.components.launch.kubernetes.diagnosis import diagnose, seconds_since
@@ -13,6 +12,7 @@ from tpuflow.components.launch.platforms import Sighting
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.labels import JOB_LABEL
+from tpuflow.runs.job import Job
 
 
 class ChildJob:

@@ -4,9 +4,9 @@ import datetime
 import time
 from typing import Any
 
-from tpuflow.components.launch.job import is_fault
 from tpuflow.components.launch.kubernetes.manifests import CONTAINER, QUEUE_LABEL
 from tpuflow.components.launch.platforms import Sighting
+from tpuflow.runs.job import is_fault
 
 Object = dict[str, Any]
 # These seldom mend themselves, and the pod holds its chips meanwhile.

@@ -7,10 +7,10 @@ the errors that a preempted host causes in its peers.
 from typing import Any, NamedTuple
 
 from tpuflow.components.launch import peers
-from tpuflow.components.launch.job import COORDINATOR_PORT, Job
 from tpuflow.config import gke
 from tpuflow.config.settings import Settings
 from tpuflow.core.labels import JOB_LABEL
+from tpuflow.runs.job import COORDINATOR_PORT, Job
 
 Manifest = dict[str, Any]
 WORK_NOTE, EXECUTION_NOTE = "tpuflow/work", "tpuflow/execution"

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tpuflow.components.launch import keeper, log_relay, peers
 from tpuflow.components.launch.addresses import with_port
-from tpuflow.components.launch.job import COMMAND, Job, is_fault
 from tpuflow.components.launch.platforms import Sighting
 from tpuflow.components.launch.ssh.connection import LOST, Connection, Unreachable
 from tpuflow.config import locations
@@ -16,6 +15,7 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
+from tpuflow.runs.job import COMMAND, Job, is_fault
 
 MAX_SILENCE_SECONDS = 60  # longer than ssh takes to give up, so the launcher knows first
 KILL_SECONDS = 20

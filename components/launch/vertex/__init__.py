@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from tpuflow.components.launch.job import Job
 from tpuflow.components.launch.platforms import Child
 from tpuflow.components.launch.vertex.manifests import custom_job as describe
 from tpuflow.config.settings import Settings
 from tpuflow.core.failure import Explanation
+from tpuflow.runs.job import Job
 
 __all__ = ["cancel_children", "child", "describe"]
 

@@ -5,7 +5,6 @@ import re
 import time
 from typing import Any
 
-from tpuflow.components.launch.job import Job, is_fault
 from tpuflow.components.launch.platforms import Sighting
 from tpuflow.components.launch.vertex import manifests
 from tpuflow.components.launch.vertex.connection import API, Connection, label_filter, message
@@ -13,6 +12,7 @@ from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.labels import JOB_LABEL, child_labels
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.runs.job import Job, is_fault
 
 CANCEL_SECONDS = 600
 ERROR_SECONDS = 120  # Vertex sets a failed job's error about a minute after its end

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tpuflow.components.launch.job import Job
 from tpuflow.config.platform_settings import VertexSettings
 from tpuflow.config.vertex import machine_spec
+from tpuflow.runs.job import Job
 
 WORK_LABEL, EXECUTION_LABEL = "tpuflow-work", "tpuflow-execution"
 STRATEGIES = {"on-demand": "STANDARD", "spot": "SPOT", "flex-start": "FLEX_START"}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tpuflow.components.prepare import images, listing
+from tpuflow.components.prepare import images
 from tpuflow.components.prepare.formats import unpacking
 from tpuflow.components.prepare.formats.contract import (
     MAX_RECORD_BYTES,
@@ -22,6 +22,7 @@ from tpuflow.components.prepare.formats.contract import (
     gathered,
 )
 from tpuflow.components.prepare.formats.json_rows import checked
+from tpuflow.runs import listing
 
 TEXT_COLUMNS = {"cls": "label", "cls2": "label", "txt": "text"}
 

@@ -10,15 +10,15 @@ import pyarrow as pa
 
 from tpuflow.components.prepare.folder_formats import partitions_above
 from tpuflow.components.prepare.formats.contract import plain_name
-from tpuflow.components.prepare.listing import folder_of
 from tpuflow.components.prepare.splitting.keys import Key, KeyKind, Keys
 from tpuflow.config.settings import DataSettings, Settings
 from tpuflow.core import storage
-from tpuflow.core.dataset import Splitting
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.schema import Framing, Schema, TableSchema
 from tpuflow.models.catalogue import TABLE, Form, form_of, task_entry
+from tpuflow.runs.dataset import Splitting
+from tpuflow.runs.listing import folder_of
 
 # By column, what its values have shown of how they are written, each with an example.
 Facts = dict[str, dict[str, str]]

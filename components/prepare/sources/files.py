@@ -5,13 +5,14 @@ import functools
 import posixpath
 import re
 
-from tpuflow.components.prepare import folder_formats, formats, images, listing
+from tpuflow.components.prepare import folder_formats, formats, images
 from tpuflow.components.prepare.sources import image_folder, structures, tables, text_files
 from tpuflow.components.prepare.sources.contract import Contents, Request
 from tpuflow.components.prepare.sources.labels_table import find_labels
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Schema
 from tpuflow.models.catalogue import STRUCTURES, TABLE
+from tpuflow.runs import listing
 
 
 def snapshot(request: Request) -> str:

@@ -9,20 +9,21 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tpuflow.components.prepare import images, listing
+from tpuflow.components.prepare import images
 from tpuflow.components.prepare.file_splits import unseen
 from tpuflow.components.prepare.grouping import grouped
-from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Contents, Facts, Part, Request, Row
 from tpuflow.components.prepare.sources.labels_table import Labelled, Labels
 from tpuflow.components.prepare.splitting.keys import Key, hash_of
 from tpuflow.components.prepare.splitting.names import USUAL_NAMES
 from tpuflow.components.prepare.table.roles import Roles
-from tpuflow.core import reuse, storage
-from tpuflow.core.dataset import UNSPLIT
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.schema import Schema, TableSchema
+from tpuflow.runs import listing, reuse
+from tpuflow.runs.dataset import UNSPLIT
+from tpuflow.runs.listing import Listed
 
 PART_FILES = 2048
 THREADS, AHEAD = 4, 64

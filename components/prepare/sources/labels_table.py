@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from tpuflow.components.prepare import formats, images, listing, stretches
+from tpuflow.components.prepare import formats, images, stretches
 from tpuflow.components.prepare.formats.contract import Opened, plain_name
-from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Facts, Request, Row
 from tpuflow.components.prepare.splitting.names import usual_split
 from tpuflow.components.prepare.stretches import Stretch
@@ -22,6 +21,8 @@ from tpuflow.components.prepare.table.cells import Cells, cells_of
 from tpuflow.components.prepare.table.roles import Roles, roles_of, told_in
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import ColumnSchema, TableSchema
+from tpuflow.runs import listing
+from tpuflow.runs.listing import Listed
 
 MAX_TABLES = 16  # more are annotations of single images, or the data itself
 SPLIT = "split"

@@ -13,15 +13,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuflow.components.prepare import listing
 from tpuflow.components.prepare.sources import files
 from tpuflow.components.prepare.sources.contract import Contents, Request
-from tpuflow.core import reuse, storage, user_code
+from tpuflow.core import storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
-from tpuflow.core.reuse import Stamp
 from tpuflow.core.schema import Schema
+from tpuflow.runs import listing, reuse
+from tpuflow.runs.reuse import Stamp
 
 FETCHERS = 4
 BATCH_ROWS, FILE_BYTES = 512, 2**25

@@ -11,7 +11,6 @@ from tpuflow.components.prepare import formats, stretches
 from tpuflow.components.prepare.file_splits import by_split
 from tpuflow.components.prepare.formats.contract import BadRow, Opened
 from tpuflow.components.prepare.formats.fasta import residues_in
-from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
 from tpuflow.components.prepare.splitting.keys import Key, hash_of
 from tpuflow.components.prepare.stretches import Stretch
@@ -20,6 +19,7 @@ from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import PLACES, TEXT, Schema
+from tpuflow.runs.listing import Listed
 
 WORD = 8  # residues
 

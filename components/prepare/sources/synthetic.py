@@ -10,10 +10,10 @@ import numpy as np
 from tpuflow.components.prepare.sources.contract import Contents, Part, Request, Row
 from tpuflow.components.prepare.splitting.keys import Key, hash_of
 from tpuflow.components.prepare.text.layouts import row_for
-from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, Column, Schema
+from tpuflow.runs.dataset import UNSPLIT
 
 ROWS = {"train": 1024, "validation": 16, "test": 16}
 

@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tpuflow.components.prepare import images, listing, stretches
+from tpuflow.components.prepare import images, stretches
 from tpuflow.components.prepare.file_splits import by_split
 from tpuflow.components.prepare.formats.contract import Opened, plain_name
-from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import (
     Contents,
     Part,
@@ -32,6 +31,8 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema, TableSchema
 from tpuflow.models.catalogue import INTERACTIONS, MOLECULES
+from tpuflow.runs import listing
+from tpuflow.runs.listing import Listed
 
 DECODED_BYTES = 2**25  # of images at once: a batch is sized by their files, which are far smaller
 _EMPTY = "It is empty, or has only a header."

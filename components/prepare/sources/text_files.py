@@ -10,7 +10,6 @@ import pyarrow as pa
 from tpuflow.components.prepare import formats, stretches
 from tpuflow.components.prepare.file_splits import by_split
 from tpuflow.components.prepare.formats.contract import BadRow, Opened, plain_name
-from tpuflow.components.prepare.listing import Listed
 from tpuflow.components.prepare.sources.contract import Contents, Facts, Part, Request, Row, Rows
 from tpuflow.components.prepare.stretches import Stretch
 from tpuflow.components.prepare.table.kept import kept_schema
@@ -25,6 +24,7 @@ from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, TOKEN_LISTS, Schema
+from tpuflow.runs.listing import Listed
 
 HOPELESS_ROWS = 1000
 _OF_TABLES = ("input", "categories")

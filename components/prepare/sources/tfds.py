@@ -13,10 +13,10 @@ from tpuflow.components.prepare.sources.tfds_features import Features
 from tpuflow.components.prepare.sources.tfds_records import READERS, read_records
 from tpuflow.components.prepare.splitting.names import USUAL_NAMES
 from tpuflow.core import storage
-from tpuflow.core.dataset import UNSPLIT
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema, TableSchema
+from tpuflow.runs.dataset import UNSPLIT
 
 
 class Span(NamedTuple):

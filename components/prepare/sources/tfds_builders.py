@@ -17,13 +17,14 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download import downloader
 from tensorflow_datasets.core.utils import gcs_utils
 
-from tpuflow.components.prepare.listing import is_hidden, take_listing
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.config import locations
-from tpuflow.core import progress, reuse, storage, user_code
+from tpuflow.core import progress, storage, user_code
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.manifests import Manifest, fingerprint
-from tpuflow.core.reuse import Stamp
+from tpuflow.runs import reuse
+from tpuflow.runs.listing import is_hidden, take_listing
+from tpuflow.runs.reuse import Stamp
 
 gcs_utils._is_gcs_disabled = True  # else building any dataset first asks Google's bucket about it
 downloader.MAX_RETRIES = 6  # with its ten, a machine with no network waits minutes in silence

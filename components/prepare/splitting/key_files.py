@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from tpuflow.components.prepare.splitting.keys import Keys
 from tpuflow.core import storage
-from tpuflow.core.reuse import Stamp
+from tpuflow.runs.reuse import Stamp
 
 KEYS_FILE = "keys.parquet"
 

@@ -5,8 +5,8 @@ import pyarrow as pa
 
 from tpuflow.components.prepare import hashing
 from tpuflow.core import columns
-from tpuflow.core.dataset import Blocks, Sample
 from tpuflow.core.schema import CONTENT, LABEL, Schema, input_column
+from tpuflow.data.blocks import Blocks, Sample
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2**16, 2**22
 FEW_KINDS = 16  # of rows, which then are categories themselves

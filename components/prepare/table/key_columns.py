@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.prepare.table.survey import Survey
-from tpuflow.core import reuse, storage
+from tpuflow.core import storage
 from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.runs import reuse
 
 
 class KeyColumns(Manifest):

@@ -23,9 +23,7 @@ from tpuflow.backends.contract import (
     resuming,
 )
 from tpuflow.backends.doctor import images
-from tpuflow.components.handoffs import Run
 from tpuflow.components.launch import platforms
-from tpuflow.components.launch.job import Job
 from tpuflow.components.resolve import checks
 from tpuflow.config import run_form, targets
 from tpuflow.config.settings import Settings
@@ -34,6 +32,8 @@ from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.pipelines import compiler
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.job import Job
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 1, 30
 OUTAGE_SECONDS = 600

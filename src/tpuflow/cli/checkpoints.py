@@ -8,9 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tpuflow.cli import options
-from tpuflow.components import registry
 from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.handoffs import Run
 from tpuflow.components.resolve.checks import check_name
 from tpuflow.config import locations
 from tpuflow.config.settings import Settings
@@ -18,6 +16,8 @@ from tpuflow.core import ownership, storage
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.ownership import Owned
+from tpuflow.runs import registry
+from tpuflow.runs.artifacts import Run
 
 
 class Format(enum.StrEnum):

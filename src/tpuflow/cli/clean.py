@@ -9,10 +9,10 @@ from rich.filesize import decimal
 from tabulate import tabulate
 
 from tpuflow.cli import options
-from tpuflow.components.clean import claims, removal
-from tpuflow.components.clean.survey import Survey, survey
-from tpuflow.components.registry import Registry
 from tpuflow.core.progress import printable
+from tpuflow.runs import claims, removal
+from tpuflow.runs.cleaning import Survey, survey
+from tpuflow.runs.registry import Registry
 
 
 def clean_command(

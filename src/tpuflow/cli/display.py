@@ -8,8 +8,8 @@ from rich import progress
 from rich.console import Console
 from tabulate import tabulate
 
-from tpuflow.components.report.summary import Summary
 from tpuflow.core.progress import printable
+from tpuflow.runs.summary import Summary
 
 LOG_SECONDS = 10
 

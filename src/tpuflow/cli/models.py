@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
-from tpuflow.components.registry import Promotion, Registry
+from tpuflow.runs.registry import Promotion, Registry
 
 app = typer.Typer(help="List a model's versions, promote one, or roll back.", no_args_is_help=True)
 

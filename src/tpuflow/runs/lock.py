@@ -9,11 +9,11 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tpuflow.components.handoffs import Run
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs.artifacts import Run
 
 RENEW_SECONDS, LEASE_SECONDS = 5, 45
 

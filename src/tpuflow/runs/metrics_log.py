@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.components.handoffs import Run
-from tpuflow.components.train.tensorboard import Events
 from tpuflow.core import storage
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.tensorboard import Events
 
 FLUSH_SECONDS = 30
 FLUSH_SHARE = 0.005  # of the time so far, so that a long run writes a long file less often

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from tpuflow.components.clean.survey import Unused
 from tpuflow.core.progress import Progress
+from tpuflow.runs.cleaning import Unused
 
 
 def remove(unused: Sequence[Unused]) -> None:

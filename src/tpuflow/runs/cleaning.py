@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple, TypeVar
 
-from tpuflow.components.clean.claims import ACTIVITY_FILE, CLAIMS_FOLDER, Activity
-from tpuflow.components.handoffs import Run
-from tpuflow.components.launch.job import COMMAND, PULSE_FILE
-from tpuflow.components.launch.pulse import Pulse
-from tpuflow.components.launch.run_lock import is_held
-from tpuflow.components.prepare import listing
-from tpuflow.components.registry import MODEL_FILE, ModelManifest, Registry
-from tpuflow.components.sweep.space import trial_stem
-from tpuflow.core import ownership, reuse, storage
-from tpuflow.core.dataset import Dataset, dataset_uri
+from tpuflow.core import ownership, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import DamagedManifest
 from tpuflow.core.ownership import Owned
 from tpuflow.core.progress import Progress
 from tpuflow.core.storage.base import File
+from tpuflow.runs import listing, reuse
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.claims import ACTIVITY_FILE, CLAIMS_FOLDER, Activity
+from tpuflow.runs.dataset import Dataset, dataset_uri
+from tpuflow.runs.job import COMMAND, PULSE_FILE
+from tpuflow.runs.lock import is_held
+from tpuflow.runs.progress_watchdog import Pulse
+from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
+from tpuflow.runs.sweep_space import trial_stem
 
 DAY = 24 * 3600
 LIVE_DAYS = 3  # since an unfinished run last stirred. Between its steps, it holds no lock

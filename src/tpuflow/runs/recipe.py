@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tpuflow.components.handoffs import Run
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
+from tpuflow.runs.artifacts import Run
 
 Recipe = dict[str, Any]
 FIXED_SECTIONS = {"task", "task_options", "data", "model", "train"}

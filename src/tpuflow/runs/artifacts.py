@@ -5,15 +5,15 @@ from typing import Literal, Self
 
 from pydantic import JsonValue
 
-from tpuflow.components.plan.result import Plan
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership
-from tpuflow.core.dataset import Card
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record
 from tpuflow.core.ownership import Owned
 from tpuflow.core.schema import Framing
 from tpuflow.models.contracts import Measures
+from tpuflow.runs.dataset import Card
+from tpuflow.runs.plan import Plan
 
 Status = Literal["ran", "reused", "skipped"]
 

@@ -1,8 +1,8 @@
 """Gathers the warnings of a run's steps and workers, for its summary and its report."""
 
-from tpuflow.components.handoffs import Run
 from tpuflow.core import progress, storage
 from tpuflow.core.manifests import fingerprint
+from tpuflow.runs.artifacts import Run
 
 
 def keep_warnings(run: Run) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import google_crc32c
 
-from tpuflow.components.handoffs import Run
 from tpuflow.core import storage
+from tpuflow.runs.artifacts import Run
 
 FOLDER = "tensorboard"
 _NAME = re.compile(r"events\.out\.tfevents\.\d+\.step-(\d+)")

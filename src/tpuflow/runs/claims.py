@@ -11,10 +11,11 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tpuflow.components.handoffs import Run
-from tpuflow.core import ownership, progress, reuse, storage
+from tpuflow.core import ownership, progress, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs import reuse
+from tpuflow.runs.artifacts import Run
 
 ACTIVITY_FILE, CLAIMS_FOLDER = "activity.json", "datasets"
 RENEW_SECONDS, STALE_SECONDS, LOOK_SECONDS = 10, 120, 1

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tpuflow.components.origin import published
 from tpuflow.config import locations
 from tpuflow.core import storage
 from tpuflow.core.json_file import read_object
@@ -10,6 +9,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
 from tpuflow.models import catalogue
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs import published_files
 
 _KEY = "model.init_from"
 
@@ -30,12 +30,12 @@ def corrected(spec: ModelSpec, uri: str, init_from: str) -> ModelSpec:
         return spec
     folder, config = source_folder(uri, init_from), source_config(uri, init_from)
     if not catalogue.TASKS[spec.task].generates:
-        pooling = published.pooling_of(_KEY, folder) if config else {}
+        pooling = published_files.pooling_of(_KEY, folder) if config else {}
         pooling.pop("unpooled", None)  # it goes on giving the mean, as it always has
         return spec.model_copy(update={"options": spec.options | pooling})
     has_own = storage.is_file(storage.join(folder, "generation_config.json"))
     place = folder if has_own else storage.join(uri, "tokenizer")
-    generation = {"generation": published.generation_of(_KEY, place, config)}
+    generation = {"generation": published_files.generation_of(_KEY, place, config)}
     return spec.model_copy(
         update={"preprocessing": spec.preprocessing.model_copy(update=generation)}
     )

@@ -9,9 +9,9 @@ import sys
 import threading
 import time
 
-from tpuflow.components.launch.job import PULSE_FILE, Job
 from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs.job import PULSE_FILE, Job
 
 
 class Pulse(Manifest):

@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import Field
 
 import tpuflow
-from tpuflow.components.handoffs import Contest, Run
-from tpuflow.components.registry import Model
 from tpuflow.core import storage
 from tpuflow.core.errors import Interrupted, StartAgain
 from tpuflow.core.failure import Failure
 from tpuflow.core.labels import JOB_LABEL, child_labels, label
 from tpuflow.core.manifests import Manifest, fingerprint
+from tpuflow.runs.artifacts import Contest, Run
+from tpuflow.runs.registry import Model
 
 WORKER_MODULE = "tpuflow.components.launch.worker"
 CHILD_FLAG = "--child"  # the worker outlives its launcher, and reports through storage

@@ -1,9 +1,9 @@
 """What a run came to. `tpuflow run --json` prints it."""
 
-from tpuflow.components.clean import claims
-from tpuflow.components.handoffs import Run, Status, Trial
 from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs import claims
+from tpuflow.runs.artifacts import Run, Status, Trial
 
 
 class Summary(Manifest):

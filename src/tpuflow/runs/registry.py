@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from tpuflow.components.origin.corrections import corrected
 from tpuflow.config import locations
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership, storage
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, Record, fingerprint
-from tpuflow.core.reuse import Stamp
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.corrections import corrected
+from tpuflow.runs.reuse import Stamp
 
 MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"
 EVALUATION_FILE, SEEN_FILE = "evaluation.json", "seen.parquet"
@@ -108,18 +108,6 @@ def open_model(uri: str) -> Model:
         uri=uri,
         probe=found.probe,
     )
-
-
-def damage_of(uri: str) -> str:
-    """Read all of a stored model's weights, and say what is wrong with them, if anything."""
-    from tpuflow.components.engine import damage, slabs  # which import JAX
-
-    try:
-        model = open_model(uri)
-        slabs.verify(model.arrays, {"weights": model.checksums})
-    except (damage.DamagedArrays, InputError) as error:
-        return str(error)
-    return ""
 
 
 @dataclass(frozen=True)

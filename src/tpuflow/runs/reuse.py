@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
 from tpuflow.core import storage
-from tpuflow.core.code import reader_fingerprint
 from tpuflow.core.manifests import DamagedManifest, Manifest, Record, fingerprint, resolved
+from tpuflow.runs.fingerprints import reader_fingerprint
 
 Derived = TypeVar("Derived", bound=Manifest)
 

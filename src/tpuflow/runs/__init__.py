@@ -1,0 +1,1 @@
+"""A run's records and artifacts, the model registry, locks and caches."""

@@ -26,10 +26,10 @@ from PIL import Image
 
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
-from tpuflow.components.train.batches import host_batches
-from tpuflow.components.train.order import Order
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.offline import offline_environment
+from tpuflow.data.batch_order import Order
+from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
 from tpuflow.runs.dataset import Dataset
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from support.data import csv_text, customers
 from support.runs import LEARNER, prepared_run, rows_of, settings_for, whole_run
 from tpuflow import load_model
-from tpuflow.components.prepare import stretches
-from tpuflow.components.prepare.table import survey
 from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import CATEGORIES, NUMBERS
+from tpuflow.data import file_parts
+from tpuflow.data.table import survey
 
 TINY = ("model.options={width: 4, depth: 1}", "train.steps=2")
 GERMAN = str.maketrans(".,", ",.")
@@ -70,7 +70,7 @@ def model_of(source, *changes):
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
 @pytest.mark.parametrize("late", [False, True])
 def test_decimal_commas_anywhere_decide_for_the_whole_column(tmp_path, monkeypatch, suffix, late):
-    monkeypatch.setattr(stretches, "PART_BYTES", 500 if late else 2**20)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 500 if late else 2**20)
     monkeypatch.setattr(survey, "PLACES", 1)
     cells = ["1,125", *["7"] * 600, "1,5", "2,25", "1,125"]
     source = save(tmp_path / f"a.{suffix}", labelled(x=cells), delimiter=",\t"[suffix == "tsv"])

@@ -14,9 +14,9 @@ from support.coins import as_chats, coin_rows, write_scans
 from support.data import customers, write_csv
 from support.language import DECODER, pieces_of, write_jsonl
 from support.runs import ids_by_split, prepared_run, settings_for, whole_run
-from tpuflow.components.prepare import stretches
-from tpuflow.components.prepare.splitting import settling
 from tpuflow.core.errors import InputError
+from tpuflow.data import file_parts
+from tpuflow.data.splitting import settling
 
 KINDS = ("table", "images", "chats", "sentences")
 
@@ -63,7 +63,7 @@ def test_copies_share_a_split_under_any_id(tmp_path, kind, changes):
 
 
 def test_copies_are_found_across_parts_and_one_that_is_added_moves_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(stretches, "PART_BYTES", 4096)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 4096)
     monkeypatch.setattr(settling, "BUCKET_ROWS", 100)
     rows = [row | {"id": n} for n, row in enumerate(coin_rows(200, copies=3))]
     before = splits_of("table", tmp_path, rows[:400], "data.id=id")

@@ -12,10 +12,10 @@ from PIL import Image
 
 from support.data import csv_text, customers
 from support.runs import prepared_run
-from tpuflow.components.prepare.formats import delimited, json_rows, parquet, plain
-from tpuflow.components.prepare.formats.contract import Opened
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
+from tpuflow.data.formats import delimited, json_rows, parquet, plain
+from tpuflow.data.formats.contract import Opened
 
 
 def repeating(path, rows, size):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuflow.components.train.order import Order
+from tpuflow.data.batch_order import Order
 
 blocks = st.lists(st.integers(1, 40), min_size=1, max_size=12).map(np.array)
 

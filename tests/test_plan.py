@@ -14,7 +14,6 @@ from tpuflow.components.plan.prices import price_list
 from tpuflow.components.plan.sketching import sketch_run
 from tpuflow.components.plan.traits import TRAITS
 from tpuflow.components.plan.workload import Workload
-from tpuflow.components.prepare import dataset as datasets
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve import checks
 from tpuflow.components.train import reuse
@@ -23,6 +22,7 @@ from tpuflow.config import availability, hardware, overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Preprocessing, Schema
+from tpuflow.data import preparing as datasets
 from tpuflow.models.spec import specify
 
 GIB = 2**30

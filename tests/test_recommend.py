@@ -19,9 +19,9 @@ from tpuflow.components.engine.loading import open_lookups
 from tpuflow.components.engine.network import Network
 from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.plan.planner import make_plan
-from tpuflow.components.prepare import id_lookups
 from tpuflow.components.train import update
 from tpuflow.core.errors import InputError
+from tpuflow.data import id_lookups
 from tpuflow.parallel import embedding_tables, sharding
 
 DLRM = ("model.name=dlrm", "model.options={width: 8, hidden: 16}")

@@ -12,11 +12,11 @@ from support.command import ROOT, sets, tpuflow, write_config
 from support.language import DECODER, all_pieces, sums, write_jsonl
 from support.runs import ids_by_split, prepared_run, settings_for, whole_run
 from tpuflow.components.checkpoint.hub_export import write_hub_model
-from tpuflow.components.prepare import stretches
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core import storage
 from tpuflow.core.outages import is_loss
 from tpuflow.core.storage import bucket
+from tpuflow.data import file_parts
 from tpuflow.runs.registry import open_model
 
 BUCKETS = [pytest.param(name, marks=pytest.mark.full) for name in ("s3", "gs")]
@@ -111,7 +111,7 @@ def test_a_source_in_a_bucket_reads_like_the_folder(root, photos, tmp_path):
 
 @in_buckets
 def test_text_and_weights_go_in_and_out_of_a_bucket(root, tmp_path, monkeypatch):
-    monkeypatch.setattr(stretches, "PART_BYTES", 2048)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 2048)
     source = write_jsonl(tmp_path / "text/a.jsonl", sums(200))
     (tmp_path / "text/b.jsonl.gz").write_bytes(gzip.compress(source.read_bytes(), 0))
     storage.copy_folder(str(source.parent), f"{root}/text")

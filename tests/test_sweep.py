@@ -5,11 +5,12 @@ import pytest
 from support.command import result_of, write_config
 from support.data import customers, write_csv
 from support.runs import settings_for
-from tpuflow.components.prepare import fanning, stretches
+from tpuflow.components.prepare import fanning
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.checks import check_settings
 from tpuflow.components.resolve.work import resolve
 from tpuflow.core.errors import InputError
+from tpuflow.data import file_parts
 from tpuflow.runs.sweep_space import applied, trials
 
 
@@ -51,7 +52,7 @@ def test_mistakes_are_found_before_anything_runs(space, message):
 
 
 def test_shares_leave_nothing_for_the_prepare_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(stretches, "PART_BYTES", 1000)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 1000)
     source = write_csv(tmp_path / "a.csv", customers(300))
     run = resolve(
         settings_for(source, tmp_path, "data.label=plan", "launch.prepare_tasks=3"), "train", "a"

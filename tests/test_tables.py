@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 
 from support.data import CITIES, csv_text, customers, write_csv
 from support.runs import ids_by_split, prepared_run, rows_of
-from tpuflow.components.prepare import spreading, stretches
-from tpuflow.components.prepare.formats import delimited
-from tpuflow.components.prepare.formats.contract import Opened
-from tpuflow.components.prepare.table.cells import Cells
 from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import CATEGORIES, NUMBERS, ColumnSchema
+from tpuflow.data import file_parts, process_pool
+from tpuflow.data.formats import delimited
+from tpuflow.data.formats.contract import Opened
+from tpuflow.data.table.cells import Cells
 
 ROWS = customers(200)
 CLEAN = csv_text(ROWS)
@@ -134,15 +134,15 @@ def test_every_form_gives_the_clean_files_rows_and_splits(clean, tmp_path, name)
     "name", ["crlf.CSV", "padded title.csv", "a.jsonl", "a.parquet", "array.json"]
 )
 def test_a_large_file_is_cut_between_rows(clean, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(stretches, "PART_BYTES", 301)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 301)
     run, dataset = prepared(save(tmp_path / name, FORMS[name]))
     assert content_of(run, dataset) == clean
     assert (len(dataset.splits["train"]) > 5) == (name != "array.json")
 
 
 def test_processes_give_what_threads_give(clean, tmp_path, monkeypatch):
-    monkeypatch.setattr(spreading, "PROCESS_BYTES", 0)
-    monkeypatch.setattr(stretches, "MAX_PART_FILES", 1)
+    monkeypatch.setattr(process_pool, "PROCESS_BYTES", 0)
+    monkeypatch.setattr(file_parts, "MAX_PART_FILES", 1)
     write_csv(tmp_path / "data/a.csv", ROWS[:100])
     write_csv(tmp_path / "data/b.csv", ROWS[100:])
     found = content_of(*prepared(tmp_path / "data", "data.id=code"))

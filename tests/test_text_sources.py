@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 
 from support.language import DECODER, all_pieces, pieces_of, sums, write_jsonl
 from support.runs import prepared_run
-from tpuflow.components.prepare import stretches
-from tpuflow.components.prepare.splitting.keys import Key
-from tpuflow.components.prepare.text.chat import Chat
-from tpuflow.components.prepare.text.documents import Document
-from tpuflow.components.prepare.text.packing import Packer
-from tpuflow.components.prepare.text.pieces import of_next_tokens
-from tpuflow.components.prepare.text.tokenizer import Tokens
 from tpuflow.components.prepare.work import prepare
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Schema
+from tpuflow.data import file_parts
+from tpuflow.data.splitting.keys import Key
+from tpuflow.data.text.chat import Chat
+from tpuflow.data.text.documents import Document
+from tpuflow.data.text.packing import Packer
+from tpuflow.data.text.pieces import of_next_tokens
+from tpuflow.data.text.tokenizer import Tokens
 
 BEGIN, END = 256, 257
 NOTES = [{"text": f"café {n} – ouvert"} for n in range(60)]  # noqa: RUF001
@@ -177,7 +177,7 @@ def test_one_text_file_fills_every_split_and_loses_no_byte(tmp_path):
 def test_a_large_file_is_cut_into_parts_that_an_append_reuses(tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "whole/a.jsonl", sums(400))
     expected = all_pieces(*prepared(source))
-    monkeypatch.setattr(stretches, "PART_BYTES", 4096)
+    monkeypatch.setattr(file_parts, "PART_BYTES", 4096)
     source = write_jsonl(tmp_path / "a.jsonl", sums(400))
     run, before = prepared(source)
     assert all_pieces(run, before) == expected and len(before.splits["train"]) > 3

@@ -9,12 +9,12 @@ from sklearn.preprocessing import StandardScaler
 from support import builders
 from support.command import ROOT
 from support.runs import ids_by_split, prepared_run, rows_of
-from tpuflow.components.prepare import shard_writer
-from tpuflow.components.prepare.dataset import Order, prepare_dataset
-from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.data import shard_writer
+from tpuflow.data.preparing import Order, prepare_dataset
+from tpuflow.data.sources.contract import Request
 
 BUILDER = f"tfds:{builders.__file__}:Measurements"
 FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -5,11 +5,11 @@ import datetime
 from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.engine import slabs
 from tpuflow.components.engine.damage import DamagedArrays
-from tpuflow.components.promote.history import seen_in
-from tpuflow.components.promote.seen import Seen
 from tpuflow.components.train import reuse
 from tpuflow.core import ownership, progress, storage
 from tpuflow.core.ownership import Owned
+from tpuflow.data.history import seen_in
+from tpuflow.data.seen import Seen
 from tpuflow.runs.artifacts import Exported, Run, Trained, status
 from tpuflow.runs.registry import (
     LOOKUPS_FOLDER,

@@ -13,8 +13,8 @@ import pyarrow as pa
 from tpuflow.components.engine import compilations
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.placement import Placement
-from tpuflow.components.engine.prefetch import prefetch
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.prefetch import prefetch
 from tpuflow.models.contracts import MASK, Arrays, Forward, Task, weights_of
 from tpuflow.parallel import sharding
 

@@ -11,10 +11,10 @@ from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.passes import Pass
 from tpuflow.components.evaluate.measure import totals_of
 from tpuflow.components.evaluate.scores import Scored
-from tpuflow.components.prepare import hashing
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import splitmix
 from tpuflow.core.schema import CONTENT, ID, IDS, KEY, LABEL, TEXT, WEIGHT, input_column
+from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks, Sample
 from tpuflow.models.contracts import LOT, MASK, Arrays, Forward, Guess, Task
 from tpuflow.runs.dataset import Dataset

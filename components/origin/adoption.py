@@ -2,10 +2,6 @@
 
 from tpuflow.components.origin import staging
 from tpuflow.components.origin.finding import find_origin
-from tpuflow.components.prepare.formats.contract import plain_name
-from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.prepare.text.layouts import row_for
-from tpuflow.components.prepare.text.tokenizer_files import store_tokenizer
 from tpuflow.config.settings import ModelSettings, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import storage
@@ -13,6 +9,10 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
+from tpuflow.data.formats.contract import plain_name
+from tpuflow.data.sources.contract import Request
+from tpuflow.data.text.layouts import row_for
+from tpuflow.data.text.tokenizer_files import store_tokenizer
 from tpuflow.models import catalogue
 from tpuflow.models.spec import specify
 from tpuflow.runs.artifacts import Origin

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.core.errors import InputError
 from tpuflow.core.safetensors import Tensor
+from tpuflow.data.text.tokenizer import Tokenizer
 
 NEIGHBOURS = 128
 ALIKE = 0.01  # of a usual row's norm

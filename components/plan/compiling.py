@@ -14,10 +14,10 @@ from tpuflow.components.engine.network import Network
 from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.plan.compiler import Answer, Question
 from tpuflow.components.predict.predictor import answerer
-from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.train.update import traced_step
 from tpuflow.config.settings import Settings
 from tpuflow.core import lifeline
+from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.parallel.sharding import make_mesh
 
 # Older versions of libtpu have the second wording.

@@ -7,18 +7,18 @@ from pathlib import Path
 
 from tpuflow.components.origin.finding import KEY
 from tpuflow.components.origin.staging import spec_of
-from tpuflow.components.prepare.dataset import sketch
 from tpuflow.components.prepare.defaults import chosen_for
 from tpuflow.components.prepare.orders import main_order
-from tpuflow.components.prepare.sources import source_for
-from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.prepare.text.layouts import row_for
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.config import locations
 from tpuflow.config.settings import USUAL_STEPS, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage
 from tpuflow.core.schema import Preprocessing
+from tpuflow.data.preparing import sketch
+from tpuflow.data.sources import source_for
+from tpuflow.data.sources.contract import Request
+from tpuflow.data.text.layouts import row_for
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.registry import Registry

@@ -17,10 +17,6 @@ from PIL import Image, ImageOps
 
 from tpuflow.components.predict.job import unit_rows
 from tpuflow.components.predict.predictor import Predictor
-from tpuflow.components.predict.reading import row_to_predict
-from tpuflow.components.prepare.dataset import Order, prepare_dataset
-from tpuflow.components.prepare.sources import source_for
-from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.resolve.work import locate_model
 from tpuflow.config import locations
@@ -30,6 +26,10 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.prediction_rows import row_to_predict
+from tpuflow.data.preparing import Order, prepare_dataset
+from tpuflow.data.sources import source_for
+from tpuflow.data.sources.contract import Request
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.registry import open_model

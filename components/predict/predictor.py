@@ -13,11 +13,11 @@ from tpuflow.components.engine.loading import load_model
 from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.passes import Pass
 from tpuflow.components.predict.prompting import Prompted
-from tpuflow.components.predict.reading import are_prompts
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, Schema
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.prediction_rows import are_prompts
 from tpuflow.models.contracts import Arrays, embeddings
 from tpuflow.runs.registry import Model
 

@@ -15,13 +15,13 @@ from tpuflow.components.engine.network import Network, Weights
 from tpuflow.components.engine.passes import MAX_DEVICE_TOKENS
 from tpuflow.components.engine.placement import Placement
 from tpuflow.components.predict import batching
-from tpuflow.components.prepare import hashing
-from tpuflow.components.prepare.text.tokenizer import Tokenizer
 from tpuflow.config.settings import Settings
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import splitmix
 from tpuflow.core.schema import ID, TEXT, input_column
+from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation import Sampling, generate

@@ -6,10 +6,10 @@ folder never changes.
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tpuflow.components.predict.reading import ANSWERING
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
+from tpuflow.data.prediction_rows import ANSWERING
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset

@@ -1,8 +1,8 @@
 """Shares the parts of a source among pipeline tasks. The prepare step then joins them."""
 
-from tpuflow.components.prepare import spreading
 from tpuflow.components.prepare.orders import main_order
 from tpuflow.core import progress
+from tpuflow.data import process_pool
 from tpuflow.runs.artifacts import Run
 
 TASK_BYTES = 2**30  # less is done sooner than another pod starts
@@ -11,7 +11,7 @@ TASK_BYTES = 2**30  # less is done sooner than another pod starts
 def shares(run: Run) -> list[str]:
     """Such as `2/4`. At least one, for KFP cannot wait for an empty loop."""
     order, launch = main_order(run), run.settings.launch
-    missing = [] if order.found() else spreading.missing(order.open()[1])
+    missing = [] if order.found() else process_pool.missing(order.open()[1])
     worth = min(
         launch.DEFAULT_PREPARE_TASKS, sum(found.part.size for found in missing) // TASK_BYTES
     )
@@ -23,4 +23,4 @@ def shares(run: Run) -> list[str]:
 def prepare_share(run: Run, share: str) -> None:
     order, (number, count) = main_order(run), map(int, share.split("/"))
     if not order.found():
-        spreading.prepare_parts(spreading.missing(order.open()[1][number - 1 :: count]))
+        process_pool.prepare_parts(process_pool.missing(order.open()[1][number - 1 :: count]))

@@ -6,15 +6,15 @@ import numpy as np
 
 from tpuflow.components.checkpoint.catalogue import checkpoints
 from tpuflow.components.predict.ledger import seen_files
-from tpuflow.components.predict.reading import row_to_predict
-from tpuflow.components.prepare.dataset import NoTestRows, Order, prepare_dataset
-from tpuflow.components.prepare.sources.contract import Request
-from tpuflow.components.prepare.splitting.rule import Moves
-from tpuflow.components.promote.history import met_before, seen_by
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, MOLECULE, Preprocessing
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.history import met_before, seen_by
+from tpuflow.data.prediction_rows import row_to_predict
+from tpuflow.data.preparing import NoTestRows, Order, prepare_dataset
+from tpuflow.data.sources.contract import Request
+from tpuflow.data.splitting.rule import Moves
 from tpuflow.models.catalogue import TABLE
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs import claims

@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 from tpuflow.components.origin.finding import find_origin
-from tpuflow.components.prepare import formats
-from tpuflow.components.prepare.text import tokenizer_files
 from tpuflow.components.resolve import checks
 from tpuflow.config import hub, locations
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
@@ -12,6 +10,8 @@ from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
+from tpuflow.data import formats
+from tpuflow.data.text import tokenizer_files
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
 from tpuflow.runs.artifacts import Origin, Run

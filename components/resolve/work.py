@@ -5,8 +5,6 @@ import os
 import secrets
 import tempfile
 
-from tpuflow.components.prepare.sources import source_for
-from tpuflow.components.prepare.sources.contract import Request
 from tpuflow.components.resolve import checks, earlier, inheritance
 from tpuflow.config import locations
 from tpuflow.config.settings import Settings
@@ -16,6 +14,8 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
+from tpuflow.data.sources import source_for
+from tpuflow.data.sources.contract import Request
 from tpuflow.runs import claims, sweep_space
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.fingerprints import code_fingerprint, own_fingerprints

@@ -10,11 +10,11 @@ from tpuflow.components.engine.damage import DamagedArrays
 from tpuflow.components.evaluate.job import score_both, score_model, score_start
 from tpuflow.components.evaluate.scores import Score
 from tpuflow.components.predict.job import predict_rows
-from tpuflow.components.predict.reading import row_to_predict
 from tpuflow.components.promote.verdict import judge
 from tpuflow.components.train import loop
 from tpuflow.components.train.record import record
 from tpuflow.components.train.saving import reading_checkpoint
+from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.job import Job

@@ -13,21 +13,21 @@ from tpuflow.components.engine import arrays, compilations, hosts, interruption
 from tpuflow.components.engine.loading import open_lookups
 from tpuflow.components.engine.network import Network
 from tpuflow.components.engine.placement import Placement
-from tpuflow.components.engine.prefetch import in_background, prefetch
 from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.origin.loading import inherited_weights
 from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.train import pace, record, saving, update
-from tpuflow.components.train.batches import host_batches
 from tpuflow.components.train.fitting import Fitted, fit_step
 from tpuflow.components.train.monitor import Monitor
 from tpuflow.components.train.optimizers import learning_rate
-from tpuflow.components.train.order import Order
 from tpuflow.components.train.profiling import Profiler
 from tpuflow.components.train.save_clock import SaveClock
 from tpuflow.core import progress
 from tpuflow.core.errors import Interrupted
+from tpuflow.data.batch_order import Order
+from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.prefetch import in_background, prefetch
 from tpuflow.parallel import sharding
 from tpuflow.runs.artifacts import Run, Trained
 from tpuflow.runs.dataset import Dataset

@@ -89,7 +89,7 @@ def export_checkpoint_command(
         raise TpuflowError(found)
     tokenizer = run.layout.tokenizer(found.spec.preprocessing.row.tokenizer)
     from tpuflow.components.checkpoint.export import manifest_of
-    from tpuflow.components.promote.history import seen_in
+    from tpuflow.data.history import seen_in
 
     manifest, model = manifest_of(run, found), found.model(run)
     made = _export(
@@ -112,7 +112,7 @@ def export_command(
     uri = locations.absolute(registry.Registry.of(settings).locate(model, "--model"), Path.cwd())
     found, tokenizer = registry.open_model(uri), storage.join(uri, registry.TOKENIZER_FOLDER)
     manifest = registry.ModelManifest.read(storage.join(uri, registry.MODEL_FILE))
-    from tpuflow.components.promote.history import seen_by
+    from tpuflow.data.history import seen_by
 
     made = _export(found, tokenizer, out, as_format, dtype, manifest, lambda: seen_by(uri))
     options.show(made, f"Exported {uri} to {made['uri']}", as_json)

@@ -1,0 +1,1 @@
+"""Sources, file formats, processors, shards and the input pipeline."""

@@ -1,0 +1,182 @@
+"""What a kind of source must offer: a fingerprint, and its rows in parts."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from tpuflow.config.settings import DataSettings, Settings
+from tpuflow.core import storage
+from tpuflow.core.errors import InputError
+from tpuflow.core.layout import Layout
+from tpuflow.core.schema import Framing, Schema, TableSchema
+from tpuflow.data.folder_formats import partitions_above
+from tpuflow.data.formats.contract import plain_name
+from tpuflow.data.splitting.keys import Key, KeyKind, Keys
+from tpuflow.models.catalogue import TABLE, Form, form_of, task_entry
+from tpuflow.runs.dataset import Splitting
+from tpuflow.runs.listing import folder_of
+
+# By column, what its values have shown of how they are written, each with an example.
+Facts = dict[str, dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A source, and what it is read for."""
+
+    key: str  # the setting that names it
+    location: str
+    data: DataSettings
+    layout: Layout
+    tokenizer: str = ""  # its fingerprint, where the task reads text
+    split: str | None = None  # None to train on it; else what to predict, where "" is the default
+    task: str = "classify"
+    kept: tuple[str, ...] = ()  # columns to pass through to the predictions
+    seen: str = ""  # a listing of files to pass over
+    allows_none: bool = False  # as when nothing has come in since the last run
+    form: Form = TABLE
+    is_for_a_model: bool = False  # that exists, and so has decided how rows are read
+    table: TableSchema | None = None  # of that model
+    facts: Facts | None = None  # that all of the source has shown, once it has been read
+    longest: int = 0  # the tokens that rows may grow to, where data.length was left to the data
+    liked_above: float | None = None
+    framing: Framing | None = None
+    like: Splitting | None = None  # that of the same rows, as another model reads them
+
+    @classmethod
+    def to_train(cls, settings: Settings, tokenizer: str = "") -> "Request":
+        data, predict, layout = settings.data, settings.predict, Layout(settings.storage)
+        task, form = settings.task, form_of(settings.model.name, settings.task)
+        kept = predict.columns if form.is_table and not predict.source else ()
+        return cls("data.source", data.source, data, layout, tokenizer, None, task, kept, form=form)
+
+    @classmethod
+    def to_predict(cls, settings: Settings, tokenizer: str = "") -> "Request":
+        predict = settings.predict
+        return replace(
+            cls.to_train(settings, tokenizer),
+            key="predict.source",
+            location=predict.source,
+            split=predict.split,
+            kept=predict.columns,
+            allows_none=predict.incremental,
+        )
+
+    @property
+    def predicting(self) -> bool:
+        return self.split is not None
+
+    @property
+    def learns_numbers(self) -> bool:
+        return task_entry(self.task).learns_numbers
+
+    @functools.cached_property
+    def folder(self) -> str:
+        return folder_of(self.location)
+
+    @functools.cached_property
+    def is_one_file(self) -> bool:
+        return storage.is_file(self.location)
+
+    def refuse_roles(self, why: str, *keys: str) -> None:
+        for key in () if self.predicting else keys or ("group", "time", "weight"):
+            if getattr(self.data, key) not in ("", "none"):
+                raise InputError(f"data.{key}: {why}")
+
+    def refuse_unused(self, why: str, *keys: str) -> None:
+        """Rows to predict may come in another kind of source than the settings were made for."""
+        for key in () if self.predicting else keys:
+            if getattr(self.data, key) != getattr(DataSettings(), key):
+                raise InputError(f"data.{key}: {why}. Remove it.")
+
+    @property
+    def partitions(self) -> dict[str, str | None]:
+        return partitions_above(self.folder)
+
+    @property
+    def headers(self) -> tuple[tuple[str, ...], ...]:
+        """The names that a CSV file without a header may have. Rows to predict need no label."""
+        names, label = self.data.columns, plain_name(self.data.label)
+        labels = [label] if label else ["label", "target", "class"]
+        others = tuple(name for name in names if plain_name(name) not in labels)
+        return (names, others)[: 1 + self.predicting] if names else ()
+
+    @property
+    def reading(self) -> object:
+        """All that decides, beside its bytes, which cells a file gives."""
+        return self.data.encoding, self.headers, self.partitions, self.is_one_file, self.form.packs
+
+
+def join_facts(into: Facts, more: Mapping[str, Mapping[str, str]]) -> Facts:
+    for column, facts in more.items():
+        into[column] = {**facts, **into.get(column, {})}
+    return into
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    label: str | None
+    key: Key = Key()
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    error: str | None = None
+    lost_bytes: int = 0  # where it stands for a file whose rows cannot be counted
+    weight: float = 1
+    is_unlearnt: bool = False  # as it asks
+    only_tells: bool = False  # its facts, and stands for no row
+    # A row that packs documents knows its split, has no label, and counts what it holds.
+    split: str | None = None
+    members: Sequence[Key] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)
+
+
+class Rows(NamedTuple):
+    """Many at once, with the columns of a shard."""
+
+    table: pa.Table
+    keys: Keys
+    facts: Facts
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows that are prepared together, and reused for as long as their fingerprint holds."""
+
+    fingerprint: str
+    split: str  # as the source gives it
+    size: int  # about how many bytes it reads
+    read: Callable[[], Iterator[Any]]  # gives each as a `Row`, many as `Rows`, or documents to pack
+
+
+@dataclass(frozen=True)
+class Contents:
+    row: Schema
+    parts: Sequence[Part]
+    classes: tuple[str, ...] = ()  # where the source declares them
+    files: int = 0  # how many are read
+    ignored: int = 0  # and how many are not
+    kept: pa.Schema = field(default_factory=lambda: pa.schema([]))
+    left_out: Mapping[str, str] = field(default_factory=dict)  # columns, with the reason
+    table: TableSchema | None = None
+    warnings: Sequence[str] = ()
+    key_kind: KeyKind = "name"
+    numbers_repeats: bool = False  # where rows that differ may have one key
+    compared: tuple[str, ...] = ()  # the columns in which copies are equal
+    group: str = ""  # the columns with these roles, if any
+    time: str = ""
+    weight: str = ""
+
+
+class Source(Protocol):
+    """A module with these two functions."""
+
+    def snapshot(self, request: Request) -> str:
+        """Return a fingerprint of what the source holds now, or refuse it."""
+
+    def contents(self, request: Request, snapshot: str, wanted: Schema | None) -> Contents:
+        """Open a snapshot. `wanted` is what an existing model reads; else the source says."""

@@ -1,0 +1,189 @@
+"""Files of rows, each with its inputs and its label."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tpuflow.core.errors import InputError
+from tpuflow.core.manifests import fingerprint
+from tpuflow.core.schema import Schema, TableSchema
+from tpuflow.data import file_parts, images
+from tpuflow.data.file_parts import Stretch
+from tpuflow.data.file_splits import by_split
+from tpuflow.data.formats.contract import Opened, plain_name
+from tpuflow.data.sources.contract import Contents, Part, Request, Row, Rows, join_facts
+from tpuflow.data.splitting.keys import KeyKind
+from tpuflow.data.table import choice
+from tpuflow.data.table.fitting import with_marks
+from tpuflow.data.table.forms import table_form
+from tpuflow.data.table.kept import kept_schema
+from tpuflow.data.table.key_columns import key_columns
+from tpuflow.data.table.processor import PLAIN_KINDS, Processor
+from tpuflow.data.table.roles import Roles, roles_of
+from tpuflow.data.table.survey import NOT_IN_EVERY_FILE, Survey, survey
+from tpuflow.models.catalogue import INTERACTIONS, MOLECULES
+from tpuflow.runs import listing
+from tpuflow.runs.listing import Listed
+
+DECODED_BYTES = 2**25  # of images at once: a batch is sized by their files, which are far smaller
+_EMPTY = "It is empty, or has only a header."
+_NO_HEADER = "If the header is missing, as it seems, name the columns in data.columns."
+
+
+def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
+    splits = by_split(request, files)
+    divided = {split: file_parts.divide(request, split, found) for split, found in splits.items()}
+    if wanted and not any(divided.values()):
+        return Contents(wanted, (), table=request.table)
+    main = divided.get("train") or [part for parts in divided.values() for part in parts]
+    surveyed = survey(request, [stretch for part in main for stretch in part])
+    if not surveyed.columns and not request.allows_none:
+        hint = f" {_NO_HEADER}" * ("columns are called" in surveyed.problem)
+        said = f"no row of {request.location} can be read. {surveyed.problem or _EMPTY}{hint}"
+        raise InputError(f"{request.key}: {said}".strip())
+    try:
+        roles = roles_of(request, surveyed.columns, not {"validation", "test"} <= splits.keys())
+        row, left_out = (wanted, {}) if wanted else _choose(request, surveyed, roles)
+        processor = _processor(request, surveyed, row, roles)
+        for key in (key for key in ("group", "time") if getattr(roles, key) == row.label != ""):
+            raise InputError(f"data.{key}: {row.label!r} is the label. Name another column.")
+    except InputError:
+        _refuse_if_headerless(request, surveyed)
+        raise
+    warnings = [
+        f"{name} is not in every file, so it is not learnt from. Was it renamed?"
+        for name, why in left_out.items()
+        if why == NOT_IN_EVERY_FILE
+    ]
+    for split in {"validation", "test"} & divided.keys() if processor.label else ():
+        own = survey(request, [stretch for part in divided[split] for stretch in part]).columns
+        is_unlabelled = processor.label not in own or own[processor.label].unfit == "empty"
+        if is_unlabelled and own.keys() & set(processor.needed):
+            if getattr(request.data.splits, split):
+                raise InputError(f"data.splits.{split}: its rows have no {processor.label}.")
+            names = ", ".join(listing.as_text(file.path) for file in splits.pop(split)[:3])
+            warnings.append(f"{names} has no {processor.label}, so it is left out as unlabelled")
+            del divided[split]
+    how = request.reading, processor.key(surveyed.has_records), request.learns_numbers
+    parts = [
+        Part(
+            fingerprint([stretch.identity for stretch in part], how),
+            split,
+            sum(stretch.size for stretch in part),
+            functools.partial(_read, request, part, processor),
+        )
+        for split, parts in divided.items()
+        for part in parts
+    ]
+    return Contents(
+        row,
+        parts,
+        files=sum(map(len, splits.values())),
+        kept=processor.kept,
+        left_out=left_out,
+        table=processor.table,
+        warnings=warnings + _of_ids(request, surveyed),
+        key_kind=_key_kind(request, roles),
+        numbers_repeats=_key_kind(request, roles) == "cells"
+        and not request.predicting
+        and not set(processor.compared) <= set(processor.keyed),
+        compared=processor.compared,
+        group=roles.group,
+        time=roles.time,
+        weight=roles.weight,
+    )
+
+
+def _key_kind(request: Request, roles: Roles) -> KeyKind:
+    if roles.group:
+        return "group"
+    if request.form in (MOLECULES, INTERACTIONS):
+        return "family"
+    return "name" if request.data.id else "cells"
+
+
+def _choose(request: Request, surveyed: Survey, roles: Roles) -> tuple[Schema, dict[str, str]]:
+    """A column with a role is an input only if `data.input` says so, or a recommender's id."""
+    data, reasons = request.data, {name: f"data.{key}" for key, name in roles._asdict().items()}
+    hidden = roles.columns - {*map(plain_name, (data.label, *data.input)), *choice.USUAL_LABELS}
+    ignored = data.model_copy(update={"ignore": (*data.ignore, *sorted(hidden))})
+    request = dataclasses.replace(request, data=ignored)
+    row, left_out = table_form(request).choose(request, surveyed)
+    read = {name for column in row.inputs.values() for name in column.names}
+    return row, left_out | {name: reasons[name] for name in sorted(hidden - read)}
+
+
+def _processor(request: Request, surveyed: Survey, row: Schema, roles: Roles) -> Processor:
+    data, columns = request.data, list(surveyed.columns)
+    label, has_label = data.label or row.label, bool(row.label) or request.form != INTERACTIONS
+    if has_label and not request.predicting:
+        label = choice.label_column(label, columns)
+    if data.id and not request.predicting:
+        choice.known_column("data.id", data.id, columns)
+    if data.columns and surveyed.is_typed and not request.predicting:
+        raise InputError("data.columns: names those of a CSV file, and there is none. Remove it.")
+    facts = join_facts(join_facts({}, surveyed.facts), request.facts or {})
+    table = request.table or TableSchema(
+        columns={name: profile.read_as for name, profile in surveyed.columns.items()},
+        is_typed=surveyed.is_typed,
+    )
+    sources = choice.sources_of(request, surveyed, row)
+    compared = tuple(sorted({name for names in sources.values() for name in names}))
+    is_keyed = not request.predicting and _key_kind(request, roles) == "cells"
+    processor = Processor(
+        row=row,
+        table=table,
+        sources=sources,
+        label=plain_name(label or choice.USUAL_LABELS[0]) if has_label else "",
+        id=plain_name(data.id),
+        kept=kept_schema(request, surveyed),
+        learns_numbers=request.learns_numbers,
+        predicting=request.predicting,
+        depth=images.depth_for(request, facts),
+        roles=roles,
+        keyed=tuple(key_columns(request, surveyed, label, [roles.weight])) if is_keyed else (),
+        compared=request.like.compared if request.like else compared,
+    )
+    used = [name for name in processor.numeric if name != processor.label or not request.predicting]
+    used += [roles.weight] if roles.weight else []
+    numeric = {name for name, profile in surveyed.columns.items() if profile.kind == "numbers"}
+    numeric -= {*processor.needed, processor.id, *map(plain_name, data.categories)} - set(used)
+    columns_read = with_marks(request, table, facts, numeric, used)
+    fitted: dict[str, Any] = {"columns": columns_read, "pixels": processor.depth.spans}
+    found = table.model_copy(
+        update=fitted | ({} if data.missing is None else {"missing": data.missing})
+    )
+    return dataclasses.replace(processor, table=found)
+
+
+def _of_ids(request: Request, surveyed: Survey) -> list[str]:
+    if not (name := request.data.id) or plain_name(name) in surveyed.columns:
+        return []
+    return [f"data.id: there is no column {name!r}, so rows are named by their file and place"]
+
+
+def _refuse_if_headerless(request: Request, surveyed: Survey) -> None:
+    names = [name for name in surveyed.columns if name not in request.partitions]
+    are_numbers = [bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", name)) for name in names]
+    # A header may be 0, 1, 2, as pandas writes it.
+    is_count = names[:2] == ["0", "1"] and names[2:3] in ([], ["2"])
+    if not surveyed.is_typed and not is_count and sum(are_numbers) >= max(1, len(names) / 3):
+        first = ", ".join(names[:8])
+        raise InputError(f"{request.key}: the first row is {first:.200}. {_NO_HEADER}") from None
+
+
+def _read(request: Request, part: list[Stretch], processor: Processor) -> Iterator[Rows | Row]:
+    inputs = processor.row.inputs
+    special = {name: column for name, column in inputs.items() if column.kind not in PLAIN_KINDS}
+    encoders = {name: table_form(request).encoder(request, c) for name, c in special.items()}
+    pixels = sum(column.row_bytes for column in inputs.values() if column.kind == "image")
+
+    def rows(stretch: Stretch, opened: Opened) -> Iterator[Rows]:
+        for batch in file_parts.batches(request, stretch, opened):
+            for piece in batch.pieces(DECODED_BYTES // pixels or 1) if pixels else [batch]:
+                yield processor.rows(piece, stretch.name, encoders)
+
+    for stretch in part:
+        yield from file_parts.read(request, stretch, functools.partial(rows, stretch))

@@ -1,0 +1,55 @@
+"""Turns rows into prompts. A response that a row already has becomes its label."""
+
+import numpy as np
+import pyarrow as pa
+
+from tpuflow.config.settings import DataSettings
+from tpuflow.core.columns import to_arrow
+from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, Column, input_column
+from tpuflow.data.formats.contract import BadRow, Batch
+from tpuflow.data.sources.contract import Facts, Rows
+from tpuflow.data.splitting.keys import Key, Keys
+from tpuflow.data.table.kept import kept_columns
+from tpuflow.data.text.documents import document_of, id_of
+from tpuflow.data.text.tokenizer import Tokenizer
+
+
+def prompt_rows(
+    batch: Batch,
+    path: str,
+    data: DataSettings,
+    tokenizer: Tokenizer,
+    column: Column,
+    kept: pa.Schema,
+) -> Rows:
+    count, errors, facts = len(batch), dict(batch.errors), Facts()
+    ids, labels = list[str](), list[str | None]([None] * count)
+    prompts = list[np.ndarray | None]([None] * count)
+    for at, record in enumerate(batch.records()):
+        ids.append(id_of(record, data) or f"{path}:{batch.first + at}")
+        try:
+            if at not in errors:
+                document = document_of(record, ids[at], data, is_prompt=True)
+                if column.kind == "prompt":
+                    tokens = tokenizer.prompt(document, column.heals)
+                else:
+                    tokens = tokenizer.passage(document, column.size if column.is_cut else 0)
+                labels[at], prompts[at] = document.answer, _checked(tokens, column)
+        except BadRow as error:
+            errors[at] = str(error)
+    passed = kept_columns(kept, batch.columns(), count, facts) if kept.names else {}
+    texts = {ID: ids, LABEL: labels, ERROR: list(map(errors.get, range(count)))}
+    table = {name: pa.array(values, pa.string()) for name, values in texts.items()}
+    table |= {input_column(TEXT): to_arrow(prompts, column), **passed}
+    return Rows(pa.table(table), Keys.of([Key()] * count), facts)
+
+
+def _checked(tokens: list[int], column: Column) -> np.ndarray:
+    if not tokens:
+        raise BadRow("it has no token")
+    if len(tokens) > column.size:
+        fix = "shorten it" + ", or lower predict.max_new_tokens" * (column.kind == "prompt")
+        raise BadRow(
+            f"it has {len(tokens):,} tokens, and the model has room for {column.size:,} ({fix})"
+        )
+    return np.array(tokens, np.int32)

@@ -1,0 +1,256 @@
+"""Turns documents into tokens, and marks those that are to be learnt."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+import tokenizers
+
+from tpuflow.config.locations import BYTES
+from tpuflow.core import storage
+from tpuflow.core.errors import InputError
+from tpuflow.core.json_file import read_object
+from tpuflow.core.layout import Layout
+from tpuflow.core.schema import Column, Kind, Preprocessing
+from tpuflow.data.formats.contract import BadRow
+from tpuflow.data.splitting.keys import Key
+from tpuflow.data.text.chat import Chat, Span
+from tpuflow.data.text.documents import Document
+from tpuflow.data.text.messages import Message
+from tpuflow.data.text.tokenizer_files import (
+    BEGIN,
+    CONFIG_FILE,
+    END,
+    GENERATION_FILE,
+    TOKENIZER_FILE,
+)
+
+_LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re| ))|(?<= ') ")  # as `transformers` has it
+_MARKUP = re.compile(r"<[|\uff5c].*[|\uff5c]>|<\w*(end|eo[st])\w*>")
+USUAL_MASKS = ("[MASK]", "<mask>")
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    learnt: np.ndarray
+    straddles: bool = False  # whether one token holds the prompt's last space and more
+
+
+class Tokenizer:
+    def __init__(self, layout: Layout, name: str, folder: str = "") -> None:
+        self._name, folder = name, folder or layout.tokenizer(name)
+        self._config = json.loads(storage.read(storage.join(folder, CONFIG_FILE)))
+        self._inner = tokenizers.Tokenizer.from_buffer(
+            storage.read(storage.join(folder, TOKENIZER_FILE))
+        )
+        self._generation = read_object("data.tokenizer", storage.join(folder, GENERATION_FILE))
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._end = cast(int, self._inner.token_to_id(self._config["eos_token"]))
+        added = self._inner.get_added_tokens_decoder()
+        # Some tokenizers do not mark a token such as <|im_end|> as special.
+        self._special = {self._end}
+        self._special |= {
+            n for n, it in added.items() if it.special or _MARKUP.fullmatch(it.content)
+        }
+        probe = self._inner.encode("A")
+        self._begin = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
+
+    @classmethod
+    def in_folder(cls, folder: str) -> "Tokenizer":
+        return cls(Layout(""), "", folder)
+
+    def column(self, kind: Kind, planes: int, length: int) -> Column:
+        vocabulary = max(self._inner.get_vocab().values()) + 1
+        return Column(
+            kind=kind, shape=(planes, length), tokenizer=self._name, vocabulary=vocabulary
+        )
+
+    def maskable_column(self, length: int) -> Column:
+        """A tokenizer that has no mask gets one, after its last token."""
+        column = self.column("maskable", 3, length)
+        names = filter(None, (self._config.get("mask_token"), *USUAL_MASKS))
+        known = (token for token in map(self._inner.token_to_id, names) if token is not None)
+        mask = next(known, column.vocabulary)
+        return column.model_copy(
+            update={"mask_token": mask, "vocabulary": max(column.vocabulary, mask + 1)}
+        )
+
+    def framed(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray, list[int]]]:
+        """Return each text's own tokens, between those that open and close it."""
+        probe = self._inner.encode("A")
+        own = np.flatnonzero(np.array(probe.special_tokens_mask) == 0)
+        before, after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :] or [self._end]
+        if isinstance(self._inner.model, tokenizers.models.Unigram):  # as SentencePiece does
+            texts = [text.strip() for text in texts]
+        encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        framed = []
+        for ids in (found.ids for found in encoded):  # which may spell those out already
+            first = len(before) * (ids[: len(before)] == before)
+            last = len(ids) - len(after) * (ids[first:][-len(after) :] == after)
+            framed.append((before, np.array(ids[first:last], np.int32), after))
+        return framed
+
+    def sentences(
+        self, texts: Sequence[Sequence[str]], length: int
+    ) -> tuple[np.ndarray, list[int]]:
+        """Return a `sentence` for each text or pair, and its whole length. The longer of a pair is
+        cut first."""
+        given = [own[0] if len(own) == 1 else tuple(own) for own in texts]
+        encoded = self._inner.encode_batch_fast(given)
+        lengths = list(map(len, encoded))
+        self._inner.enable_truncation(length)
+        try:
+            long = [at for at, tokens in enumerate(lengths) if tokens > length]
+            cut = self._inner.encode_batch_fast([given[at] for at in long])
+        finally:
+            self._inner.no_truncation()
+        for at, found in zip(long, cut, strict=True):
+            encoded[at] = found
+        rows = np.zeros((len(texts), 2, length), np.int32)
+        for row, found in zip(rows, encoded, strict=True):
+            row[:, : len(found.ids)] = found.ids[:length], np.add(found.type_ids[:length], 1)
+        return rows, lengths
+
+    def texts(self, documents: Sequence[Document]) -> list[Tokens]:
+        texts = [document.text for document in documents]
+        if self._name == BYTES and not any(BEGIN in text or END in text for text in texts):
+            # A hundred times as fast as through the library
+            encoded = [np.append(256, np.frombuffer(text.encode(), np.uint8)) for text in texts]
+        else:
+            encoded = [np.array(it.ids, np.int32) for it in self._inner.encode_batch_fast(texts)]
+        results = []
+        for document, ids in zip(documents, map(self._begun_once, encoded), strict=True):
+            if not document.is_cut_short and self._end not in ids[-1:]:
+                ids = np.append(ids, self._end)
+            results.append(Tokens(ids.astype(np.int32), np.ones(len(ids), bool)))
+        return results
+
+    def dialogue(self, document: Document) -> Tokens:
+        if document.joint is not None and not self.has_template:
+            return self._pair(document)
+        if not self.turn_ends:
+            raise InputError(
+                "data.tokenizer: its chat template ends no answer with a special token, so the "
+                "tuned model could never stop. End the assistant's turns with {{ eos_token }}."
+            )
+        text, spans = self._chat.write(document)
+        found = self._inner.encode(text, add_special_tokens=False)
+        learnt = self._within(text, found.ids, found.offsets, spans)
+        return Tokens(np.array(found.ids, np.int32), learnt)
+
+    def _pair(self, document: Document) -> Tokens:
+        if document.options or any(len(message) > 2 for message in document.messages):
+            raise BadRow("it has tools or reasoning, and the tokenizer has no chat template")
+        prompt = _joined(document.messages[:-1], document.joint or "")
+        found = self._inner.encode(prompt + document.messages[-1]["content"])
+        stops = np.array(found.offsets).reshape(-1, 2)[:, 1]
+        ids, learnt = np.array(found.ids, np.int32), np.maximum.accumulate(stops > len(prompt))
+        if self._end not in ids[-1:]:
+            ids, learnt = np.append(ids, np.int32(self._end)), np.append(learnt, True)
+        learnt[-1], ids = True, self._begun_once(ids)
+        # By the tokens and not by the offsets, which some tokenizers trim of spaces.
+        asked = self._opening(prompt) if prompt.endswith(" ") else []
+        return Tokens(ids, learnt[len(learnt) - len(ids) :], ids[: len(asked)].tolist() != asked)
+
+    def prompt(self, document: Document, heals: bool = False) -> list[int]:
+        """The tokens that, in training, come before the response."""
+        if document.text:
+            return self._opening(document.text)
+        if document.joint is not None and not self.has_template:
+            text = _joined(document.messages, document.joint)
+            return self._opening(text.removesuffix(" ") if heals else text)
+        return self._inner.encode(self._chat.prompt(document), add_special_tokens=False).ids
+
+    def passage(self, document: Document, length: int = 0) -> list[int]:
+        """The tokens of a whole text, or of all before a response, cut at `length` if given."""
+        [(before, own, after)] = self.framed([document.text or source_of(document)])
+        own = own[: length - len(before) - len(after)] if length else own
+        return [*before, *own.tolist(), *after] if len(own) else []
+
+    def text_of(self, tokens: Sequence[int], before: Sequence[int]) -> str:
+        """Whether a first token starts with a space can depend on those `before` it."""
+        start, whole = (self._inner.decode([*before, *rest]) for rest in ((), tokens))
+        text = whole.removeprefix(start) if whole.startswith(start) else self._inner.decode(tokens)
+        is_exact = isinstance(self._inner.model, tokenizers.models.BPE)
+        if self._config.get("clean_up_tokenization_spaces") and not is_exact:
+            return _LOOSE_SPACE.sub("", text)
+        return text
+
+    def end_tokens(self, model: Preprocessing) -> list[int]:
+        """Those that the published model stops at, and those that training has taught."""
+        own = (model.generation or self._generation).get("eos_token_id")
+        ends = list(own) if isinstance(own, list) else [own]
+        if not model.is_published or own is None:
+            ends.append(self._end)
+        if not model.is_published and self.has_template:
+            ends += self.turn_ends
+        return sorted({end for end in ends if isinstance(end, int)})
+
+    def single_tokens(self, texts: Sequence[str]) -> list[int]:
+        spelled = [self._inner.encode(text, add_special_tokens=False).ids for text in texts]
+        return [ids[0] for ids in spelled if len(ids) == 1]
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._config.get("chat_template"))
+
+    def name_of(self, token: int) -> str:
+        return self._inner.id_to_token(token) or str(token)
+
+    @functools.cached_property
+    def turn_ends(self) -> list[int]:
+        """The tokens with which the chat template closes an answer. None, unless it closes the
+        last. Some close the earlier ones with another."""
+        turns = [{"role": role, "content": "A"} for role in ("user", "assistant")]
+        ends = []
+        for messages in (turns, turns * 2):
+            with contextlib.suppress(BadRow):  # which its rows then say for themselves
+                text, spans = self._chat.write(Document("", Key(), messages=tuple(messages)))
+                found = self._inner.encode(text, add_special_tokens=False)
+                learnt = self._within(text, found.ids, found.offsets, spans[:1])
+                ends += [found.ids[at] for at in np.flatnonzero(learnt)[-1:]]
+        if ends and ends[0] not in self._special:
+            return []
+        return list(dict.fromkeys(end for end in ends if end in self._special)) or [self._end]
+
+    def _opening(self, text: str) -> list[int]:
+        ids = self._begun_once(np.array(self._inner.encode(text).ids, np.int32)).tolist()
+        return ids[: len(ids) - (ids[-1:] == [self._end])]
+
+    def _begun_once(self, ids: np.ndarray) -> np.ndarray:
+        """A text may already spell out the token that the tokenizer puts before it."""
+        return ids[1:] if len(ids) > 1 and ids[0] == ids[1] == self._begin else ids
+
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._config)
+
+    def _within(
+        self, text: str, ids: list[int], offsets: list[Span], spans: list[Span]
+    ) -> np.ndarray:
+        """Mark the tokens of each span, and the one that ends its turn, so the model can stop."""
+        starts, stops = np.array(offsets).reshape(-1, 2).T
+        learnt = np.zeros(len(ids), bool)
+        for start, stop in spans:
+            for after in np.flatnonzero(starts >= stop):
+                if ids[after] in self._special:
+                    stop = stops[after]
+                    break
+                if text[starts[after] : stops[after]].strip():
+                    break
+            learnt |= (stops > start) & (starts < stop)
+        return learnt
+
+
+def source_of(document: Document) -> str:
+    answered = document.messages[-1]["role"] == "assistant"
+    return _joined(document.messages[: len(document.messages) - answered], "")
+
+
+def _joined(messages: Sequence[Message], joint: str) -> str:
+    return "\n\n".join(message["content"] for message in messages) + joint

@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from tpuflow.components.checkpoint.export import export
+from tpuflow.checkpoints.export import export
 from tpuflow.components.predict.work import predict
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve

@@ -17,18 +17,17 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.checkpoint.export import export_best
-from tpuflow.components.checkpoint.hub_export import write_hub_model
-from tpuflow.components.engine import slabs
-from tpuflow.components.engine.network import Network, weight_shapes
-from tpuflow.components.origin.loading import from_safetensors
+from tpuflow.checkpoints import catalogue, chunks
+from tpuflow.checkpoints.export import export_best
+from tpuflow.checkpoints.hub_export import write_hub_model
+from tpuflow.checkpoints.pretrained.loading import from_safetensors
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
 from tpuflow.components.train import saving, update
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress
+from tpuflow.engine.network import Network, weight_shapes
 from tpuflow.models.spec import specify
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.runs.artifacts import Run
@@ -71,7 +70,7 @@ def measure(phase: str, folder: Path) -> float:
         left = saving.restore(run, update.state_shapes(network))[1]
     elif phase == "register":
         model = catalogue.best_checkpoint(run).model(run)
-        slabs.weights_sha256(model.arrays, model.checksums)
+        chunks.weights_sha256(model.arrays, model.checksums)
         export_best(run)
     elif phase == "export":
         model, tokenizer = catalogue.best_checkpoint(run).model(run), run.layout.tokenizer("bytes")

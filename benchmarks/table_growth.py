@@ -7,10 +7,10 @@ import time
 import jax
 import numpy as np
 
-from tpuflow.components.engine.network import Network
 from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
 from tpuflow.core.schema import IDS, Column, Preprocessing, Scale, Schema
+from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
 

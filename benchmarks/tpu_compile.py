@@ -17,7 +17,6 @@ os.environ.update(offline_environment(), JAX_PLATFORMS="cpu", ALLOW_MULTIPLE_LIB
 
 import jax
 
-from tpuflow.components.engine.network import Network
 from tpuflow.components.plan.compiling import absent_mesh
 from tpuflow.components.train.fitting import fit_step
 from tpuflow.components.train.update import compile_step
@@ -25,6 +24,7 @@ from tpuflow.config import overrides
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
+from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
 from tpuflow.parallel import attention
 from tpuflow.parallel.sharding import make_mesh

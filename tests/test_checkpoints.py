@@ -8,10 +8,9 @@ import pytest
 
 from support.command import logged_losses
 from support.runs import mesh_of, prepared_run, stop_at, train
-from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.checkpoint.export import export_best
-from tpuflow.components.engine import arrays
-from tpuflow.components.engine.loading import load_model
+from tpuflow.checkpoints import arrays, catalogue
+from tpuflow.checkpoints.export import export_best
+from tpuflow.checkpoints.loading import load_model
 from tpuflow.components.launch.launcher import launch
 from tpuflow.components.train import record, update
 from tpuflow.core.errors import InputError, TpuflowError

@@ -11,12 +11,11 @@ import pytest
 from support.command import COMMAND, result_of, tpuflow, write_config
 from support.language import DECODER
 from support.runs import mesh_of, prepared_run, train
-from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.checkpoint.export import export_best
-from tpuflow.components.engine import arrays
-from tpuflow.components.engine.network import Network
+from tpuflow.checkpoints import arrays, catalogue
+from tpuflow.checkpoints.export import export_best
 from tpuflow.components.train import saving, update
 from tpuflow.core.errors import TpuflowError
+from tpuflow.engine.network import Network
 
 # Wide enough for data files that are not hashed, and whose values alone show the damage.
 CHANGES = (*DECODER, "model.options.vocabulary=20000", "train.steps=8", "accelerator=cpu-2")

@@ -11,9 +11,9 @@ import pytest
 from support.command import logged_losses
 from support.language import DECODER, logits_of, network_for, sums, write_jsonl
 from support.runs import train
-from tpuflow.components.engine.network import weight_shapes
 from tpuflow.components.train import fitting, update
 from tpuflow.components.train.gradients import mean_gradients
+from tpuflow.engine.network import weight_shapes
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
 from tpuflow.parallel import attention

@@ -9,7 +9,7 @@ import tpuflow
 from support.command import logged_losses
 from support.families import FAMILIES, family
 from support.runs import prepared_run, settings_for, stop_at, train, whole_run
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.plan.planner import make_plan
 from tpuflow.models.catalogue import MODELS, TASKS
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from support.samples import SAMPLES, manifest_kinds, stored_manifests
 from tpuflow.backends import cron
+from tpuflow.checkpoints import safetensors
 from tpuflow.components.resolve import checks
 from tpuflow.config import hardware, reference, run_form
 from tpuflow.config.settings import Settings
-from tpuflow.core import safetensors
 from tpuflow.core.errors import InputError
 from tpuflow.data.formats import fasta
 from tpuflow.data.formats.contract import BadFile, Opened

@@ -9,10 +9,10 @@ from support.data import write_csv
 from support.families import reviews
 from support.language import write_jsonl
 from support.runs import mesh_of, prepared_run, rows_of, settings_for, whole_run
-from tpuflow.components.engine.network import Network
-from tpuflow.components.origin.loading import inherited_weights
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints.pretrained.loading import inherited_weights
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.train.update import initial_state
+from tpuflow.engine.network import Network
 
 pytestmark = pytest.mark.full
 BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"

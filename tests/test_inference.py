@@ -10,8 +10,8 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from support.runs import changed, mesh_of, prepared_run, rows_of, train
-from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.engine.loading import load_model
+from tpuflow.checkpoints.catalogue import checkpoints
+from tpuflow.checkpoints.loading import load_model
 from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.predict import units
 from tpuflow.components.predict.job import predict_rows

@@ -12,7 +12,7 @@ from support.runs import settings_for, whole_run
 from support.servers import eventually
 from support.steps import TWO_HOSTS, TrainStep, run_pipeline
 from tpuflow.backends.doctor import diagnose
-from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.resolve.as_typed import as_typed
 from tpuflow.config import hardware

@@ -5,7 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support.language import DECODER
 from support.runs import stop_at, train
-from tpuflow.components.checkpoint import catalogue
+from tpuflow.checkpoints import catalogue
 from tpuflow.components.train import loop, pace, saving
 from tpuflow.runs.metrics_log import read_metrics
 

@@ -12,15 +12,14 @@ from support.command import result_of, write_config
 from support.data import write_photos
 from support.language import DECODER, logits_of, sums, write_jsonl
 from support.runs import mesh_of, prepared_run, train
-from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.checkpoint.export import export_best
-from tpuflow.components.checkpoint.hub_export import write_hub_model
-from tpuflow.components.engine.loading import load_model
-from tpuflow.components.engine.network import Network
-from tpuflow.components.origin.loading import inherited_weights
-from tpuflow.components.origin.staging import spec_of
-from tpuflow.core import safetensors
+from tpuflow.checkpoints import catalogue, safetensors
+from tpuflow.checkpoints.export import export_best
+from tpuflow.checkpoints.hub_export import write_hub_model
+from tpuflow.checkpoints.loading import load_model
+from tpuflow.checkpoints.pretrained.loading import inherited_weights
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.core.errors import InputError
+from tpuflow.engine.network import Network
 
 TOKENS = np.arange(256).reshape(8, 32)
 SHORT = ("train.steps=4", "data.validation_share=0")

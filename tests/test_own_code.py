@@ -22,14 +22,14 @@ from support.command import logged_losses, result_of, sets
 from support.command import tpuflow as command
 from support.data import write_csv
 from support.runs import mesh_of, prepared_run, settings_for, stop_at, train, whole_run
-from tpuflow.components.checkpoint.catalogue import checkpoints
-from tpuflow.components.engine.loading import load_model
-from tpuflow.components.engine.network import Network
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints.catalogue import checkpoints
+from tpuflow.checkpoints.loading import load_model
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.train import update
 from tpuflow.components.train.optimizers import optimizer_for
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
+from tpuflow.engine.network import Network
 
 SHORT = ("train.steps=6", "checkpoint.every_steps=6")
 MINE = """

@@ -6,6 +6,7 @@ import yaml
 
 from support.command import benchmark, sets, tpuflow
 from support.runs import prepared_run, settings_for
+from tpuflow.checkpoints import model_reuse
 from tpuflow.components.plan import compiler, search, slices, text, work
 from tpuflow.components.plan.outlook import cost
 from tpuflow.components.plan.planner import make_plan
@@ -16,7 +17,6 @@ from tpuflow.components.plan.traits import TRAITS
 from tpuflow.components.plan.workload import Workload
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve import checks
-from tpuflow.components.train import reuse
 from tpuflow.components.train.work import train
 from tpuflow.config import availability, hardware, overrides
 from tpuflow.config.settings_file import settings_from
@@ -356,7 +356,7 @@ def test_a_model_is_reused_whatever_the_plan_chooses(photos, tmp_path, no_libtpu
         settings = changed(run.settings, {"accelerator": "auto", f"prices.{cheap}": 1e-4})
         planned.append(work.plan(run.model_copy(update={"settings": settings}), prepared))
         assert planned[-1].settings.accelerator.startswith(cheap)
-    assert reuse._uri(planned[0]) == reuse._uri(planned[1])
+    assert model_reuse._uri(planned[0]) == model_reuse._uri(planned[1])
 
 
 def test_a_compiler_that_crashes_leaves_the_estimate(llama, monkeypatch):

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from support import hlo, programs
 from support.families import FAMILIES, family
 from support.runs import changed, prepared_run
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.parallel import sharding
 
 # With so many rows, any activation is far larger than all the weights of these small models.

@@ -15,11 +15,11 @@ import tpuflow
 from support.command import write_config
 from support.language import logits_of, sums, write_jsonl
 from support.runs import mesh_of, prepared_run, settings_for, whole_run
+from tpuflow.checkpoints.pretrained.loading import inherited_weights
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.cli.main import app
-from tpuflow.components.engine.network import Network
-from tpuflow.components.origin.loading import inherited_weights
-from tpuflow.components.origin.staging import spec_of
 from tpuflow.core.errors import InputError
+from tpuflow.engine.network import Network
 from tpuflow.runs.registry import open_model
 
 pytestmark = pytest.mark.full

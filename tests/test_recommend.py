@@ -15,13 +15,13 @@ import tpuflow
 from support.data import write_csv
 from support.families import ratings
 from support.runs import mesh_of, prepared_run, rows_of, settings_for, whole_run
-from tpuflow.components.engine.loading import open_lookups
-from tpuflow.components.engine.network import Network
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints.loading import open_lookups
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.plan.planner import make_plan
 from tpuflow.components.train import update
 from tpuflow.core.errors import InputError
 from tpuflow.data import id_lookups
+from tpuflow.engine.network import Network
 from tpuflow.parallel import embedding_tables, sharding
 
 DLRM = ("model.name=dlrm", "model.options={width: 8, hidden: 16}")

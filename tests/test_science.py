@@ -14,12 +14,12 @@ import tpuflow
 from support.data import write_csv
 from support.families import family, hairpin, molecules, pdb_text, write_fasta, write_structures
 from support.runs import ids_by_split, prepared_run, rows_of, settings_for, whole_run
-from tpuflow.components.engine.network import on_one_cpu
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.core.errors import InputError
 from tpuflow.data.formats import fasta, structure
 from tpuflow.data.formats.contract import BadFile, Opened
+from tpuflow.engine.network import on_one_cpu
 
 CLEAN = b">sp|P1 first one\nMKLV\nAAGW\n>p2\nCCDE\n"
 RECORDS = [

@@ -11,7 +11,7 @@ from sklearn.metrics import accuracy_score
 from support.command import ROOT, sets, tpuflow, write_config
 from support.language import DECODER, all_pieces, sums, write_jsonl
 from support.runs import ids_by_split, prepared_run, settings_for, whole_run
-from tpuflow.components.checkpoint.hub_export import write_hub_model
+from tpuflow.checkpoints.hub_export import write_hub_model
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core import storage
 from tpuflow.core.outages import is_loss

@@ -5,11 +5,11 @@ import pytest
 from flax import nnx
 
 from support.runs import mesh_of, prepared_run, rows_of, train
-from tpuflow.components.engine.network import Network
-from tpuflow.components.engine.placement import Placement
 from tpuflow.components.train import update
 from tpuflow.components.train.optimizers import learning_rate
 from tpuflow.config.settings import TrainSettings
+from tpuflow.engine.network import Network
+from tpuflow.engine.placement import Placement
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
 from tpuflow.runs.metrics_log import read_metrics

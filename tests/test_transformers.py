@@ -9,15 +9,15 @@ import pytest
 from support.command import ROOT, result_of, sets, write_config
 from support.language import logits_of, pieces_of, sums, write_jsonl
 from support.runs import mesh_of, prepared_run, train, whole_run
-from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.checkpoint.hub_export import write_hub_model
-from tpuflow.components.engine.loading import load_model
-from tpuflow.components.engine.network import Network
-from tpuflow.components.origin.loading import inherited_weights
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints import catalogue
+from tpuflow.checkpoints.hub_export import write_hub_model
+from tpuflow.checkpoints.loading import load_model
+from tpuflow.checkpoints.pretrained.loading import inherited_weights
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
+from tpuflow.engine.network import Network
 from tpuflow.runs.registry import open_model
 
 pytestmark = pytest.mark.full

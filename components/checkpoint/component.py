@@ -8,7 +8,7 @@ def checkpoint(run: Input[Artifact], training: Input[Artifact], model: Output[Mo
     from tpuflow.components.step import step
 
     with step("checkpoint"):
-        from tpuflow.components.checkpoint.export import export
+        from tpuflow.checkpoints.export import export
         from tpuflow.runs.artifacts import Run, Trained
 
         exported = export(Run.read(run.path), Trained.read(training.path))

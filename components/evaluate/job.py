@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from jax.sharding import Mesh
 
-from tpuflow.components.engine import hosts
-from tpuflow.components.engine.loading import load_model, open_lookups
-from tpuflow.components.engine.network import Network, Weights
+from tpuflow.checkpoints.loading import load_model, open_lookups
+from tpuflow.checkpoints.pretrained.loading import starting_weights
 from tpuflow.components.evaluate.folds import score_by_fold
 from tpuflow.components.evaluate.scores import Score, score_uri
-from tpuflow.components.origin.loading import starting_weights
+from tpuflow.engine import hosts
+from tpuflow.engine.network import Network, Weights
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Contest, Run
 from tpuflow.runs.dataset import Dataset

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from tpuflow.components.engine.network import Network, Weights
-from tpuflow.components.engine.passes import Pass
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.progress import Progress
 from tpuflow.data.blocks import Blocks, Sample
+from tpuflow.engine.network import Network, Weights
+from tpuflow.engine.passes import Pass
 from tpuflow.models.contracts import Arrays, Forward, Measures
 
 

@@ -1,6 +1,6 @@
 """Counts a job's restarts, and ends those that lead nowhere."""
 
-from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import GaveUp
 from tpuflow.runs.job import OUTPUT_FOLDER, Job

@@ -75,7 +75,7 @@ def _report_to_launcher(job: Job, host: str) -> None:
         raise gone
 
     def leave() -> None:
-        from tpuflow.components.engine import interruption
+        from tpuflow.engine import interruption
 
         if job.kind == COMMAND or interruption.is_watched():
             print(gone, file=sys.stderr)
@@ -90,7 +90,7 @@ def _work(job: Job, peers: Peers | None, is_child: bool) -> None:
     gc.disable()  # for imports, which make many objects and no garbage
     import jax
 
-    from tpuflow.components.engine import compilations, hosts
+    from tpuflow.engine import compilations, hosts
     from tpuflow.parallel.sharding import make_mesh
 
     settings = job.run.settings

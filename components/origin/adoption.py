@@ -1,7 +1,7 @@
 """Lets a Hugging Face model predict as it is, by giving it a manifest that points at its files."""
 
-from tpuflow.components.origin import staging
-from tpuflow.components.origin.finding import find_origin
+from tpuflow.checkpoints.pretrained import staging
+from tpuflow.checkpoints.pretrained.finding import find_origin
 from tpuflow.config.settings import ModelSettings, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import storage

@@ -10,7 +10,6 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from tpuflow.components.engine.network import Network
 from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.plan.compiler import Answer, Question
 from tpuflow.components.predict.predictor import answerer
@@ -18,6 +17,7 @@ from tpuflow.components.train.update import traced_step
 from tpuflow.config.settings import Settings
 from tpuflow.core import lifeline
 from tpuflow.data.prediction_rows import row_to_predict
+from tpuflow.engine.network import Network
 from tpuflow.parallel.sharding import make_mesh
 
 # Older versions of libtpu have the second wording.

@@ -5,8 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from tpuflow.components.origin.finding import KEY
-from tpuflow.components.origin.staging import spec_of
+from tpuflow.checkpoints.pretrained.finding import KEY
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.prepare.defaults import chosen_for
 from tpuflow.components.prepare.orders import main_order
 from tpuflow.components.resolve import checks, inheritance

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from tpuflow.components.engine.network import Network
+from tpuflow.engine.network import Network
 from tpuflow.models.contracts import SALT, VECTORS
 from tpuflow.models.cost import Demand, Product, Values
 from tpuflow.parallel import sharding

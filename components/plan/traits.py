@@ -3,8 +3,8 @@
 import os
 from typing import NamedTuple
 
-from tpuflow.components.engine.memory import device_bytes
 from tpuflow.config.hardware import Accelerator
+from tpuflow.engine.memory import device_bytes
 
 CORE_FLOPS, CPU_BYTES_PER_SECOND = 4e10, 1e10
 GPU_SHARE = 0.75  # of its memory, which is what JAX takes

@@ -18,8 +18,8 @@ def plan(run: Run, prepared: Prepared) -> Run:
     run = run.with_defaults(prepared.chosen)
     if run.settings.on_cpu:
         return run
-    from tpuflow.components.checkpoint.catalogue import checkpoints
-    from tpuflow.components.origin.staging import spec_of
+    from tpuflow.checkpoints.catalogue import checkpoints
+    from tpuflow.checkpoints.pretrained.staging import spec_of
     from tpuflow.components.plan.planner import make_plan, settings_for
 
     dataset, target = Dataset.read(prepared.dataset), current_target()

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import jax
 
-from tpuflow.components.engine.network import on_one_cpu
 from tpuflow.components.plan.tracing import traced_demand
 from tpuflow.components.train.optimizers import optimizer_for
 from tpuflow.config.settings import TrainSettings
+from tpuflow.engine.network import on_one_cpu
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
 

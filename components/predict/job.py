@@ -6,7 +6,6 @@ import functools
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.components.engine import hosts
 from tpuflow.components.predict import units
 from tpuflow.components.predict.predictor import Predictor
 from tpuflow.components.predict.units import Plan, predictions_uri
@@ -16,6 +15,7 @@ from tpuflow.core.progress import Progress
 from tpuflow.core.schema import Schema
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prediction_rows import are_prompts
+from tpuflow.engine import hosts
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.job import Job

@@ -9,11 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.components.engine import compilations, hosts
-from tpuflow.components.engine.memory import device_room
-from tpuflow.components.engine.network import Network, Weights
-from tpuflow.components.engine.passes import MAX_DEVICE_TOKENS
-from tpuflow.components.engine.placement import Placement
 from tpuflow.components.predict import batching
 from tpuflow.config.settings import Settings
 from tpuflow.core.layout import Layout
@@ -22,6 +17,11 @@ from tpuflow.core.schema import ID, TEXT, input_column
 from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.engine import compilations, hosts
+from tpuflow.engine.memory import device_room
+from tpuflow.engine.network import Network, Weights
+from tpuflow.engine.passes import MAX_DEVICE_TOKENS
+from tpuflow.engine.placement import Placement
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation import Sampling, generate

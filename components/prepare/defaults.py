@@ -1,6 +1,6 @@
 """Chooses the length of training, and how often to validate, where the settings leave them open."""
 
-from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.config.settings import USUAL_BATCH, USUAL_INTERVAL, USUAL_STEPS
 from tpuflow.models.catalogue import form_of
 from tpuflow.runs.artifacts import Run

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.components.predict.ledger import seen_files
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
@@ -103,7 +103,7 @@ def _as_begun(run: Run, order: Order) -> Order:
     claimed = storage.children(run.uri(claims.CLAIMS_FOLDER)) if run.run_id else []
     if not claimed or order.name in claimed or not (saved := checkpoints(run)):
         return order
-    from tpuflow.components.origin.staging import spec_of  # which imports JAX
+    from tpuflow.checkpoints.pretrained.staging import spec_of  # which imports JAX
 
     learnt, kept = saved[-1].spec.preprocessing, [KEPT + name for name in order.request.kept]
     for begun in (replace(order, begun_on=name) for name in claimed):

@@ -1,6 +1,6 @@
 """The prepare step."""
 
-from tpuflow.components.checkpoint.catalogue import checkpoints
+from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.components.evaluate.scores import score_uri
 from tpuflow.components.prepare.defaults import chosen_for
 from tpuflow.components.prepare.orders import incoming_order, main_order, unseen_order
@@ -121,13 +121,13 @@ def _tell_of_defaults(
 
 
 def _scores_start(run: Run, spec: ModelSpec) -> bool:
-    from tpuflow.components.origin.staging import starts_whole
+    from tpuflow.checkpoints.pretrained.staging import starts_whole
 
     return starts_whole(run, spec) or not task_entry(spec.task).has_guess
 
 
 def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
-    from tpuflow.components.origin import staging  # which imports JAX
+    from tpuflow.checkpoints.pretrained import staging  # which imports JAX
     from tpuflow.components.train.checks import check_trainable
 
     spec = staging.spec_of(run, dataset.preprocessing)  # refuses a model that does not suit
@@ -155,8 +155,8 @@ def _check_champion(run: Run, dataset: str) -> None:
     """Learn now, and not after training, if the two cannot be compared."""
     import jax
 
-    from tpuflow.components.engine.loading import load_model
-    from tpuflow.components.engine.probing import has_other_code
+    from tpuflow.checkpoints.loading import load_model
+    from tpuflow.checkpoints.probing import has_other_code
     from tpuflow.parallel.sharding import make_mesh
 
     registry = Registry.of(run.settings)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tpuflow.components.checkpoint.catalogue import model_damage
+from tpuflow.checkpoints.catalogue import model_damage
 from tpuflow.components.promote.work import announce
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError

@@ -3,7 +3,7 @@
 import posixpath
 from typing import Any
 
-from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
+from tpuflow.checkpoints.catalogue import resumable_checkpoints
 from tpuflow.components.predict import units
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError

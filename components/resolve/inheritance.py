@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tpuflow.components.origin.finding import find_origin
+from tpuflow.checkpoints.pretrained.finding import find_origin
 from tpuflow.components.resolve import checks
 from tpuflow.config import hub, locations
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings

@@ -1,7 +1,7 @@
 """The steps of a sweep: one for each trial, and one that picks the best on validation."""
 
+from tpuflow.checkpoints.model_reuse import take_metrics
 from tpuflow.components.plan import work as planning
-from tpuflow.components.train.reuse import take_metrics
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Stopped, TpuflowError
 from tpuflow.core.failure import Failure
@@ -29,7 +29,7 @@ def numbers(sweep: Run) -> list[str]:
 
 def run_trial(sweep: Run, number: int) -> None:
     """Never fails for the trial's sake, because one failed task would fail the whole loop."""
-    from tpuflow.components.checkpoint.export import export
+    from tpuflow.checkpoints.export import export
     from tpuflow.components.prepare.work import prepare
     from tpuflow.components.resolve.work import resolve_trial
     from tpuflow.components.train.work import train

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.components.engine.memory import device_room
-from tpuflow.components.engine.network import Network
 from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
+from tpuflow.engine.memory import device_room
+from tpuflow.engine.network import Network
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel.sharding import platform_of
 from tpuflow.runs.plan import Plan

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tpuflow.components.engine.network import Network, Weights
+from tpuflow.engine.network import Network, Weights
 from tpuflow.models.contracts import VECTORS, Arrays
 from tpuflow.parallel import sharding
 

@@ -4,9 +4,8 @@ import functools
 
 from jax.sharding import Mesh
 
-from tpuflow.components.checkpoint.catalogue import best_checkpoint, set_aside
-from tpuflow.components.engine import hosts
-from tpuflow.components.engine.damage import DamagedArrays
+from tpuflow.checkpoints.catalogue import best_checkpoint, set_aside
+from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.components.evaluate.job import score_both, score_model, score_start
 from tpuflow.components.evaluate.scores import Score
 from tpuflow.components.predict.job import predict_rows
@@ -15,6 +14,7 @@ from tpuflow.components.train import loop
 from tpuflow.components.train.record import record
 from tpuflow.components.train.saving import reading_checkpoint
 from tpuflow.data.prediction_rows import row_to_predict
+from tpuflow.engine import hosts
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.job import Job

@@ -8,14 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tpuflow.components.checkpoint.catalogue import Checkpoint, begun_steps, manifest_uri
-from tpuflow.components.engine import arrays, compilations, hosts, interruption
-from tpuflow.components.engine.loading import open_lookups
-from tpuflow.components.engine.network import Network
-from tpuflow.components.engine.placement import Placement
+from tpuflow.checkpoints import arrays
+from tpuflow.checkpoints.catalogue import Checkpoint, begun_steps, manifest_uri
+from tpuflow.checkpoints.loading import open_lookups
+from tpuflow.checkpoints.pretrained.loading import inherited_weights
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.evaluate.measure import Measurer
-from tpuflow.components.origin.loading import inherited_weights
-from tpuflow.components.origin.staging import spec_of
 from tpuflow.components.train import pace, record, saving, update
 from tpuflow.components.train.fitting import Fitted, fit_step
 from tpuflow.components.train.monitor import Monitor
@@ -28,6 +26,9 @@ from tpuflow.data.batch_order import Order
 from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prefetch import in_background, prefetch
+from tpuflow.engine import compilations, hosts, interruption
+from tpuflow.engine.network import Network
+from tpuflow.engine.placement import Placement
 from tpuflow.parallel import sharding
 from tpuflow.runs.artifacts import Run, Trained
 from tpuflow.runs.dataset import Dataset

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tpuflow.components.engine.arrays import Groups
-from tpuflow.components.engine.network import Network, Weights
+from tpuflow.checkpoints.arrays import Groups
 from tpuflow.config.settings import TrainSettings
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
+from tpuflow.engine.network import Network, Weights
 from tpuflow.models.catalogue import task_entry
 from tpuflow.parallel import sharding
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from tpuflow.components.engine import hosts
 from tpuflow.core import progress, storage
+from tpuflow.engine import hosts
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.tensorboard import FOLDER
 

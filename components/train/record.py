@@ -1,7 +1,7 @@
 """The record that a run's training has reached its last step."""
 
-from tpuflow.components.checkpoint.catalogue import resumable_checkpoints
-from tpuflow.components.engine.slabs import weights_sha256
+from tpuflow.checkpoints.catalogue import resumable_checkpoints
+from tpuflow.checkpoints.chunks import weights_sha256
 from tpuflow.runs.artifacts import Run, Trained
 
 _FILE = "trained.json"

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from tpuflow.components.engine import hosts
+from tpuflow.engine import hosts
 
 
 class SaveClock:

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.checkpoint.catalogue import Checkpoint
-from tpuflow.components.checkpoint.files import describe_files, file_damage
-from tpuflow.components.engine import arrays, hosts
-from tpuflow.components.engine.damage import DamagedArrays, UnreadableArrays
-from tpuflow.components.engine.probing import Probe
+from tpuflow.checkpoints import arrays, catalogue
+from tpuflow.checkpoints.catalogue import Checkpoint
+from tpuflow.checkpoints.damage import DamagedArrays, UnreadableArrays
+from tpuflow.checkpoints.files import describe_files, file_damage
+from tpuflow.checkpoints.probing import Probe
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import StartAgain, TpuflowError, causes
+from tpuflow.engine import hosts
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.recipe import recipe_of

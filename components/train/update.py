@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tpuflow.components.engine.arrays import Groups
-from tpuflow.components.engine.network import Network, Weights, shardings_of
+from tpuflow.checkpoints.arrays import Groups
 from tpuflow.components.train.gradients import mean_gradients
 from tpuflow.components.train.optimizers import learning_rate, optimizer_for
 from tpuflow.config.settings import TrainSettings
 from tpuflow.core.schema import input_column
+from tpuflow.engine.network import Network, Weights, shardings_of
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import SALT, Arrays
 from tpuflow.models.tasks.augmentation import augmented

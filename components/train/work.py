@@ -1,12 +1,12 @@
 """The train step."""
 
-from tpuflow.components.checkpoint.catalogue import set_aside
-from tpuflow.components.engine.damage import DamagedArrays
+from tpuflow.checkpoints.catalogue import set_aside
+from tpuflow.checkpoints.damage import DamagedArrays
+from tpuflow.checkpoints.model_reuse import earlier_training
 from tpuflow.components.launch.launcher import is_unfinished, launch
 from tpuflow.components.promote.contest import contest_with
 from tpuflow.components.resolve.checks import check_unplanned
 from tpuflow.components.train.record import finished, hashed
-from tpuflow.components.train.reuse import earlier_training
 from tpuflow.core.errors import TpuflowError
 from tpuflow.runs.artifacts import Prepared, Run, Trained
 from tpuflow.runs.job import Job

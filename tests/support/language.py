@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from support.runs import mesh_of, rows_of, settings_for
-from tpuflow.components.engine.network import Network
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
+from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
 
 DECODER = (

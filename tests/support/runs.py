@@ -8,7 +8,7 @@ import jax
 import pyarrow as pa
 import pytest
 
-from tpuflow.components.checkpoint.export import export
+from tpuflow.checkpoints.export import export
 from tpuflow.components.evaluate.work import evaluate
 from tpuflow.components.launch import launcher, processes
 from tpuflow.components.launch.worker import JOBS

@@ -6,10 +6,10 @@ import time
 import jax
 import numpy as np
 
-from tpuflow.components.engine.network import Network
 from tpuflow.components.train import update
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema, input_column
+from tpuflow.engine.network import Network
 from tpuflow.models.contracts import MASK
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding

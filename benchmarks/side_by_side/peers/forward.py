@@ -7,7 +7,7 @@ import time
 import jax
 import jax.numpy as jnp
 
-from tpuflow.components.engine.loading import load_model
+from tpuflow.checkpoints.loading import load_model
 from tpuflow.parallel import sharding
 from tpuflow.runs.registry import open_model
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from tpuflow.checkpoints import catalogue
 from tpuflow.cli import options
-from tpuflow.components.checkpoint import catalogue
 from tpuflow.components.resolve.checks import check_name
 from tpuflow.config import locations
 from tpuflow.config.settings import Settings
@@ -88,7 +88,7 @@ def export_checkpoint_command(
     if isinstance(found, str):
         raise TpuflowError(found)
     tokenizer = run.layout.tokenizer(found.spec.preprocessing.row.tokenizer)
-    from tpuflow.components.checkpoint.export import manifest_of
+    from tpuflow.checkpoints.export import manifest_of
     from tpuflow.data.history import seen_in
 
     manifest, model = manifest_of(run, found), found.model(run)
@@ -172,9 +172,9 @@ def _export(
     manifest: registry.ModelManifest,
     seen: Callable[[], Any],
 ) -> dict[str, Any]:
-    from tpuflow.components.checkpoint.export import write_model
-    from tpuflow.components.checkpoint.hub_export import has_hub_form, write_hub_model
-    from tpuflow.components.origin.finding import published_dtype
+    from tpuflow.checkpoints.export import write_model
+    from tpuflow.checkpoints.hub_export import has_hub_form, write_hub_model
+    from tpuflow.checkpoints.pretrained.finding import published_dtype
 
     storage.check_scheme("OUT", uri := locations.absolute(out, Path.cwd()))
     if not uri or storage.is_file(uri) or storage.children(uri):

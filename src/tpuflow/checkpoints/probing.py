@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tpuflow.components.engine.network import Network, Weights
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
+from tpuflow.engine.network import Network, Weights
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
 from tpuflow.runs.registry import Model

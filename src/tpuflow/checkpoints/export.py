@@ -2,10 +2,8 @@
 
 import datetime
 
-from tpuflow.components.checkpoint import catalogue
-from tpuflow.components.engine import slabs
-from tpuflow.components.engine.damage import DamagedArrays
-from tpuflow.components.train import reuse
+from tpuflow.checkpoints import catalogue, chunks, model_reuse
+from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.core import ownership, progress, storage
 from tpuflow.core.ownership import Owned
 from tpuflow.data.history import seen_in
@@ -27,7 +25,7 @@ def export(run: Run, trained: Trained) -> Exported:
         return trained.model
     run = run.with_defaults(trained.chosen)
     exported = export_best(run, trained.dataset)
-    reuse.offer(run, trained, exported)
+    model_reuse.offer(run, trained, exported)
     return exported
 
 
@@ -65,7 +63,7 @@ def write_model(
         storage.copy_folder(
             model.arrays, arrays, lambda p: "/" not in p or p.startswith("weights/")
         )
-    slabs.verify(arrays, {"weights": model.checksums})
+    chunks.verify(arrays, {"weights": model.checksums})
     if model.spec.preprocessing.row.tokenizer:
         storage.copy_folder(tokenizer, storage.join(uri, TOKENIZER_FOLDER))
     if model.spec.preprocessing.lookups:

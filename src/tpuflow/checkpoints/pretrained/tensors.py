@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpuflow.components.engine.network import Network, Weights
-from tpuflow.components.origin import staging
-from tpuflow.core import progress, safetensors
-from tpuflow.core.safetensors import Tensor
+from tpuflow.checkpoints import safetensors
+from tpuflow.checkpoints.pretrained import staging
+from tpuflow.checkpoints.safetensors import Tensor
+from tpuflow.core import progress
+from tpuflow.engine.network import Network, Weights
 from tpuflow.models.hub_mapping import KERNEL_AXES
 
 READERS = 8

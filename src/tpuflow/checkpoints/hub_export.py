@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tpuflow.components.engine.network import weight_shapes
-from tpuflow.components.engine.slabs import Slabs, open_slabs
-from tpuflow.core import safetensors, storage
+from tpuflow.checkpoints import safetensors
+from tpuflow.checkpoints.chunks import Slabs, open_slabs
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.data.text.chat import PLAIN_TEMPLATE
 from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.data.text.tokenizer_files import CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE
+from tpuflow.engine.network import weight_shapes
 from tpuflow.models import catalogue
 from tpuflow.runs.registry import Model
 

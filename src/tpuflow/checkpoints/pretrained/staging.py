@@ -4,18 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tpuflow.components.engine.network import weight_shapes
-from tpuflow.components.origin.endings import check_can_end
-from tpuflow.components.origin.finding import KEY
+from tpuflow.checkpoints import safetensors
+from tpuflow.checkpoints.pretrained.end_tokens import check_can_end
+from tpuflow.checkpoints.pretrained.finding import KEY
+from tpuflow.checkpoints.safetensors import Tensor
 from tpuflow.config import hub, locations
-from tpuflow.core import progress, safetensors, storage
+from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.safetensors import Tensor
 from tpuflow.core.schema import Preprocessing, Scale
 from tpuflow.data.id_lookups import have_same_ids
 from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.engine.network import weight_shapes
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec, specify
 from tpuflow.runs.artifacts import Origin, Run

@@ -1,6 +1,6 @@
 """Lets a run use the model of an earlier one with the same data, settings and code."""
 
-from tpuflow.components.checkpoint.catalogue import begun_steps, model_damage
+from tpuflow.checkpoints.catalogue import begun_steps, model_damage
 from tpuflow.core import progress, storage
 from tpuflow.core.manifests import Manifest
 from tpuflow.runs import reuse

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from tpuflow.components.engine import hosts
 from tpuflow.core import storage
 from tpuflow.core.manifests import fingerprint
+from tpuflow.engine import hosts
 from tpuflow.runs.artifacts import Run
 
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"

@@ -4,11 +4,11 @@ import functools
 
 import jax
 
-from tpuflow.components.engine.loading import load_model
-from tpuflow.components.engine.network import Network, Weights
-from tpuflow.components.origin import staging
-from tpuflow.components.origin.tensors import from_safetensors
+from tpuflow.checkpoints.loading import load_model
+from tpuflow.checkpoints.pretrained import staging
+from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.core import progress
+from tpuflow.engine.network import Network, Weights
 from tpuflow.models import catalogue
 from tpuflow.runs.artifacts import Origin, Run
 from tpuflow.runs.registry import open_model

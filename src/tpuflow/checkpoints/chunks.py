@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorstore
 
-from tpuflow.components.engine import checksums, damage
+from tpuflow.checkpoints import checksums, damage
 from tpuflow.core import progress, storage
 
 # A slab is whole chunks, up to a size at which reading each chunk several times is the lesser evil.

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.components.engine import compilations
-from tpuflow.components.engine.network import Network, Weights
-from tpuflow.components.engine.placement import Placement
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prefetch import prefetch
+from tpuflow.engine import compilations
+from tpuflow.engine.network import Network, Weights
+from tpuflow.engine.placement import Placement
 from tpuflow.models.contracts import MASK, Arrays, Forward, Task, weights_of
 from tpuflow.parallel import sharding
 

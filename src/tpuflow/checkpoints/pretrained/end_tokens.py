@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tpuflow.checkpoints.safetensors import Tensor
 from tpuflow.core.errors import InputError
-from tpuflow.core.safetensors import Tensor
 from tpuflow.data.text.tokenizer import Tokenizer
 
 NEIGHBOURS = 128

@@ -5,12 +5,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jax.sharding import Mesh
 
-from tpuflow.components.engine import arrays
-from tpuflow.components.engine.network import Network, Weights, shardings_of
-from tpuflow.components.engine.probing import check_same_model
-from tpuflow.components.origin.tensors import from_safetensors
+from tpuflow.checkpoints import arrays
+from tpuflow.checkpoints.pretrained.tensors import from_safetensors
+from tpuflow.checkpoints.probing import check_same_model
 from tpuflow.core import storage
 from tpuflow.core.errors import TpuflowError
+from tpuflow.engine.network import Network, Weights, shardings_of
 from tpuflow.parallel import int8
 from tpuflow.runs.registry import Model
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tpuflow.components.checkpoint.files import file_damage
+from tpuflow.checkpoints.files import file_damage
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
@@ -77,12 +77,12 @@ def checkpoints(run: Run) -> list[Checkpoint]:
 
 def damage_of(run: Run, checkpoint: Checkpoint) -> str:
     """Read all of a checkpoint, and say what is wrong with it, if anything."""
-    from tpuflow.components.engine import damage, slabs
+    from tpuflow.checkpoints import chunks, damage
 
     uri = arrays_uri(run, checkpoint.step)
     try:
         if not (found := file_damage(uri, checkpoint.files)):
-            slabs.verify(uri, checkpoint.checksums)
+            chunks.verify(uri, checkpoint.checksums)
     except damage.DamagedArrays as error:
         return str(error)
     return found
@@ -147,11 +147,14 @@ def prune(run: Run) -> None:
 
 def model_damage(uri: str) -> str:
     """Read all of a stored model's weights, and say what is wrong with them, if anything."""
-    from tpuflow.components.engine import damage, slabs  # which import JAX
+    from tpuflow.checkpoints import (
+        chunks,  # which import JAX
+        damage,
+    )
 
     try:
         model = open_model(uri)
-        slabs.verify(model.arrays, {"weights": model.checksums})
+        chunks.verify(model.arrays, {"weights": model.checksums})
     except (damage.DamagedArrays, InputError) as error:
         return str(error)
     return ""

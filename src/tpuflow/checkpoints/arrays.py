@@ -12,9 +12,10 @@ import numpy as np
 from etils.epath.gpath import PosixGPath
 from orbax.checkpoint import v1 as ocp
 
-from tpuflow.components.engine import checksums as mixing
-from tpuflow.components.engine import compilations, damage
+from tpuflow.checkpoints import checksums as mixing
+from tpuflow.checkpoints import damage
 from tpuflow.core import storage
+from tpuflow.engine import compilations
 
 Groups = dict[str, dict[str, Any]]  # arrays by name, in groups that can be loaded apart
 CHUNK_BYTES = 8 * 2**20  # so that another mesh, or an export, reads little more than it needs

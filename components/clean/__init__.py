@@ -1,1 +1,0 @@
-"""Frees space in storage. It is a command, and no step."""

@@ -1,1 +1,0 @@
-"""What training, evaluation and prediction share on the devices."""

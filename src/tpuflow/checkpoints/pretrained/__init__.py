@@ -1,0 +1,1 @@
+"""`model.init_from`: the weights that a run starts from."""

@@ -1,0 +1,1 @@
+"""A model on a mesh: building, placing and compiling it."""

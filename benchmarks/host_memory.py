@@ -23,7 +23,6 @@ from tpuflow.checkpoints.hub_export import write_hub_model
 from tpuflow.checkpoints.pretrained.loading import from_safetensors
 from tpuflow.components.prepare.work import prepare
 from tpuflow.components.resolve.work import resolve
-from tpuflow.components.train import saving, update
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress
@@ -32,6 +31,7 @@ from tpuflow.models.spec import specify
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
+from tpuflow.training import saving, train_step
 
 PHASES = ("save", "restore", "register", "export", "import")
 SHAPE = {"width": 1024, "depth": 16, "heads": 16, "kv_heads": 4, "vocabulary": 32_000}
@@ -53,8 +53,8 @@ def measure(phase: str, folder: Path) -> float:
     if phase == "save":
         # Random moments, since zeros would take no room once compressed.
         state = {
-            group: update.initial_state(network, seed)["weights"]
-            for seed, group in enumerate(update.state_shapes(network))
+            group: train_step.initial_state(network, seed)["weights"]
+            for seed, group in enumerate(train_step.state_shapes(network))
         }
         jax.block_until_ready(state)
     Path("/proc/self/clear_refs").write_text("5")
@@ -67,7 +67,7 @@ def measure(phase: str, folder: Path) -> float:
         state = jax.block_until_ready(doubled(state))
         saver.wait()
     elif phase == "restore":
-        left = saving.restore(run, update.state_shapes(network))[1]
+        left = saving.restore(run, train_step.state_shapes(network))[1]
     elif phase == "register":
         model = catalogue.best_checkpoint(run).model(run)
         chunks.weights_sha256(model.arrays, model.checksums)
@@ -76,7 +76,7 @@ def measure(phase: str, folder: Path) -> float:
         model, tokenizer = catalogue.best_checkpoint(run).model(run), run.layout.tokenizer("bytes")
         write_hub_model(model, tokenizer, f"{folder}/exported", "float32")
     else:
-        left = update.initial_state(network, 0, from_safetensors(f"{folder}/exported", network))
+        left = train_step.initial_state(network, 0, from_safetensors(f"{folder}/exported", network))
     state_bytes = np.sum([a.nbytes for a in jax.tree.leaves(jax.block_until_ready(left))])
     return round((resident("VmHWM") - before - state_bytes) / model_bytes, 2)
 

@@ -7,12 +7,12 @@ import time
 import jax
 import numpy as np
 
-from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
 from tpuflow.core.schema import IDS, Column, Preprocessing, Scale, Schema
 from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
+from tpuflow.training import train_step
 
 ROWS, WIDTH, BATCH, ROUNDS = (500_000, 5_000_000), 64, 2048, 400
 jax.config.update("jax_num_cpu_devices", 4)
@@ -29,7 +29,10 @@ def stepper(accelerator, rows):
     )
     mesh = sharding.make_mesh(settings.mesh_shape, jax.devices()[: settings.hardware.devices])
     network, draw = Network(spec, mesh, "float32"), np.random.default_rng(0)
-    step, states = update.compile_step(network, settings.train), [update.initial_state(network, 0)]
+    step, states = (
+        train_step.compile_step(network, settings.train),
+        [train_step.initial_state(network, 0)],
+    )
     shapes = network.batch_shapes(BATCH, placed := sharding.batch_sharding(mesh))
 
     def seconds(number):

@@ -18,8 +18,6 @@ os.environ.update(offline_environment(), JAX_PLATFORMS="cpu", ALLOW_MULTIPLE_LIB
 import jax
 
 from tpuflow.components.plan.compiling import absent_mesh
-from tpuflow.components.train.fitting import fit_step
-from tpuflow.components.train.update import compile_step
 from tpuflow.config import overrides
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
@@ -28,6 +26,8 @@ from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
 from tpuflow.parallel import attention
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.training.fitting import fit_step
+from tpuflow.training.train_step import compile_step
 
 W1 = {"width": 2048, "depth": 22, "heads": 32, "kv_heads": 4, "head_size": 64, "hidden": 5632}
 W1 |= {"vocabulary": 32_000, "tied": False}

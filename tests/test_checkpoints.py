@@ -12,12 +12,12 @@ from tpuflow.checkpoints import arrays, catalogue
 from tpuflow.checkpoints.export import export_best
 from tpuflow.checkpoints.loading import load_model
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.train import record, update
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.outages import is_loss
 from tpuflow.models.catalogue import MODELS, ModelEntry
 from tpuflow.runs.job import Job
 from tpuflow.runs.registry import open_model
+from tpuflow.training import record, train_step
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def test_every_kind_of_state_resumes_across_an_epoch(photos, tmp_path, monkeypat
     monkeypatch.setitem(MODELS, "stateful", ModelEntry("support.stateful:Stateful"))
     _, expected = train(photos, tmp_path, "model.name=stateful", run_id="unbroken")
     stop_at(5, photos, tmp_path, "model.name=stateful")
-    monkeypatch.delattr(update, "initial_state")  # no state may be made only to be replaced
+    monkeypatch.delattr(train_step, "initial_state")  # no state may be made only to be replaced
     run, resumed = train(photos, tmp_path, "model.name=stateful")
     assert (resumed.resumed_from_step, resumed.weights_sha256) == (5, expected.weights_sha256)
     assert logged_losses(tmp_path, "one") == logged_losses(tmp_path, "unbroken")

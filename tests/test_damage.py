@@ -13,9 +13,9 @@ from support.language import DECODER
 from support.runs import mesh_of, prepared_run, train
 from tpuflow.checkpoints import arrays, catalogue
 from tpuflow.checkpoints.export import export_best
-from tpuflow.components.train import saving, update
 from tpuflow.core.errors import TpuflowError
 from tpuflow.engine.network import Network
+from tpuflow.training import saving, train_step
 
 # Wide enough for data files that are not hashed, and whose values alone show the damage.
 CHANGES = (*DECODER, "model.options.vocabulary=20000", "train.steps=8", "accelerator=cpu-2")
@@ -26,7 +26,7 @@ def trained(tmp_path_factory):
     storage = tmp_path_factory.mktemp("trained")
     run, _ = train("synthetic", storage, *CHANGES)
     fourth = catalogue.checkpoints(run)[0]
-    shapes = update.state_shapes(Network(fourth.spec, mesh_of(run.settings), "float32"))
+    shapes = train_step.state_shapes(Network(fourth.spec, mesh_of(run.settings), "float32"))
     state = arrays.load(catalogue.arrays_uri(run, 4), shapes, fourth.checksums)
     return storage, run, shapes, jax.device_get(state)
 

@@ -11,13 +11,13 @@ import pytest
 from support.command import logged_losses
 from support.language import DECODER, logits_of, network_for, sums, write_jsonl
 from support.runs import train
-from tpuflow.components.train import fitting, update
-from tpuflow.components.train.gradients import mean_gradients
 from tpuflow.engine.network import weight_shapes
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
 from tpuflow.parallel import attention
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.training import fitting, train_step
+from tpuflow.training.gradients import mean_gradients
 
 MESHES = [sizes for sizes in itertools.product((1, 2, 4, 8), repeat=3) if math.prod(sizes) == 8]
 
@@ -28,7 +28,7 @@ def draw():
 
 
 def temporary_bytes(*changes, remat="none"):
-    step = update.compile_step(*network_for(*changes, remat=remat))
+    step = train_step.compile_step(*network_for(*changes, remat=remat))
     return step.memory_analysis().temp_size_in_bytes
 
 
@@ -49,7 +49,7 @@ def test_flops_are_maxtexts_for_llama_8b():
 
 def test_a_packed_document_is_read_as_if_it_were_alone(draw):
     network, _ = network_for()
-    weights = jax.tree.map(lambda w: 8 * w, update.initial_state(network, 0)["weights"])
+    weights = jax.tree.map(lambda w: 8 * w, train_step.initial_state(network, 0)["weights"])
     tokens = draw.integers(0, 258, (1, 32))
     packed = logits_of(network, weights, tokens, np.repeat([[1, 2, 0]], [9, 20, 3], 1))
     alone = logits_of(network, weights, tokens[:, 9:29])
@@ -162,7 +162,7 @@ def test_each_remat_policy_keeps_more_and_changes_no_gradient(draw):
     batch = {"input.text": draw.integers(1, 3, (16, 3, 32)), "mask": jnp.ones(16)}
     for remat in policies:
         network, _ = network_for(remat=remat)
-        weights = update.initial_state(network, 0)["weights"]
+        weights = train_step.initial_state(network, 0)["weights"]
         compute = functools.partial(mean_gradients, network, key=jax.random.key(0), parts=1)
         gradients.append(jax.jit(compute)(weights, batch)[1])
     for found in gradients[:-1]:

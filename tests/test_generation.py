@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import tpuflow
 from support.language import DECODER, logits_of, network_for, write_jsonl
 from support.runs import settings_for, whole_run
-from tpuflow.components.predict import batching
-from tpuflow.models.generation import Sampling, _pick, generate
+from tpuflow.inference import batching
+from tpuflow.inference.generation import Sampling, _pick, generate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -11,8 +11,8 @@ from support.language import write_jsonl
 from support.runs import mesh_of, prepared_run, rows_of, settings_for, whole_run
 from tpuflow.checkpoints.pretrained.loading import inherited_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.components.train.update import initial_state
 from tpuflow.engine.network import Network
+from tpuflow.training.train_step import initial_state
 
 pytestmark = pytest.mark.full
 BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"

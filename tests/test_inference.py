@@ -12,12 +12,12 @@ from sklearn import metrics
 from support.runs import changed, mesh_of, prepared_run, rows_of, train
 from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.checkpoints.loading import load_model
-from tpuflow.components.evaluate.measure import Measurer
-from tpuflow.components.predict import units
-from tpuflow.components.predict.job import predict_rows
 from tpuflow.core.mixing import permutation
 from tpuflow.core.schema import Preprocessing, Schema
 from tpuflow.data.blocks import Blocks
+from tpuflow.inference import units
+from tpuflow.inference.evaluator import Measurer
+from tpuflow.inference.predict_job import predict_rows
 from tpuflow.models.tasks.classify import Classify
 
 CHANGES = ("accelerator=cpu-8", "train.steps=1", "train.learning_rate=1e-4")

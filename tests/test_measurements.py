@@ -6,8 +6,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support.language import DECODER
 from support.runs import stop_at, train
 from tpuflow.checkpoints import catalogue
-from tpuflow.components.train import loop, pace, saving
 from tpuflow.runs.metrics_log import read_metrics
+from tpuflow.training import loop, saving, throughput
 
 
 @pytest.mark.full
@@ -38,7 +38,7 @@ def test_waits_are_put_down_to_their_cause(tmp_path, monkeypatch):
 
     monkeypatch.setattr(loop, "host_batches", slow_batches)
     monkeypatch.setattr(saving.Saver, "save", lambda *given: (time.sleep(1), save(*given)))
-    monkeypatch.setattr(pace, "_peak_flops", lambda _: 1e9)
+    monkeypatch.setattr(throughput, "_peak_flops", lambda _: 1e9)
     run, _ = train("synthetic", tmp_path, *DECODER, "train.steps=6")
     lines = read_metrics(run)
     assert lines[0]["input_wait_seconds"] > 0.5

@@ -25,11 +25,11 @@ from support.runs import mesh_of, prepared_run, settings_for, stop_at, train, wh
 from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.checkpoints.loading import load_model
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.components.train import update
-from tpuflow.components.train.optimizers import optimizer_for
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.engine.network import Network
+from tpuflow.training import train_step
+from tpuflow.training.optimizers import optimizer_for
 
 SHORT = ("train.steps=6", "checkpoint.every_steps=6")
 MINE = """
@@ -86,7 +86,7 @@ def test_optaxs_adamw_by_name_is_the_built_in_one_and_lies_like_the_weights(phot
     run, dataset = prepared_run(photos, tmp_path, *changes, "model.options.depth=1")
     settings, spec = run.settings.train, spec_of(run, dataset.preprocessing)
     network = Network(spec, mesh_of(run.settings), "float32")
-    state = update.state_shapes(network, settings)["optimizer"]
+    state = train_step.state_shapes(network, settings)["optimizer"]
     assert all(
         state[f"state.0.mu.{n}"].sharding == network.shapes[n].sharding for n in network.trainable
     )

@@ -15,12 +15,12 @@ from support.command import ROOT
 from support.data import customers, write_csv
 from support.language import DECODER, sums, write_jsonl
 from support.runs import prepared_run, settings_for, whole_run
-from tpuflow.components.evaluate.scores import Score, Scored
 from tpuflow.components.promote.by_hand import promote_version
-from tpuflow.components.promote.verdict import judge, lead_of
 from tpuflow.core.errors import InputError
 from tpuflow.data import seen
 from tpuflow.data.history import met_before, seen_by
+from tpuflow.inference.scores import Score, Scored
+from tpuflow.inference.verdict import judge, lead_of
 from tpuflow.models.contracts import Measures
 from tpuflow.runs.artifacts import Contest
 from tpuflow.runs.registry import Promotion, Registry, open_model

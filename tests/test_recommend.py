@@ -18,11 +18,11 @@ from support.runs import mesh_of, prepared_run, rows_of, settings_for, whole_run
 from tpuflow.checkpoints.loading import open_lookups
 from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.components.plan.planner import make_plan
-from tpuflow.components.train import update
 from tpuflow.core.errors import InputError
 from tpuflow.data import id_lookups
 from tpuflow.engine.network import Network
 from tpuflow.parallel import embedding_tables, sharding
+from tpuflow.training import train_step
 
 DLRM = ("model.name=dlrm", "model.options={width: 8, hidden: 16}")
 HUGE = "model.options={width: 128, rows: {userid: 130000000, movieid: 70000000}}"
@@ -118,12 +118,15 @@ def test_a_step_changes_only_the_rows_it_uses_and_in_parts_gives_each_its_gradie
     # Few distinct rows, so that which others share a row's group matters little.
     rows = rows_of(run, dataset, "train").take(np.arange(1024) // 2 % 16)
     batch = network.task.encode(rows) | {"mask": np.ones(1024, "f4")}
-    before, changes = jax.device_get(update.initial_state(network, 0)["weights"]["tables.0"]), []
+    before, changes = (
+        jax.device_get(train_step.initial_state(network, 0)["weights"]["tables.0"]),
+        [],
+    )
     for parts in (1, 2):
-        step = update.compile_step(
+        step = train_step.compile_step(
             network, run.settings.train.model_copy(update={"accumulation": parts})
         )
-        state, _ = step(update.initial_state(network, 0), batch, np.int32(0))
+        state, _ = step(train_step.initial_state(network, 0), batch, np.int32(0))
         changes.append(np.asarray(state["weights"]["tables.0"]) - before)
         assert set(np.flatnonzero(changes[-1].any(1))) == {0, *batch["(ids)"][:, 0]}
     assert np.corrcoef(*(change.ravel() for change in changes))[0, 1] > 0.95
@@ -259,7 +262,7 @@ def test_a_step_on_100_gb_of_tables_moves_and_copies_none_of_them(source, tmp_pa
     settings, spec = huge(source, tmp_path, "cpu-8")
     network = Network(spec, mesh_of(settings), "float32")
     assert sum(4 * network.shapes[name].size for name in network.tables) > 100e9
-    step = update.compile_step(network, settings.train)
+    step = train_step.compile_step(network, settings.train)
     moved = re.findall(
         r"= (.*?) (?:all-|reduce-scatter|collective-permute)[\w-]*\(", step.as_text()
     )

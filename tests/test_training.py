@@ -5,14 +5,14 @@ import pytest
 from flax import nnx
 
 from support.runs import mesh_of, prepared_run, rows_of, train
-from tpuflow.components.train import update
-from tpuflow.components.train.optimizers import learning_rate
 from tpuflow.config.settings import TrainSettings
 from tpuflow.engine.network import Network
 from tpuflow.engine.placement import Placement
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
 from tpuflow.runs.metrics_log import read_metrics
+from tpuflow.training import train_step
+from tpuflow.training.optimizers import learning_rate
 
 
 def setup(photos, storage, *changes):
@@ -30,7 +30,7 @@ def test_the_step_is_optax_adamw_with_clipping_on_a_plain_model(photos, tmp_path
     settings, network, batch, placed = setup(
         photos, tmp_path, *changes, "train.warmup_share=0.25", "train.augment=none"
     )
-    state, step = update.initial_state(network, 0), update.compile_step(network, settings)
+    state, step = train_step.initial_state(network, 0), train_step.compile_step(network, settings)
     model = network.spec.make_model("float32", nnx.Rngs(jax.random.key(0)))
     rates = optax.warmup_cosine_decay_schedule(1e-3 / 4, 1e-3, 3, 12, 1e-5)
     adamw = optax.adamw(
@@ -58,8 +58,8 @@ def test_each_of_8_devices_holds_an_eighth_and_the_step_reuses_it(photos, tmp_pa
     settings, network, _, batch = setup(
         photos, tmp_path, "accelerator=cpu-8", f"model.name={model}"
     )
-    before = update.initial_state(network, 0)
-    state, _ = update.compile_step(network, settings)(before, batch, np.int32(0))
+    before = train_step.initial_state(network, 0)
+    state, _ = train_step.compile_step(network, settings)(before, batch, np.int32(0))
     assert all(array.is_deleted() for array in jax.tree.leaves(before))
     for group in state.values():
         held = np.sum([[s.data.nbytes for s in a.addressable_shards] for a in group.values()], 0)

@@ -32,9 +32,9 @@ from tpuflow.runs.job import (
 )
 
 JOBS = {
-    "train": "tpuflow.components.train.job:work",
-    "evaluate": "tpuflow.components.evaluate.job:work",
-    "predict": "tpuflow.components.predict.job:work",
+    "train": "tpuflow.training.job:work",
+    "evaluate": "tpuflow.inference.evaluate_job:work",
+    "predict": "tpuflow.inference.predict_job:work",
 }
 COMMAND_JOB = "tpuflow.components.command.job:work"  # which leaves the chips to its program
 _before_exit: list[Callable[[], None]] = []

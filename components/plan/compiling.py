@@ -10,15 +10,15 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from tpuflow.components.evaluate.measure import Measurer
 from tpuflow.components.plan.compiler import Answer, Question
-from tpuflow.components.predict.predictor import answerer
-from tpuflow.components.train.update import traced_step
 from tpuflow.config.settings import Settings
 from tpuflow.core import lifeline
 from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.engine.network import Network
+from tpuflow.inference.evaluator import Measurer
+from tpuflow.inference.predictor import answerer
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.training.train_step import traced_step
 
 # Older versions of libtpu have the second wording.
 _NEEDED = re.compile(r"\(([\d.]+)([KMGT])\) exceeds available HBM|Used ([\d.]+)([KMGT]) of \S+ hbm")

@@ -15,8 +15,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image, ImageOps
 
-from tpuflow.components.predict.job import unit_rows
-from tpuflow.components.predict.predictor import Predictor
 from tpuflow.components.resolve import checks, inheritance
 from tpuflow.components.resolve.work import locate_model
 from tpuflow.config import locations
@@ -30,6 +28,8 @@ from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.data.preparing import Order, prepare_dataset
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
+from tpuflow.inference.predict_job import unit_rows
+from tpuflow.inference.predictor import Predictor
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.registry import open_model

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from tpuflow.checkpoints.catalogue import checkpoints
-from tpuflow.components.predict.ledger import seen_files
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, MOLECULE, Preprocessing
@@ -15,6 +14,7 @@ from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.data.preparing import NoTestRows, Order, prepare_dataset
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.splitting.rule import Moves
+from tpuflow.inference.ledger import seen_files
 from tpuflow.models.catalogue import TABLE
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs import claims

@@ -1,7 +1,6 @@
 """The prepare step."""
 
 from tpuflow.checkpoints.catalogue import checkpoints
-from tpuflow.components.evaluate.scores import score_uri
 from tpuflow.components.prepare.defaults import chosen_for
 from tpuflow.components.prepare.orders import incoming_order, main_order, unseen_order
 from tpuflow.components.promote.contest import contest_with
@@ -10,6 +9,7 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TARGET, TEXT, Preprocessing
 from tpuflow.data.preparing import prepare_dataset
+from tpuflow.inference.scores import score_uri
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.artifacts import Prepared, Run, status

@@ -4,9 +4,9 @@ import posixpath
 from typing import Any
 
 from tpuflow.checkpoints.catalogue import resumable_checkpoints
-from tpuflow.components.predict import units
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
+from tpuflow.inference import units
 from tpuflow.runs import sweep_space
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.recipe import check_same_recipe, recipe_of

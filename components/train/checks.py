@@ -17,8 +17,8 @@ def check_trainable(run: Run, spec: ModelSpec) -> None:
         spec.make_config().check_same_weights(saved.spec.make_config(), f"the run {run.run_id}")
     if not user_code.is_reference(train.optimizer):
         return
-    from tpuflow.components.train.update import state_shapes  # which imports Orbax
     from tpuflow.engine.network import on_one_cpu
+    from tpuflow.training.train_step import state_shapes  # which imports Orbax
 
     names = set(state_shapes(on_one_cpu(spec), train).get("optimizer", ()))
     if any(set(saved.checksums.get("optimizer", ())) != names for saved in last):

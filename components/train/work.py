@@ -6,11 +6,11 @@ from tpuflow.checkpoints.model_reuse import earlier_training
 from tpuflow.components.launch.launcher import is_unfinished, launch
 from tpuflow.components.promote.contest import contest_with
 from tpuflow.components.resolve.checks import check_unplanned
-from tpuflow.components.train.record import finished, hashed
 from tpuflow.core.errors import TpuflowError
 from tpuflow.runs.artifacts import Prepared, Run, Trained
 from tpuflow.runs.job import Job
 from tpuflow.runs.registry import Registry
+from tpuflow.training.record import finished, hashed
 
 
 def train(run: Run, prepared: Prepared) -> Trained:

@@ -18,7 +18,6 @@ from tpuflow.components.prepare.work import prepare
 from tpuflow.components.promote.work import promote
 from tpuflow.components.report.work import report
 from tpuflow.components.resolve.work import resolve
-from tpuflow.components.train import loop, monitor, record
 from tpuflow.components.train.work import train as train_step
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
@@ -26,6 +25,7 @@ from tpuflow.core.errors import Interrupted
 from tpuflow.data.blocks import Blocks
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.runs.dataset import Dataset
+from tpuflow.training import loop, monitor, record
 
 SMALL = {
     "name": "colours",

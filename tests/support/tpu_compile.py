@@ -4,11 +4,11 @@ import json
 import sys
 
 from tpuflow.components.plan.compiling import absent_mesh
-from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
 from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
+from tpuflow.training import train_step
 
 IMAGES = Schema(inputs={"image": Column(kind="image", shape=(32, 32, 3))})
 
@@ -19,7 +19,7 @@ def compile_for(accelerator, model):
     devices = mesh.devices.flatten()
     spec = specify(settings, Preprocessing(row=IMAGES, classes=tuple("abcdefghij")))
     network = Network(spec, mesh, settings.compute_dtype)
-    step = update.compile_step(network, settings.train)
+    step = train_step.compile_step(network, settings.train)
     return {
         "kind": devices[0].device_kind,
         "devices": len(devices),

@@ -6,13 +6,13 @@ import time
 import jax
 import numpy as np
 
-from tpuflow.components.train import update
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema, input_column
 from tpuflow.engine.network import Network
 from tpuflow.models.contracts import MASK
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
+from tpuflow.training import train_step
 
 settings = load_settings(sys.argv[1])
 rows, column = (
@@ -21,7 +21,7 @@ rows, column = (
 )
 spec = specify(settings, Preprocessing(row=Schema(inputs={TEXT: column}), classes=()))
 network = Network(spec, sharding.make_mesh(settings.mesh_shape, jax.devices()[:1]), "float32")
-step, state = update.compile_step(network, settings.train), update.initial_state(network, 0)
+step, state = train_step.compile_step(network, settings.train), train_step.initial_state(network, 0)
 planes = np.random.default_rng(0).integers(2, 258, (rows, *column.shape), np.int32)
 planes[:, -1] = 1
 batch = jax.device_put({input_column(TEXT): planes, MASK: np.ones(rows, np.float32)})

@@ -10,7 +10,6 @@ import pyarrow as pa
 from jax.sharding import Mesh
 
 from tpuflow.checkpoints.loading import load_model
-from tpuflow.components.predict.prompting import Prompted
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, Schema
@@ -18,6 +17,7 @@ from tpuflow.data.blocks import Blocks
 from tpuflow.data.prediction_rows import are_prompts
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import Pass
+from tpuflow.inference.prompting import Prompted
 from tpuflow.models.contracts import Arrays, embeddings
 from tpuflow.runs.registry import Model
 

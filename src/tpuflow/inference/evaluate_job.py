@@ -6,10 +6,10 @@ from jax.sharding import Mesh
 
 from tpuflow.checkpoints.loading import load_model, open_lookups
 from tpuflow.checkpoints.pretrained.loading import starting_weights
-from tpuflow.components.evaluate.folds import score_by_fold
-from tpuflow.components.evaluate.scores import Score, score_uri
 from tpuflow.engine import hosts
 from tpuflow.engine.network import Network, Weights
+from tpuflow.inference.folds import score_by_fold
+from tpuflow.inference.scores import Score, score_uri
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Contest, Run
 from tpuflow.runs.dataset import Dataset

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.components.train import update
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
@@ -17,6 +16,7 @@ from tpuflow.engine.network import Network
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel.sharding import platform_of
 from tpuflow.runs.plan import Plan
+from tpuflow.training import train_step
 
 
 class Fitted(NamedTuple):
@@ -42,7 +42,9 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
         progress.emit("progress", "compiling the training step")
         network = Network(spec, mesh, settings.compute_dtype, remat, train.quantize)
         try:
-            step = update.compile_step(network, train.model_copy(update={"accumulation": parts}))
+            step = train_step.compile_step(
+                network, train.model_copy(update={"accumulation": parts})
+            )
             excess, refusal = _excess(step, room), ""
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import optax
 
 from tpuflow.checkpoints.arrays import Groups
-from tpuflow.components.train.gradients import mean_gradients
-from tpuflow.components.train.optimizers import learning_rate, optimizer_for
 from tpuflow.config.settings import TrainSettings
 from tpuflow.core.schema import input_column
 from tpuflow.engine.network import Network, Weights, shardings_of
@@ -16,6 +14,8 @@ from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import SALT, Arrays
 from tpuflow.models.tasks.augmentation import augmented
 from tpuflow.parallel import embedding_tables, sharding
+from tpuflow.training.gradients import mean_gradients
+from tpuflow.training.optimizers import learning_rate, optimizer_for
 
 FIRST_SQUARES = 0.1  # that Adagrad starts a table's sums from
 _DROPOUT_STREAM = 0xD20  # keeps a step's random key apart from those that made the weights

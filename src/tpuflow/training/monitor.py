@@ -5,12 +5,12 @@ import math
 
 import jax
 
-from tpuflow.components.train.pace import Pace
 from tpuflow.config.settings import TrainSettings
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.progress import Progress
 from tpuflow.models.contracts import Arrays
 from tpuflow.runs.metrics_log import MetricsLog
+from tpuflow.training.throughput import Pace
 
 LAG = 2
 

@@ -6,16 +6,16 @@ import functools
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.components.predict import units
-from tpuflow.components.predict.predictor import Predictor
-from tpuflow.components.predict.units import Plan, predictions_uri
-from tpuflow.components.predict.writing import store_unit
 from tpuflow.config.settings import Settings
 from tpuflow.core.progress import Progress
 from tpuflow.core.schema import Schema
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prediction_rows import are_prompts
 from tpuflow.engine import hosts
+from tpuflow.inference import units
+from tpuflow.inference.predictor import Predictor
+from tpuflow.inference.units import Plan, predictions_uri
+from tpuflow.inference.writing import store_unit
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.job import Job

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.components.evaluate.measure import totals_of
-from tpuflow.components.evaluate.scores import Scored
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import splitmix
 from tpuflow.core.schema import CONTENT, ID, IDS, KEY, LABEL, TEXT, WEIGHT, input_column
@@ -16,6 +14,8 @@ from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks, Sample
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import Pass
+from tpuflow.inference.evaluator import totals_of
+from tpuflow.inference.scores import Scored
 from tpuflow.models.contracts import LOT, MASK, Arrays, Forward, Guess, Task
 from tpuflow.runs.dataset import Dataset
 

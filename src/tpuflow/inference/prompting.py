@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.components.predict import batching
 from tpuflow.config.settings import Settings
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import splitmix
@@ -22,9 +21,10 @@ from tpuflow.engine.memory import device_room
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import MAX_DEVICE_TOKENS
 from tpuflow.engine.placement import Placement
+from tpuflow.inference import batching
+from tpuflow.inference.generation import Sampling, generate
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import MASK, Arrays, embeddings, results
-from tpuflow.models.generation import Sampling, generate
 from tpuflow.models.generation_config import HONOURED
 from tpuflow.parallel import sharding
 

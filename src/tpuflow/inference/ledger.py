@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tpuflow.components.predict import units
 from tpuflow.core import storage
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.data.prediction_rows import question
+from tpuflow.inference import units
 from tpuflow.runs import listing, reuse
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.lock import awaited_lock

@@ -13,13 +13,6 @@ from tpuflow.checkpoints.catalogue import Checkpoint, begun_steps, manifest_uri
 from tpuflow.checkpoints.loading import open_lookups
 from tpuflow.checkpoints.pretrained.loading import inherited_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.components.evaluate.measure import Measurer
-from tpuflow.components.train import pace, record, saving, update
-from tpuflow.components.train.fitting import Fitted, fit_step
-from tpuflow.components.train.monitor import Monitor
-from tpuflow.components.train.optimizers import learning_rate
-from tpuflow.components.train.profiling import Profiler
-from tpuflow.components.train.save_clock import SaveClock
 from tpuflow.core import progress
 from tpuflow.core.errors import Interrupted
 from tpuflow.data.batch_order import Order
@@ -29,10 +22,17 @@ from tpuflow.data.prefetch import in_background, prefetch
 from tpuflow.engine import compilations, hosts, interruption
 from tpuflow.engine.network import Network
 from tpuflow.engine.placement import Placement
+from tpuflow.inference.evaluator import Measurer
 from tpuflow.parallel import sharding
 from tpuflow.runs.artifacts import Run, Trained
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.metrics_log import MetricsLog
+from tpuflow.training import record, saving, throughput, train_step
+from tpuflow.training.fitting import Fitted, fit_step
+from tpuflow.training.monitor import Monitor
+from tpuflow.training.optimizers import learning_rate
+from tpuflow.training.profiling import Profiler
+from tpuflow.training.save_clock import SaveClock
 
 Validator = Callable[[int, arrays.Groups], dict[str, float]]
 # So that a huge validation split cannot dwarf the training.
@@ -74,9 +74,9 @@ def _is_due(run: Run, step: int) -> bool:
 
 def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arrays.Groups]:
     train = run.settings.train
-    if not (restored := saving.restore(run, update.state_shapes(network, train))):
+    if not (restored := saving.restore(run, train_step.state_shapes(network, train))):
         given = inherited_weights(run, run.origin, network) if run.origin else None
-        return None, update.initial_state(network, train.seed, given, train)
+        return None, train_step.initial_state(network, train.seed, given, train)
     checkpoint, state = restored
     progress.note(f"Resuming from step {checkpoint.step:,}")
     if checkpoint.planned_steps != train.total_steps:
@@ -127,15 +127,15 @@ def _run_steps(
         progress.note(f"To fit in memory, each batch is done in {parts} parts, with remat {remat}")
     saver, profiler = saving.Saver(run, network.spec, network.mesh), Profiler(run)
     log = MetricsLog(run, start, writes=hosts.is_leader())
-    times = pace.Pace(run.settings, network.spec, log.earlier, start)
+    times = throughput.Pace(run.settings, network.spec, log.earlier, start)
     monitor = Monitor(train, log, times, start)
     clock = SaveClock(run.settings.checkpoint.every_minutes, start)
 
     def save(step: int, is_measured: bool) -> None:
         monitor.catch_up()
-        with times.timing(pace.VALIDATION):
+        with times.timing(throughput.VALIDATION):
             validation = validate(step, state) if is_measured else None
-        with times.timing(pace.CHECKPOINT):
+        with times.timing(throughput.CHECKPOINT):
             log.add_validation(step, validation or {})
             log.flush()  # first, so that no saved step is missing from it
             saver.save(step, state, validation)

@@ -6,19 +6,19 @@ from jax.sharding import Mesh
 
 from tpuflow.checkpoints.catalogue import best_checkpoint, set_aside
 from tpuflow.checkpoints.damage import DamagedArrays
-from tpuflow.components.evaluate.job import score_both, score_model, score_start
-from tpuflow.components.evaluate.scores import Score
-from tpuflow.components.predict.job import predict_rows
-from tpuflow.components.promote.verdict import judge
-from tpuflow.components.train import loop
-from tpuflow.components.train.record import record
-from tpuflow.components.train.saving import reading_checkpoint
 from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.engine import hosts
+from tpuflow.inference.evaluate_job import score_both, score_model, score_start
+from tpuflow.inference.predict_job import predict_rows
+from tpuflow.inference.scores import Score
+from tpuflow.inference.verdict import judge
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.job import Job
 from tpuflow.runs.registry import Model, open_model
+from tpuflow.training import loop
+from tpuflow.training.record import record
+from tpuflow.training.saving import reading_checkpoint
 
 
 def work(job: Job, mesh: Mesh) -> None:

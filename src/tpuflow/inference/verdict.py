@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tpuflow.components.evaluate.scores import Score, Scored
 from tpuflow.config.settings import Settings
+from tpuflow.inference.scores import Score, Scored
 from tpuflow.models.catalogue import judged_metric
 from tpuflow.runs.artifacts import Contest
 

@@ -1,0 +1,1 @@
+"""Evaluation, batch prediction and generation."""

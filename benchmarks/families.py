@@ -20,10 +20,10 @@ import pyarrow as pa
 from sklearn import feature_extraction, linear_model, naive_bayes, pipeline, preprocessing
 
 import tpuflow
-from tpuflow.components.prepare.orders import main_order
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.schema import PLACES, TEXT
 from tpuflow.data.blocks import Blocks
+from tpuflow.preflight.orders import main_order
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
 

@@ -21,14 +21,14 @@ from tpuflow.checkpoints import catalogue, chunks
 from tpuflow.checkpoints.export import export_best
 from tpuflow.checkpoints.hub_export import write_hub_model
 from tpuflow.checkpoints.pretrained.loading import from_safetensors
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress
 from tpuflow.engine.network import Network, weight_shapes
 from tpuflow.models.spec import specify
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.training import saving, train_step

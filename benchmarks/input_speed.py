@@ -24,13 +24,13 @@ import pyarrow.parquet as pq
 import yaml
 from PIL import Image
 
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.offline import offline_environment
 from tpuflow.data.batch_order import Order
 from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve
 from tpuflow.runs.dataset import Dataset
 
 EXAMPLE = Path(__file__).parents[1] / "examples/fashion_mnist.yaml"

@@ -25,12 +25,12 @@ from typing import Any
 
 import yaml
 
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve
 from tpuflow.components.train.work import train
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve
 
 STEPS_A_KILL, EVERY_STEPS, PATIENCE_SECONDS = 16, 8, 300
 RARELY = "checkpoint.every_steps=1000"  # where nothing is killed, since saving takes the longest

@@ -52,10 +52,10 @@ def write_text(path: Path, rows: int) -> None:
 
 
 def ours(source: Path, folder: Path) -> Callable[[], object]:
-    from tpuflow.components.prepare.orders import main_order
-    from tpuflow.components.resolve.work import resolve
     from tpuflow.config.settings_file import settings_from
     from tpuflow.data.preparing import prepare_dataset
+    from tpuflow.preflight.orders import main_order
+    from tpuflow.preflight.resolve import resolve
 
     document = {"name": "timed", "storage": str(folder), "data": {"source": str(source)}}
     changes: dict[str, object] = {"model.name": "mlp"}

@@ -14,11 +14,11 @@ from tpuflow.core.offline import offline_environment
 
 os.environ.update(offline_environment(), JAX_PLATFORMS="cpu")
 
-from tpuflow.components.plan.search import estimate
-from tpuflow.components.plan.workload import Workload
 from tpuflow.config.settings import Settings
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
 from tpuflow.models.spec import specify
+from tpuflow.planner.search import estimate
+from tpuflow.planner.workload import Workload
 
 
 def dense(width: int, depth: int, heads: int, hidden: int, head_size: int = 128) -> dict:

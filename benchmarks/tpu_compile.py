@@ -17,7 +17,6 @@ os.environ.update(offline_environment(), JAX_PLATFORMS="cpu", ALLOW_MULTIPLE_LIB
 
 import jax
 
-from tpuflow.components.plan.compiling import absent_mesh
 from tpuflow.config import overrides
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
@@ -26,6 +25,7 @@ from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
 from tpuflow.parallel import attention
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.planner.compiling import absent_mesh
 from tpuflow.training.fitting import fit_step
 from tpuflow.training.train_step import compile_step
 

@@ -8,10 +8,10 @@ from typing import Any
 from kfp import compiler, dsl
 
 from tpuflow.components import library
-from tpuflow.components.resolve.checks import PIPELINES
 from tpuflow.config import run_form
 from tpuflow.config.settings import Settings
 from tpuflow.pipelines import tasks
+from tpuflow.preflight.checks import PIPELINES
 
 PLACEHOLDER_IMAGE = "image-not-set.invalid/tpuflow:placeholder"
 

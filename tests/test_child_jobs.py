@@ -9,10 +9,10 @@ from tpuflow.components.launch import peers
 from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.launch.kubernetes.diagnosis import diagnose
 from tpuflow.components.launch.platforms import platform
-from tpuflow.components.resolve.work import resolve
 from tpuflow.config import hardware
 from tpuflow.config.targets import offering
 from tpuflow.core.errors import InputError
+from tpuflow.preflight.resolve import resolve
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job
 

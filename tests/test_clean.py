@@ -11,12 +11,12 @@ from support.command import write_config
 from support.data import customers, write_csv
 from support.runs import prepared_run, settings_for, whole_run
 from tpuflow.cli.main import app
-from tpuflow.components.prepare.orders import main_order
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
+from tpuflow.preflight.orders import main_order
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve, resolve_trial
 from tpuflow.runs import claims, removal
 from tpuflow.runs.cleaning import DAY, survey
 from tpuflow.runs.job import PULSE_FILE

@@ -16,9 +16,9 @@ from support.servers import eventually
 from tpuflow.components.command.environment import environment_for
 from tpuflow.components.command.meeting import Host, Meeting
 from tpuflow.components.command.work import command
-from tpuflow.components.resolve.work import resolve
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError, Interrupted, TpuflowError
+from tpuflow.preflight.resolve import resolve
 
 FRAMEWORKS = {
     "jax": """

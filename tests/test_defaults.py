@@ -11,12 +11,12 @@ from sklearn.metrics import log_loss
 from support.data import write_csv
 from support.language import DECODER, all_pieces, sums, write_jsonl
 from support.runs import prepared_run, rows_of, settings_for, whole_run
-from tpuflow.components.plan.sketching import sketch_run
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.sketching import sketch_run
 
 OPEN = ("train.steps=", "train.batch_size=", "checkpoint.every_steps=", "train.log_every=100")
 

@@ -1,5 +1,5 @@
 from tpuflow.cli.display import describe
-from tpuflow.components.plan.text import amount
+from tpuflow.planner.text import amount
 from tpuflow.runs.summary import Summary
 
 

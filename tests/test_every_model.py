@@ -10,8 +10,8 @@ from support.command import logged_losses
 from support.families import FAMILIES, family
 from support.runs import prepared_run, settings_for, stop_at, train, whole_run
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.components.plan.planner import make_plan
 from tpuflow.models.catalogue import MODELS, TASKS
+from tpuflow.planner.planner import make_plan
 
 TESTED_ELSEWHERE = ("mlp", "cnn", "vit", "decoder", "bert contacts")
 SHORT = ("train.steps=6", "checkpoint.every_steps=6", "train.learning_rate=0.003")

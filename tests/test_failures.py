@@ -7,9 +7,9 @@ from support import builders
 from support.command import sets, tpuflow, write_config
 from support.runs import prepared_run
 from tpuflow.cli.main import main
-from tpuflow.components.prepare.orders import main_order
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.outages import is_loss
+from tpuflow.preflight.orders import main_order
 from tpuflow.runs.lock import hold_run_lock
 
 

@@ -11,9 +11,9 @@ import tpuflow
 from support.command import ROOT
 from support.runs import whole_run
 from support.samples import MODELS, SAMPLES, manifest_kinds, settings_of, stored_manifests
-from tpuflow.components.resolve.work import resolve
 from tpuflow.core.layout import Layout
 from tpuflow.inference import ledger
+from tpuflow.preflight.resolve import resolve
 from tpuflow.runs import listing
 from tpuflow.runs.registry import open_model
 

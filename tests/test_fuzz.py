@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from support.samples import SAMPLES, manifest_kinds, stored_manifests
 from tpuflow.backends import cron
 from tpuflow.checkpoints import safetensors
-from tpuflow.components.resolve import checks
 from tpuflow.config import hardware, reference, run_form
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 from tpuflow.data.formats import fasta
 from tpuflow.data.formats.contract import BadFile, Opened
 from tpuflow.data.formats.unpacking import DAMAGE
+from tpuflow.preflight import checks
 
 often = settings(max_examples=5 * settings.default.max_examples)
 NOW = datetime.datetime(2027, 1, 15, tzinfo=datetime.UTC)

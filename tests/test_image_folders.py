@@ -9,13 +9,13 @@ from PIL import Image
 import tpuflow
 from support.data import write_photos
 from support.runs import ids_by_split, prepared_run, rows_of, settings_for, whole_run
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.schema import Column
 from tpuflow.data import images
 from tpuflow.data.sources import image_folder
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve
 
 RGB = Column(kind="image", shape=(4, 4, 3))
 

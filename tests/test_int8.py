@@ -7,8 +7,8 @@ import tpuflow
 from support.language import DECODER, network_for, sums, write_jsonl
 from support.programs import lowered
 from support.runs import settings_for, whole_run
-from tpuflow.components.resolve.checks import check_settings
 from tpuflow.parallel import int8, matmul
+from tpuflow.preflight.checks import check_settings
 
 
 def value_and_gradients(product, rows, outputs):

@@ -14,10 +14,10 @@ from support.data import customers, write_csv
 from support.runs import changed, launched, settings_for, whole_run
 from support.vertex_server import VertexServer
 from tpuflow.components.evaluate.work import evaluate
-from tpuflow.components.prepare.work import prepare
 from tpuflow.components.promote import by_hand
 from tpuflow.components.promote.work import promote
 from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.preflight.prepare import prepare
 from tpuflow.runs.artifacts import Exported, Run
 from tpuflow.runs.registry import Registry
 

@@ -17,10 +17,10 @@ from support.command import COMMAND, ROOT, logged_losses, write_config
 from support.runs import settings_for, train
 from support.servers import eventually, free_port, running
 from tpuflow.components.command.work import command
-from tpuflow.components.resolve.work import resolve
 from tpuflow.config import attached
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError, TpuflowError
+from tpuflow.preflight.resolve import resolve
 
 LONG = ("train.steps=400", "checkpoint.every_steps=400", "train.log_every=1")
 

@@ -14,12 +14,12 @@ import pytest
 from support.command import ROOT
 from support.data import csv_text, customers, write_csv
 from support.runs import LEARNER, launch_here, settings_for, stop_at, whole_run
-from tpuflow.components.plan.sketching import sketch_run
 from tpuflow.components.promote.by_hand import promote_version, roll_back
 from tpuflow.config.targets import REHEARSE_VARIABLE
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.inference import units
+from tpuflow.preflight.sketching import sketch_run
 from tpuflow.runs import removal
 from tpuflow.runs.cleaning import survey
 from tpuflow.runs.registry import Registry

@@ -7,16 +7,6 @@ import yaml
 from support.command import benchmark, sets, tpuflow
 from support.runs import prepared_run, settings_for
 from tpuflow.checkpoints import model_reuse
-from tpuflow.components.plan import compiler, search, slices, text, work
-from tpuflow.components.plan.outlook import cost
-from tpuflow.components.plan.planner import make_plan
-from tpuflow.components.plan.planner import settings_for as planned_settings
-from tpuflow.components.plan.prices import price_list
-from tpuflow.components.plan.sketching import sketch_run
-from tpuflow.components.plan.traits import TRAITS
-from tpuflow.components.plan.workload import Workload
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve import checks
 from tpuflow.components.train.work import train
 from tpuflow.config import availability, hardware, overrides
 from tpuflow.config.settings_file import settings_from
@@ -24,6 +14,16 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.data import preparing as datasets
 from tpuflow.models.spec import specify
+from tpuflow.planner import compiler, search, slices, text
+from tpuflow.planner.estimate import cost
+from tpuflow.planner.planner import make_plan
+from tpuflow.planner.planner import settings_for as planned_settings
+from tpuflow.planner.prices import price_list
+from tpuflow.planner.traits import TRAITS
+from tpuflow.planner.workload import Workload
+from tpuflow.preflight import checks, planning
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.sketching import sketch_run
 
 GIB = 2**30
 LLAMA = {
@@ -247,7 +247,7 @@ def test_a_sketch_from_a_few_parts_gives_the_runs_model(photos, tmp_path, monkey
 
 def test_a_cpu_run_skips_the_plan_and_a_limit_needs_one(photos, tmp_path):
     run = prepared_run(photos, tmp_path)[0]
-    assert work.plan(run, prepare(run)) == run
+    assert planning.plan(run, prepare(run)) == run
     limited = prepared_run(photos, tmp_path, "accelerator=v5e-4", "max_cost_usd=5", run_id="two")[0]
     with pytest.raises(InputError, match="max_cost_usd: needs the plan step"):
         train(limited, prepare(limited))
@@ -354,7 +354,7 @@ def test_a_model_is_reused_whatever_the_plan_chooses(photos, tmp_path, no_libtpu
     prepared, planned = prepare(run), []
     for cheap in ("v5e", "v6e"):
         settings = changed(run.settings, {"accelerator": "auto", f"prices.{cheap}": 1e-4})
-        planned.append(work.plan(run.model_copy(update={"settings": settings}), prepared))
+        planned.append(planning.plan(run.model_copy(update={"settings": settings}), prepared))
         assert planned[-1].settings.accelerator.startswith(cheap)
     assert model_reuse._uri(planned[0]) == model_reuse._uri(planned[1])
 

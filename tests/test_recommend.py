@@ -17,11 +17,11 @@ from support.families import ratings
 from support.runs import mesh_of, prepared_run, rows_of, settings_for, whole_run
 from tpuflow.checkpoints.loading import open_lookups
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.components.plan.planner import make_plan
 from tpuflow.core.errors import InputError
 from tpuflow.data import id_lookups
 from tpuflow.engine.network import Network
 from tpuflow.parallel import embedding_tables, sharding
+from tpuflow.planner.planner import make_plan
 from tpuflow.training import train_step
 
 DLRM = ("model.name=dlrm", "model.options={width: 8, hidden: 16}")
@@ -276,7 +276,7 @@ def test_a_step_on_100_gb_of_tables_moves_and_copies_none_of_them(source, tmp_pa
 
 
 def test_they_are_planned_to_fit_a_v5p_32_and_not_a_v5e_8(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("tpuflow.components.plan.compiler.Compiler.ask", lambda *_: None)
+    monkeypatch.setattr("tpuflow.planner.compiler.Compiler.ask", lambda *_: None)
     settings, spec = huge(source, tmp_path, "v5p-32")
     plan = make_plan(settings, spec)
     assert plan.fits and 2 * 102.4e9 / 16 < plan.bytes_per_chip < 14e9

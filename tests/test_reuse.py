@@ -11,13 +11,13 @@ import pytest
 from support.command import COMMAND, ROOT, sets
 from support.data import csv_text, customers, write_csv
 from support.runs import LEARNER, ids_by_split, launched, prepared_run, settings_for, whole_run
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.config.settings import DataSettings
 from tpuflow.core import storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.outages import is_loss
 from tpuflow.models.custom import adapted
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve, resolve_trial
 from tpuflow.runs import removal, reuse, sweep_space
 from tpuflow.runs.cleaning import survey
 from tpuflow.runs.registry import ModelManifest, Registry

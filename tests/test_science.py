@@ -15,11 +15,11 @@ from support.data import write_csv
 from support.families import family, hairpin, molecules, pdb_text, write_fasta, write_structures
 from support.runs import ids_by_split, prepared_run, rows_of, settings_for, whole_run
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.components.resolve.work import resolve, resolve_trial
 from tpuflow.core.errors import InputError
 from tpuflow.data.formats import fasta, structure
 from tpuflow.data.formats.contract import BadFile, Opened
 from tpuflow.engine.network import on_one_cpu
+from tpuflow.preflight.resolve import resolve, resolve_trial
 
 CLEAN = b">sp|P1 first one\nMKLV\nAAGW\n>p2\nCCDE\n"
 RECORDS = [

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpuflow.components.resolve import checks
 from tpuflow.config import hardware, run_form
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError
+from tpuflow.preflight import checks
 
 CLEAN = "name: cats\ndata:\n  source: photos\nmodel:\n  name: cnn\n"
 

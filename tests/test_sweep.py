@@ -6,11 +6,11 @@ from support.command import result_of, write_config
 from support.data import customers, write_csv
 from support.runs import settings_for
 from tpuflow.components.prepare import fanning
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.checks import check_settings
-from tpuflow.components.resolve.work import resolve
 from tpuflow.core.errors import InputError
 from tpuflow.data import file_parts
+from tpuflow.preflight.checks import check_settings
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve
 from tpuflow.runs.sweep_space import applied, trials
 
 

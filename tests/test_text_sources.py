@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from support.language import DECODER, all_pieces, pieces_of, sums, write_jsonl
 from support.runs import prepared_run
-from tpuflow.components.prepare.work import prepare
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Schema
 from tpuflow.data import file_parts
@@ -21,6 +20,7 @@ from tpuflow.data.text.documents import Document
 from tpuflow.data.text.packing import Packer
 from tpuflow.data.text.pieces import of_next_tokens
 from tpuflow.data.text.tokenizer import Tokens
+from tpuflow.preflight.prepare import prepare
 
 BEGIN, END = 256, 257
 NOTES = [{"text": f"café {n} – ouvert"} for n in range(60)]  # noqa: RUF001

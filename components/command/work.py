@@ -1,8 +1,8 @@
 """The command step."""
 
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.resolve.checks import check_command
 from tpuflow.core import storage
+from tpuflow.preflight.checks import check_command
 from tpuflow.runs.artifacts import Run, Status
 from tpuflow.runs.job import COMMAND, OUTPUT_FOLDER, Job
 from tpuflow.runs.summary import Summary, conclude

@@ -1,9 +1,9 @@
 """The evaluate step."""
 
 from tpuflow.components.launch.launcher import launch
-from tpuflow.components.prepare.orders import dataset_for
 from tpuflow.inference.scores import Score, score_uri
 from tpuflow.inference.verdict import baselines
+from tpuflow.preflight.orders import dataset_for
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, status
 from tpuflow.runs.dataset import Dataset

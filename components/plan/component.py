@@ -13,11 +13,11 @@ def plan(
     from tpuflow.components.step import step
 
     with step("plan"):
-        from tpuflow.components.plan import work
         from tpuflow.core import storage
+        from tpuflow.preflight import planning
         from tpuflow.runs.artifacts import Prepared, Run
 
-        result = work.plan(Run.read(run.path), Prepared.read(dataset.path))
-        storage.write(plan.path, work.as_markdown(result).encode())
-        work.go_ahead(result)
+        result = planning.plan(Run.read(run.path), Prepared.read(dataset.path))
+        storage.write(plan.path, planning.as_markdown(result).encode())
+        planning.go_ahead(result)
         result.write(planned.path)

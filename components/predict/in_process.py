@@ -15,8 +15,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image, ImageOps
 
-from tpuflow.components.resolve import checks, inheritance
-from tpuflow.components.resolve.work import locate_model
 from tpuflow.config import locations
 from tpuflow.config.settings_file import load_settings, settings_from
 from tpuflow.core import progress, storage
@@ -31,6 +29,8 @@ from tpuflow.data.sources.contract import Request
 from tpuflow.inference.predict_job import unit_rows
 from tpuflow.inference.predictor import Predictor
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.preflight import checks, inheritance
+from tpuflow.preflight.resolve import locate_model
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.registry import open_model
 

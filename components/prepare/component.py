@@ -8,10 +8,10 @@ def prepare(run: Input[Artifact], dataset: Output[Dataset]) -> None:
     from tpuflow.components.step import step
 
     with step("prepare"):
-        from tpuflow.components.prepare import work
+        from tpuflow.preflight import prepare
         from tpuflow.runs.artifacts import Run
 
-        prepared = work.prepare(Run.read(run.path))
+        prepared = prepare.prepare(Run.read(run.path))
         prepared.write(dataset.path)
         dataset.metadata.update({f"{split}_rows": n for split, n in prepared.rows.items()})
 

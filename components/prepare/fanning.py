@@ -1,8 +1,8 @@
 """Shares the parts of a source among pipeline tasks. The prepare step then joins them."""
 
-from tpuflow.components.prepare.orders import main_order
 from tpuflow.core import progress
 from tpuflow.data import process_pool
+from tpuflow.preflight.orders import main_order
 from tpuflow.runs.artifacts import Run
 
 TASK_BYTES = 2**30  # less is done sooner than another pod starts

@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 import yaml
 
-from tpuflow.components.plan.text import sections
 from tpuflow.components.report import charts
 from tpuflow.models.contracts import Confusion
+from tpuflow.planner.text import sections
 from tpuflow.runs.artifacts import Exported, Prepared, Run
 from tpuflow.runs.summary import Summary
 

@@ -1,13 +1,13 @@
 """The steps of a sweep: one for each trial, and one that picks the best on validation."""
 
 from tpuflow.checkpoints.model_reuse import take_metrics
-from tpuflow.components.plan import work as planning
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Stopped, TpuflowError
 from tpuflow.core.failure import Failure
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.models.catalogue import judged_metric
+from tpuflow.preflight import planning
 from tpuflow.runs import sweep_space
 from tpuflow.runs.artifacts import Exported, Prepared, Run, Swept, Trained, Trial
 from tpuflow.runs.lock import StillGoing
@@ -30,9 +30,9 @@ def numbers(sweep: Run) -> list[str]:
 def run_trial(sweep: Run, number: int) -> None:
     """Never fails for the trial's sake, because one failed task would fail the whole loop."""
     from tpuflow.checkpoints.export import export
-    from tpuflow.components.prepare.work import prepare
-    from tpuflow.components.resolve.work import resolve_trial
     from tpuflow.components.train.work import train
+    from tpuflow.preflight.prepare import prepare
+    from tpuflow.preflight.resolve import resolve_trial
 
     changes = sweep_space.trials(sweep.settings)[number - 1]
     progress.speak_as(f"trial {number}")

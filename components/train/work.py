@@ -4,9 +4,9 @@ from tpuflow.checkpoints.catalogue import set_aside
 from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.checkpoints.model_reuse import earlier_training
 from tpuflow.components.launch.launcher import is_unfinished, launch
-from tpuflow.components.promote.contest import contest_with
-from tpuflow.components.resolve.checks import check_unplanned
 from tpuflow.core.errors import TpuflowError
+from tpuflow.preflight.checks import check_unplanned
+from tpuflow.preflight.contest import contest_with
 from tpuflow.runs.artifacts import Prepared, Run, Trained
 from tpuflow.runs.job import Job
 from tpuflow.runs.registry import Registry

@@ -8,10 +8,10 @@ import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from support import hlo
-from tpuflow.components.plan.compiler import Question
-from tpuflow.components.plan.compiling import traced_program
 from tpuflow.parallel import attention
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.planner.compiler import Question
+from tpuflow.planner.compiling import traced_program
 
 # JAX's name for each chip, and the cores of one device.
 DEVICES = {

@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 from support import launcher
-from tpuflow.components.prepare.work import prepare
-from tpuflow.components.resolve.work import resolve
 from tpuflow.core import storage
 from tpuflow.pipelines.compiler import compile_pipeline
+from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.resolve import resolve
 
 # Two hosts of four chips, computing as `cpu-2x4` does.
 TWO_HOSTS = (

@@ -3,11 +3,11 @@
 import json
 import sys
 
-from tpuflow.components.plan.compiling import absent_mesh
 from tpuflow.config.settings import Settings
 from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
+from tpuflow.planner.compiling import absent_mesh
 from tpuflow.training import train_step
 
 IMAGES = Schema(inputs={"image": Column(kind="image", shape=(32, 32, 3))})

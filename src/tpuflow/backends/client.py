@@ -24,7 +24,6 @@ from tpuflow.backends.contract import (
 )
 from tpuflow.backends.doctor import images
 from tpuflow.components.launch import platforms
-from tpuflow.components.resolve import checks
 from tpuflow.config import run_form, targets
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import load_settings
@@ -32,6 +31,7 @@ from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.pipelines import compiler
+from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job
 

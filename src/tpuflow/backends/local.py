@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tpuflow.components.launch.processes import platform_here
-from tpuflow.components.resolve import checks
 from tpuflow.config import locations, run_form
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
@@ -28,6 +27,7 @@ from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
+from tpuflow.preflight import checks
 from tpuflow.runs.summary import Summary
 
 Event = dict[str, Any]

@@ -9,13 +9,13 @@ import typer
 
 from tpuflow.checkpoints import catalogue
 from tpuflow.cli import options
-from tpuflow.components.resolve.checks import check_name
 from tpuflow.config import locations
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership, storage
 from tpuflow.core.errors import InputError, TpuflowError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.core.ownership import Owned
+from tpuflow.preflight.checks import check_name
 from tpuflow.runs import registry
 from tpuflow.runs.artifacts import Run
 

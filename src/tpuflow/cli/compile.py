@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
-from tpuflow.components.resolve import checks
 from tpuflow.config import overrides
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import load_settings, settings_from
 from tpuflow.config.targets import TARGETS
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
+from tpuflow.preflight import checks
 
 # With no settings file, the run form must be given a source and a storage.
 _BLANK = {"name": "tpuflow", "storage": "", "model": {"name": "cnn"}}

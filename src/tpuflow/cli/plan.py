@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
-from tpuflow.components.plan import text
 from tpuflow.config import targets
 from tpuflow.core.errors import InputError
 from tpuflow.core.progress import printable
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
+from tpuflow.planner import text
 
 
 def plan_command(
@@ -26,8 +26,8 @@ def plan_command(
 ) -> None:
     """Work out a run's memory, time and cost, with no chips."""
     settings = options.opened(config, assignments, reads_sources=True)
-    from tpuflow.components.plan.planner import make_plan  # which imports JAX
-    from tpuflow.components.plan.sketching import sketch_run
+    from tpuflow.planner.planner import make_plan  # which imports JAX
+    from tpuflow.preflight.sketching import sketch_run
 
     if target := target or targets.implied_target(settings):
         targets.check_target(target)

@@ -9,7 +9,6 @@ from tpuflow.backends.contract import BACKENDS
 from tpuflow.backends.doctor.findings import Checks, Finding, examine
 from tpuflow.backends.doctor.images import check_images
 from tpuflow.backends.doctor.storage import check_retention, check_storage
-from tpuflow.components.resolve import checks
 from tpuflow.config import availability, targets
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
@@ -18,6 +17,7 @@ from tpuflow.core.service_calls import ServiceError
 from tpuflow.core.storage import is_local
 from tpuflow.models.catalogue import MODELS
 from tpuflow.models.spec import model_config
+from tpuflow.preflight import checks
 
 QUICK_SECONDS, THOROUGH_SECONDS = 10, 45
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from tpuflow.backends.doctor.findings import Finding, examine
 from tpuflow.backends.image_registry import Image, NoAnswer, digest_of
-from tpuflow.components.resolve import checks
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE
+from tpuflow.preflight import checks
 
 NODE_SECONDS = 10
 _KEEPS_TAG = "So it keeps its tag, and a node that has an older build may run that."

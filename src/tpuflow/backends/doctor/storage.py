@@ -3,10 +3,10 @@
 import os
 
 from tpuflow.backends.doctor.findings import Finding
-from tpuflow.components.resolve.checks import check_writable
 from tpuflow.config.settings import Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
+from tpuflow.preflight.checks import check_writable
 
 # For each kind of bucket: the variables and the files that show that this machine has an account.
 _SIGNS = {

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tpuflow.components.plan import traits
-from tpuflow.components.plan.compiler import Answer, Compiler
-from tpuflow.components.plan.memory import STATE, memory_by_kind, value_bytes
-from tpuflow.components.plan.speed import Speed, step_speed
-from tpuflow.components.plan.workload import Choice, MeshShape, Workload
 from tpuflow.config.settings import MeshSettings, Settings
+from tpuflow.planner import traits
+from tpuflow.planner.compiler import Answer, Compiler
+from tpuflow.planner.memory import STATE, memory_by_kind, value_bytes
+from tpuflow.planner.speed import Speed, step_speed
+from tpuflow.planner.workload import Choice, MeshShape, Workload
 
 # Shares of a device's memory, by the cheap model. Between the two the compiler may yet squeeze a
 # step in, by recomputing more than it was asked to.

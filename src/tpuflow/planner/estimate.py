@@ -1,8 +1,8 @@
 """Turns a finding into the figures that a user sees."""
 
-from tpuflow.components.plan import prices, traits
-from tpuflow.components.plan.memory import STATE
-from tpuflow.components.plan.search import Finding
+from tpuflow.planner import prices, traits
+from tpuflow.planner.memory import STATE
+from tpuflow.planner.search import Finding
 from tpuflow.runs.plan import OVERHEAD_HOURS, Outlook
 
 # The likely time is that of a well-tuned step, so there is more room above it than below.

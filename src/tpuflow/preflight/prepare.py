@@ -1,9 +1,6 @@
 """The prepare step."""
 
 from tpuflow.checkpoints.catalogue import checkpoints
-from tpuflow.components.prepare.defaults import chosen_for
-from tpuflow.components.prepare.orders import incoming_order, main_order, unseen_order
-from tpuflow.components.promote.contest import contest_with
 from tpuflow.config.settings import SPLITS
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
@@ -12,6 +9,9 @@ from tpuflow.data.preparing import prepare_dataset
 from tpuflow.inference.scores import score_uri
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
+from tpuflow.preflight.contest import contest_with
+from tpuflow.preflight.defaults import chosen_for
+from tpuflow.preflight.orders import incoming_order, main_order, unseen_order
 from tpuflow.runs.artifacts import Prepared, Run, status
 from tpuflow.runs.dataset import UNSPLIT, Card, Dataset
 from tpuflow.runs.registry import Registry, open_model
@@ -128,7 +128,7 @@ def _scores_start(run: Run, spec: ModelSpec) -> bool:
 
 def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
     from tpuflow.checkpoints.pretrained import staging  # which imports JAX
-    from tpuflow.components.train.checks import check_trainable
+    from tpuflow.preflight.trainable import check_trainable
 
     spec = staging.spec_of(run, dataset.preprocessing)  # refuses a model that does not suit
     check_trainable(run, spec)

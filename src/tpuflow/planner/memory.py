@@ -1,7 +1,7 @@
 """The cheap model of a training step's memory on one device."""
 
-from tpuflow.components.plan.workload import Choice, Workload
 from tpuflow.config.settings import Settings
+from tpuflow.planner.workload import Choice, Workload
 
 STATE = ("weights", "optimizer")  # the kinds that are known exactly
 # Bytes for each trained weight. Not all gradients are in float32 at once.

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from tpuflow.components.plan import search, traits
-from tpuflow.components.plan.outlook import HIGH, cost
-from tpuflow.components.plan.search import Finding
-from tpuflow.components.plan.workload import MeshShape, Workload
 from tpuflow.config import availability, hardware
 from tpuflow.config.hardware import Chip
 from tpuflow.config.settings import Settings
+from tpuflow.planner import search, traits
+from tpuflow.planner.estimate import HIGH, cost
+from tpuflow.planner.search import Finding
+from tpuflow.planner.workload import MeshShape, Workload
 
 START_HOURS = 0.1  # that every chip of a slice is paid for, before the first step
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from tpuflow.checkpoints.pretrained.finding import find_origin
-from tpuflow.components.resolve import checks
 from tpuflow.config import hub, locations
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
 from tpuflow.config.settings_file import settings_from
@@ -14,6 +13,7 @@ from tpuflow.data import formats
 from tpuflow.data.text import tokenizer_files
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
+from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Origin, Run
 from tpuflow.runs.registry import TOKENIZER_FOLDER, open_model
 

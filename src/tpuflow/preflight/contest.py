@@ -1,8 +1,8 @@
 """Finds the test rows on which a new model and the champion can meet: those neither has seen."""
 
-from tpuflow.components.prepare.orders import dataset_for, dataset_without
 from tpuflow.data.history import met_before, seen_by
 from tpuflow.data.preparing import NoTestRows
+from tpuflow.preflight.orders import dataset_for, dataset_without
 from tpuflow.runs.artifacts import Contest, Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.registry import Promotion, Registry, open_model

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from tpuflow.components.plan import prices, slices
-from tpuflow.components.plan.search import Finding
-from tpuflow.components.plan.traits import TRAITS
+from tpuflow.planner import prices, slices
+from tpuflow.planner.search import Finding
+from tpuflow.planner.traits import TRAITS
 from tpuflow.runs.plan import Outlook
 
 IDLE_MFU, MOSTLY, TIGHT = 0.05, 0.5, 0.97

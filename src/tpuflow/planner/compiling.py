@@ -10,7 +10,6 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from tpuflow.components.plan.compiler import Answer, Question
 from tpuflow.config.settings import Settings
 from tpuflow.core import lifeline
 from tpuflow.data.prediction_rows import row_to_predict
@@ -18,6 +17,7 @@ from tpuflow.engine.network import Network
 from tpuflow.inference.evaluator import Measurer
 from tpuflow.inference.predictor import answerer
 from tpuflow.parallel.sharding import make_mesh
+from tpuflow.planner.compiler import Answer, Question
 from tpuflow.training.train_step import traced_step
 
 # Older versions of libtpu have the second wording.

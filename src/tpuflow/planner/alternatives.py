@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tpuflow.components.plan import search, slices
-from tpuflow.components.plan.compiler import Compiler
-from tpuflow.components.plan.outlook import outlook
-from tpuflow.components.plan.search import Finding
-from tpuflow.components.plan.workload import Workload
 from tpuflow.config import availability
 from tpuflow.config.settings import MeshSettings, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.schema import TEXT
+from tpuflow.planner import search, slices
+from tpuflow.planner.compiler import Compiler
+from tpuflow.planner.estimate import outlook
+from tpuflow.planner.search import Finding
+from tpuflow.planner.workload import Workload
 from tpuflow.runs.plan import Alternative
 
 SHORTEST, LORA_RANK = 128, 16

@@ -1,11 +1,11 @@
 """The plan step. For a CPU it does nothing, and imports nothing heavy."""
 
-from tpuflow.components.plan import text
-from tpuflow.components.resolve import checks
 from tpuflow.config import targets
 from tpuflow.config.targets import current_target
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
+from tpuflow.planner import text
+from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Prepared, Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.warnings import keep_warnings
@@ -20,7 +20,7 @@ def plan(run: Run, prepared: Prepared) -> Run:
         return run
     from tpuflow.checkpoints.catalogue import checkpoints
     from tpuflow.checkpoints.pretrained.staging import spec_of
-    from tpuflow.components.plan.planner import make_plan, settings_for
+    from tpuflow.planner.planner import make_plan, settings_for
 
     dataset, target = Dataset.read(prepared.dataset), current_target()
     places = dataset.rows("train") * dataset.preprocessing.row.length

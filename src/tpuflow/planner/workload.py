@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import jax
 
-from tpuflow.components.plan.tracing import traced_demand
 from tpuflow.config.settings import TrainSettings
 from tpuflow.engine.network import on_one_cpu
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
+from tpuflow.planner.tracing import traced_demand
 from tpuflow.training.optimizers import optimizer_for
 
 

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from tpuflow.components.plan.memory import policy
-from tpuflow.components.plan.traits import TRAITS, rates
-from tpuflow.components.plan.workload import Choice, Workload
 from tpuflow.config.hardware import Accelerator
 from tpuflow.models.cost import Product
+from tpuflow.planner.memory import policy
+from tpuflow.planner.traits import TRAITS, rates
+from tpuflow.planner.workload import Choice, Workload
 from tpuflow.runs.plan import Bound
 
 ATTENTION_SHARE = 0.6  # of the speed of plain products

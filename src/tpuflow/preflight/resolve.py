@@ -5,7 +5,6 @@ import os
 import secrets
 import tempfile
 
-from tpuflow.components.resolve import checks, earlier, inheritance
 from tpuflow.config import locations
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
@@ -16,6 +15,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
+from tpuflow.preflight import checks, inheritance, run_ids
 from tpuflow.runs import claims, sweep_space
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.fingerprints import code_fingerprint, own_fingerprints
@@ -48,7 +48,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         is_rehearsal=REHEARSE_VARIABLE in os.environ,
     )
     checks.check_writable(settings)
-    earlier.check_id(run)
+    run_ids.check_id(run)
     if pipeline == "command":
         return _recorded(run)
     given = {
@@ -116,10 +116,10 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
 
 
 def _recorded(run: Run) -> Run:
-    earlier.going_on(run)  # before the lock too, which would leave its trace
+    run_ids.going_on(run)  # before the lock too, which would leave its trace
     claims.outwait_cleaning(run.layout)
     with hold_run_lock(run):
-        run = earlier.going_on(run)
+        run = run_ids.going_on(run)
         claims.begin(run)
         run.write(run.uri("run.json"))
         StoredSettings(**dict(run.settings)).write(run.uri("settings.json"))
@@ -152,7 +152,7 @@ def locate_model(settings: Settings, named: str, key: str) -> str:
     if is_hub or (
         locations.looks_like_path(named) and storage.is_file(storage.join(named, "config.json"))
     ):
-        from tpuflow.components.origin.adoption import adopt  # which imports JAX
+        from tpuflow.preflight.adoption import adopt  # which imports JAX
 
         return adopt(settings, named, key)
     return Registry.of(settings).locate(named, key)

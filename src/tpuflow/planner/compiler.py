@@ -10,19 +10,19 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from tpuflow.components.plan.workload import Workload
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.layout import Layout
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.models.spec import ModelSpec
+from tpuflow.planner.workload import Workload
 from tpuflow.runs import reuse
 from tpuflow.runs.fingerprints import code_fingerprint, own_fingerprints
 
 ProgramName = Literal["train", "evaluate", "predict"]
 MAX_SECONDS, TICK_SECONDS = 1800, 30
-_MODULE = "tpuflow.components.plan.compiling"
+_MODULE = "tpuflow.planner.compiling"
 
 
 class Question(Manifest):

@@ -7,9 +7,6 @@ from pathlib import Path
 
 from tpuflow.checkpoints.pretrained.finding import KEY
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.components.prepare.defaults import chosen_for
-from tpuflow.components.prepare.orders import main_order
-from tpuflow.components.resolve import checks, inheritance
 from tpuflow.config import locations
 from tpuflow.config.settings import USUAL_STEPS, Settings
 from tpuflow.config.settings_file import settings_from
@@ -20,6 +17,9 @@ from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.text.layouts import row_for
 from tpuflow.models.spec import ModelSpec
+from tpuflow.preflight import checks, inheritance
+from tpuflow.preflight.defaults import chosen_for
+from tpuflow.preflight.orders import main_order
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.registry import Registry
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator
 
-from tpuflow.components.plan import prices, search, slices, traits
-from tpuflow.components.plan.advice import advice
-from tpuflow.components.plan.alternatives import alternatives
-from tpuflow.components.plan.compiler import Answer, Compiler, ProgramName
-from tpuflow.components.plan.outlook import cost, outlook
-from tpuflow.components.plan.search import Finding
-from tpuflow.components.plan.text import amount, gibibytes
-from tpuflow.components.plan.workload import Workload
 from tpuflow.config import availability, batch, hardware, targets
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
 from tpuflow.models.spec import ModelSpec
+from tpuflow.planner import prices, search, slices, traits
+from tpuflow.planner.advice import advice
+from tpuflow.planner.alternatives import alternatives
+from tpuflow.planner.compiler import Answer, Compiler, ProgramName
+from tpuflow.planner.estimate import cost, outlook
+from tpuflow.planner.search import Finding
+from tpuflow.planner.text import amount, gibibytes
+from tpuflow.planner.workload import Workload
 from tpuflow.runs.plan import Alternative, Outlook, Plan, Program
 
 SLICES_COMPILED = 3

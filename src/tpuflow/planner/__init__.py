@@ -1,0 +1,1 @@
+"""Estimates a run's memory, time and cost, and chooses what its settings leave open."""

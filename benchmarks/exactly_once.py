@@ -25,11 +25,11 @@ import pyarrow.parquet as pq
 
 from tpuflow.checkpoints.export import export
 from tpuflow.components.predict.work import predict
-from tpuflow.components.train.work import train
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
+from tpuflow.launch.training import train
 from tpuflow.preflight.prepare import prepare
 from tpuflow.preflight.resolve import resolve
 

@@ -25,10 +25,10 @@ from typing import Any
 
 import yaml
 
-from tpuflow.components.train.work import train
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
+from tpuflow.launch.training import train
 from tpuflow.preflight.prepare import prepare
 from tpuflow.preflight.resolve import resolve
 

@@ -27,9 +27,9 @@ def step(name: str) -> Iterator[None]:
 
 def _report(name: str, error: Exception) -> int:
     """Return the exit status."""
-    from tpuflow.components.launch import platforms
     from tpuflow.config import targets
     from tpuflow.core.outages import is_loss
+    from tpuflow.launch import platforms
 
     failure = Failure.of(error)
     if not (target := targets.current_target()):

@@ -7,11 +7,11 @@ outlives a Python that is killed.
 import shlex
 
 import tpuflow
-from tpuflow.components.launch.kubernetes import TERMINATION_LOG
 from tpuflow.config.targets import IMAGE_VARIABLE, TARGET_VARIABLE
 from tpuflow.core.errors import InputError, Interrupted
 from tpuflow.core.failure import Explanation
 from tpuflow.core.version import OTHER_VERSION, VERSION_VARIABLE
+from tpuflow.launch.kubernetes import TERMINATION_LOG
 
 # Kubeflow's stock settings retry no step that has failed, so there the script does it. Elsewhere
 # Python takes the shell's place, because it must hear the SIGTERM that says a run is cancelled.

@@ -11,9 +11,9 @@ from support.runs import mesh_of, prepared_run, stop_at, train
 from tpuflow.checkpoints import arrays, catalogue
 from tpuflow.checkpoints.export import export_best
 from tpuflow.checkpoints.loading import load_model
-from tpuflow.components.launch.launcher import launch
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.outages import is_loss
+from tpuflow.launch.launcher import launch
 from tpuflow.models.catalogue import MODELS, ModelEntry
 from tpuflow.runs.job import Job
 from tpuflow.runs.registry import open_model

@@ -5,13 +5,13 @@ import pytest
 
 from support.runs import settings_for
 from support.vertex_server import check_custom_job
-from tpuflow.components.launch import peers
-from tpuflow.components.launch.kubernetes import manifests
-from tpuflow.components.launch.kubernetes.diagnosis import diagnose
-from tpuflow.components.launch.platforms import platform
 from tpuflow.config import hardware
 from tpuflow.config.targets import offering
 from tpuflow.core.errors import InputError
+from tpuflow.launch import peers
+from tpuflow.launch.kubernetes import manifests
+from tpuflow.launch.kubernetes.diagnosis import diagnose
+from tpuflow.launch.platforms import platform
 from tpuflow.preflight.resolve import resolve
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job

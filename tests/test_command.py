@@ -13,11 +13,11 @@ import pytest
 from support.command import COMMAND, ROOT, result_of, sets, tpuflow
 from support.runs import settings_for
 from support.servers import eventually
-from tpuflow.components.command.environment import environment_for
-from tpuflow.components.command.meeting import Host, Meeting
 from tpuflow.components.command.work import command
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError, Interrupted, TpuflowError
+from tpuflow.launch.command.environment import environment_for
+from tpuflow.launch.command.rendezvous import Host, Meeting
 from tpuflow.preflight.resolve import resolve
 
 FRAMEWORKS = {

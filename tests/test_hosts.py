@@ -13,7 +13,7 @@ from support.command import COMMAND, logged_losses, result_of, tpuflow, write_co
 from support.data import write_photos
 from support.runs import prepared_run, settings_for, whole_run
 from support.servers import eventually
-from tpuflow.components.launch import peers
+from tpuflow.launch import peers
 from tpuflow.runs import job as protocol
 
 

@@ -13,11 +13,11 @@ from support.servers import eventually
 from support.steps import TWO_HOSTS, TrainStep, run_pipeline
 from tpuflow.backends.doctor import diagnose
 from tpuflow.checkpoints.catalogue import checkpoints
-from tpuflow.components.launch.kubernetes import manifests
 from tpuflow.components.resolve.as_typed import as_typed
 from tpuflow.config import hardware
 from tpuflow.config.gke import node_selector
 from tpuflow.config.settings_file import load_settings
+from tpuflow.launch.kubernetes import manifests
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job
 

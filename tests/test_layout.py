@@ -4,7 +4,7 @@ import sys
 
 from support import surface
 from support.command import ROOT
-from tpuflow.components.launch.worker import JOBS
+from tpuflow.launch.worker import JOBS
 
 LAYERS = ["core", "models", "components", "pipelines", "backends", "image", "cli"]
 

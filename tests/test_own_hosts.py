@@ -148,7 +148,7 @@ def test_two_hosts_train_through_a_cancel_and_a_lost_connection(sshd, photos, tm
 
     with started(config) as run:
         eventually(saved)
-        workers = named(server, "tpuflow.components.launch")
+        workers = named(server, "tpuflow.launch")
         run.send_signal(signal.SIGINT)
         assert run.wait(120) == 1
     assert len(workers) == 4 and are_gone(workers)
@@ -157,7 +157,7 @@ def test_two_hosts_train_through_a_cancel_and_a_lost_connection(sshd, photos, tm
 
     with started(config) as run:
         eventually(lambda: saved() - before)
-        workers = named(server, "tpuflow.components.launch")
+        workers = named(server, "tpuflow.launch")
         named(psutil.Process(run.pid), "-- two")[0].kill()
         result = json.loads(run.communicate(timeout=300)[0])
     assert "lost: The connection to two has ended" in (tmp_path / "log").read_text()

@@ -200,7 +200,7 @@ def test_two_incremental_runs_at_once_predict_each_file_once(project, monkeypatc
         summaries.append(whole_run(project("predict.incremental=true"), "predict", run_id))
 
     monkeypatch.setattr(units, "finish", finish_slowly)
-    monkeypatch.setattr("tpuflow.components.launch.launcher._launch", launch_here)
+    monkeypatch.setattr("tpuflow.launch.launcher._launch", launch_here)
     threads = [threading.Thread(target=run, args=[name]) for name in "ab"]
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))

@@ -7,12 +7,12 @@ import yaml
 from support.command import benchmark, sets, tpuflow
 from support.runs import prepared_run, settings_for
 from tpuflow.checkpoints import model_reuse
-from tpuflow.components.train.work import train
 from tpuflow.config import availability, hardware, overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.data import preparing as datasets
+from tpuflow.launch.training import train
 from tpuflow.models.spec import specify
 from tpuflow.planner import compiler, search, slices, text
 from tpuflow.planner.estimate import cost

@@ -3,8 +3,8 @@ import time
 import pytest
 
 from support.runs import settings_for
-from tpuflow.components.launch import processes
 from tpuflow.core.errors import InputError
+from tpuflow.launch import processes
 from tpuflow.runs import lock, progress_watchdog
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import PULSE_FILE, Job

@@ -7,11 +7,11 @@ import pytest
 import tpuflow
 import tpuflow.components
 from support.launcher import expanded
-from tpuflow.components.launch import kubernetes
 from tpuflow.components.step import step
 from tpuflow.core.errors import GaveUp, InputError
 from tpuflow.core.failure import Explanation
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.launch import kubernetes
 
 IN_A_POD = {"KFP_POD_NAME": "step"}
 

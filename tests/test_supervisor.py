@@ -8,12 +8,12 @@ import pytest
 from support.runs import settings_for
 from support.steps import TWO_HOSTS
 from support.vertex_server import VertexServer
-from tpuflow.components.command.meeting import meet
-from tpuflow.components.launch import log_relay, supervisor
-from tpuflow.components.launch.peers import Peers
-from tpuflow.components.launch.vertex import child_job
 from tpuflow.core import storage
 from tpuflow.core.errors import GaveUp, Interrupted, TpuflowError
+from tpuflow.launch import log_relay, supervisor
+from tpuflow.launch.command.rendezvous import meet
+from tpuflow.launch.peers import Peers
+from tpuflow.launch.vertex import child_job
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job
 

@@ -16,7 +16,7 @@ import psutil
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tpuflow.components.launch.processes import CPU_VARIABLES
+from tpuflow.launch.processes import CPU_VARIABLES
 from tpuflow.runs.job import WORKER_MODULE
 
 PEERS = Path(__file__).with_name("peers")

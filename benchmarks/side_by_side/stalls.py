@@ -21,7 +21,7 @@ import psutil
 import training
 from figures import Bench, Figure
 
-from tpuflow.components.launch.processes import CPU_VARIABLES
+from tpuflow.launch.processes import CPU_VARIABLES
 
 EVERY, LEAD, TURN_SECONDS = 100, 20, 1
 Turns = list[tuple[float, float]]

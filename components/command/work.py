@@ -1,7 +1,7 @@
 """The command step."""
 
-from tpuflow.components.launch.launcher import launch
 from tpuflow.core import storage
+from tpuflow.launch.launcher import launch
 from tpuflow.preflight.checks import check_command
 from tpuflow.runs.artifacts import Run, Status
 from tpuflow.runs.job import COMMAND, OUTPUT_FOLDER, Job

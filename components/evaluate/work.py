@@ -1,14 +1,9 @@
 """The evaluate step."""
 
-from tpuflow.components.launch.launcher import launch
-from tpuflow.inference.scores import Score, score_uri
 from tpuflow.inference.verdict import baselines
-from tpuflow.preflight.orders import dataset_for
-from tpuflow.runs import reuse
-from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, status
-from tpuflow.runs.dataset import Dataset
-from tpuflow.runs.job import Job
-from tpuflow.runs.registry import Registry, open_model
+from tpuflow.launch.scoring import scores_on_test
+from tpuflow.runs.artifacts import Evaluated, Exported, Prepared, Run, status
+from tpuflow.runs.registry import Registry
 
 
 def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
@@ -22,31 +17,3 @@ def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
         baseline=baseline.measures.metrics,
         baseline_name=name,
     )
-
-
-def scores_on_test(
-    run: Run, prepared: Prepared, model_uri: str, contest: Contest | None = None
-) -> list[Score | None]:
-    """Return the scores of a model and of its start, and then of both sides in a contest.
-
-    The training job has usually left them. Otherwise one job works out all that are missing.
-    """
-    run, model = run.with_defaults(prepared.chosen), open_model(model_uri)
-    dataset = dataset_for(run, prepared.dataset, model)
-    rows = Dataset.read(dataset)
-    uris = [score_uri(run, model, rows), score_uri(run, model, rows, True) * prepared.scores_start]
-    if contest:
-        uris.append(score_uri(run, model, Dataset.read(contest.ours)))
-        uris.append(score_uri(run, open_model(contest.champion), Dataset.read(contest.theirs)))
-    if not all(reuse.find(Score, uri) for uri in uris if uri):
-        launch(
-            Job(
-                kind="evaluate",
-                run=run,
-                dataset=dataset,
-                model=model,
-                scores_start=prepared.scores_start,
-                contest=contest,
-            )
-        )
-    return [Score.read(uri) if uri else None for uri in uris]

@@ -2,13 +2,13 @@
 
 import posixpath
 
-from tpuflow.components.launch.launcher import launch
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
 from tpuflow.data.preparing import prepare_dataset
 from tpuflow.inference import ledger, units
 from tpuflow.inference.units import Plan
+from tpuflow.launch.launcher import launch
 from tpuflow.preflight.orders import dataset_for, incoming_order
 from tpuflow.preflight.prepare import predicted_rows
 from tpuflow.runs import reuse

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from tpuflow.components.launch.vertex.connection import API, Connection, message
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.manifests import fingerprint
+from tpuflow.launch.vertex.connection import API, Connection, message
 from tpuflow.runs.registry import Registry
 
 UPLOAD_SECONDS = 3600

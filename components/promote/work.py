@@ -2,10 +2,10 @@
 
 import posixpath
 
-from tpuflow.components.evaluate.work import scores_on_test
 from tpuflow.config.settings import Settings
 from tpuflow.inference.scores import Score
 from tpuflow.inference.verdict import judge
+from tpuflow.launch.scoring import scores_on_test
 from tpuflow.preflight.contest import contest_with
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, Verdict

@@ -19,7 +19,7 @@ _EXPANDED = re.compile(r"\$+(?:\([^)]*\))?|\{\{.*?\}\}")
 def as_typed(received: Mapping[str, Any]) -> dict[str, Any]:
     if current_target() != "kubeflow":
         return dict(received)
-    from tpuflow.components.launch.kubernetes.cluster import Cluster
+    from tpuflow.launch.kubernetes.cluster import Cluster
 
     try:
         workflow = Cluster("").own_workflow()

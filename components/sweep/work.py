@@ -30,7 +30,7 @@ def numbers(sweep: Run) -> list[str]:
 def run_trial(sweep: Run, number: int) -> None:
     """Never fails for the trial's sake, because one failed task would fail the whole loop."""
     from tpuflow.checkpoints.export import export
-    from tpuflow.components.train.work import train
+    from tpuflow.launch.training import train
     from tpuflow.preflight.prepare import prepare
     from tpuflow.preflight.resolve import resolve_trial
 

@@ -8,7 +8,7 @@ def train(run: Input[Artifact], dataset: Input[Dataset], training: Output[Artifa
     from tpuflow.components.step import step
 
     with step("train"):
-        from tpuflow.components.train import work
+        from tpuflow.launch import training
         from tpuflow.runs.artifacts import Prepared, Run
 
-        work.train(Run.read(run.path), Prepared.read(dataset.path)).write(training.path)
+        training.train(Run.read(run.path), Prepared.read(dataset.path)).write(training.path)

@@ -8,7 +8,7 @@ from tpuflow.core.errors import InputError, TpuflowError
 if TYPE_CHECKING:
     from tpuflow.backends.client import Client
     from tpuflow.backends.contract import RemoteRun, Schedule, Upload
-    from tpuflow.components.predict.in_process import LoadedModel, load_model
+    from tpuflow.backends.in_process import LoadedModel, load_model
 
 __version__ = "0.2.0"
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
 _HOMES = {
     "Client": "backends.client",
     **dict.fromkeys(("RemoteRun", "Schedule", "Upload"), "backends.contract"),
-    **dict.fromkeys(("LoadedModel", "load_model"), "components.predict.in_process"),
+    **dict.fromkeys(("LoadedModel", "load_model"), "backends.in_process"),
 }
 
 

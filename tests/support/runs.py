@@ -10,16 +10,16 @@ import pytest
 
 from tpuflow.checkpoints.export import export
 from tpuflow.components.evaluate.work import evaluate
-from tpuflow.components.launch import launcher, processes
-from tpuflow.components.launch.worker import JOBS
 from tpuflow.components.predict.work import predict
 from tpuflow.components.promote.work import promote
 from tpuflow.components.report.work import report
-from tpuflow.components.train.work import train as train_step
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import Interrupted
 from tpuflow.data.blocks import Blocks
+from tpuflow.launch import launcher, processes
+from tpuflow.launch.training import train as train_step
+from tpuflow.launch.worker import JOBS
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.preflight.planning import go_ahead, plan
 from tpuflow.preflight.prepare import prepare

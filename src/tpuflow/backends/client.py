@@ -23,13 +23,13 @@ from tpuflow.backends.contract import (
     resuming,
 )
 from tpuflow.backends.doctor import images
-from tpuflow.components.launch import platforms
 from tpuflow.config import run_form, targets
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.launch import platforms
 from tpuflow.pipelines import compiler
 from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Run

@@ -16,10 +16,10 @@ from typing import Any
 
 from tpuflow.backends.contract import RemoteRun, failed_as
 from tpuflow.backends.kubeflow_connection import Connection
-from tpuflow.components.launch.platforms import RUNNING, WAITING
 from tpuflow.components.library import TASK_NAMES
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.failure import Explanation
+from tpuflow.launch.platforms import RUNNING, WAITING
 from tpuflow.pipelines.tasks import LAUNCHERS
 
 Node = dict[str, Any]
@@ -120,7 +120,7 @@ class Diagnosis:
                 if not log.lower().startswith(('{"error_message"', "<!doctype html")):
                     return log
         # Here, for the Kubernetes client takes a second to import.
-        from tpuflow.components.launch.kubernetes.cluster import Cluster
+        from tpuflow.launch.kubernetes.cluster import Cluster
 
         with contextlib.suppress(TpuflowError):
             return Cluster(metadata["namespace"]).log_tail(name, "main", LOG_LINES)

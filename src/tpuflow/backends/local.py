@@ -15,7 +15,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tpuflow.components.launch.processes import platform_here
 from tpuflow.config import locations, run_form
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
@@ -27,6 +26,7 @@ from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
+from tpuflow.launch.processes import platform_here
 from tpuflow.preflight import checks
 from tpuflow.runs.summary import Summary
 

@@ -21,21 +21,15 @@ from tpuflow.backends.contract import (
     steps_of,
 )
 from tpuflow.backends.cron import Cron
-from tpuflow.components.launch.vertex.child_job import awaited_by
-from tpuflow.components.launch.vertex.connection import (
-    API,
-    Connection,
-    label_filter,
-    message,
-    parent_of,
-)
-from tpuflow.components.launch.vertex.manifests import encryption, identity
 from tpuflow.config import run_form
 from tpuflow.config.settings import Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.failure import Explanation
 from tpuflow.core.labels import NAME_LABEL, label, run_labels
+from tpuflow.launch.vertex.child_job import awaited_by
+from tpuflow.launch.vertex.connection import API, Connection, label_filter, message, parent_of
+from tpuflow.launch.vertex.manifests import encryption, identity
 
 Object = dict[str, Any]
 _STATES: dict[str, State] = {

@@ -14,7 +14,7 @@ from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.runs.artifacts import Contest, Run
 from tpuflow.runs.registry import Model
 
-WORKER_MODULE = "tpuflow.components.launch.worker"
+WORKER_MODULE = "tpuflow.launch.worker"
 CHILD_FLAG = "--child"  # the worker outlives its launcher, and reports through storage
 PULSE_FILE = "pulse.json"
 COMMAND = "command"  # the kind of job that runs the user's own program

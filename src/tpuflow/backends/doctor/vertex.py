@@ -9,9 +9,9 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import cloudquotas_v1
 
 from tpuflow.backends.doctor.findings import Checks, Finding
-from tpuflow.components.launch.vertex.connection import API
 from tpuflow.config.settings import Settings
 from tpuflow.core.service_calls import TIMEOUT_SECONDS, Service
+from tpuflow.launch.vertex.connection import API
 
 ENDPOINT_VARIABLE = "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDQUOTAS"  # as gcloud reads it
 SERVICE = "aiplatform.googleapis.com"

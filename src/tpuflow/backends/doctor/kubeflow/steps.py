@@ -4,10 +4,10 @@ import yaml
 
 from tpuflow.backends.doctor.findings import Finding
 from tpuflow.backends.doctor.kubeflow.view import View
-from tpuflow.components.launch.kubernetes.cluster import Object
 from tpuflow.config import gke
 from tpuflow.config.platform_settings import KubeflowSettings
 from tpuflow.config.settings import Settings
+from tpuflow.launch.kubernetes.cluster import Object
 
 SYSTEM_NAMESPACE = "kubeflow"
 ARTIFACT_SECRET = "mlpipeline-minio-artifact"

@@ -7,10 +7,10 @@ from typing import Any
 from kubernetes import client
 
 from tpuflow.backends.doctor.findings import Finding
-from tpuflow.components.launch.kubernetes.cluster import API, Cluster, Object, parsed
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.service_calls import Service, ServiceError
+from tpuflow.launch.kubernetes.cluster import API, Cluster, Object, parsed
 
 USUAL_ACCOUNTS = ("default-editor", "pipeline-runner")
 _API = Service(API.name, API.reply_of, {})

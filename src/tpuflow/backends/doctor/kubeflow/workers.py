@@ -6,9 +6,9 @@ from kubernetes.utils import parse_quantity
 
 from tpuflow.backends.doctor.findings import Finding
 from tpuflow.backends.doctor.kubeflow.view import USUAL_ACCOUNTS, View
-from tpuflow.components.launch.kubernetes.cluster import GROUPS, Object
 from tpuflow.config import gke
 from tpuflow.config.settings import Settings
+from tpuflow.launch.kubernetes.cluster import GROUPS, Object
 
 JOB_SETS = "jobset.x-k8s.io"
 # What deploy/rbac.yaml grants.

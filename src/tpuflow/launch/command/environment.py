@@ -6,9 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from tpuflow.components.command.meeting import Host, Meeting
-from tpuflow.components.launch.addresses import with_port
 from tpuflow.config.hardware import Accelerator
+from tpuflow.launch.addresses import with_port
+from tpuflow.launch.command.rendezvous import Host, Meeting
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import OUTPUT_FOLDER
 

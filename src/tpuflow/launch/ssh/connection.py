@@ -10,9 +10,9 @@ import threading
 from typing import Any
 
 import tpuflow
-from tpuflow.components.launch.ssh import remote
 from tpuflow.config.platform_settings import LaunchSettings
 from tpuflow.core.errors import InputError
+from tpuflow.launch.ssh import remote
 
 LOST = 255  # as ssh exits where the fault is its own
 GREETING_SECONDS = 120

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tpuflow.components.launch.addresses import free_ports
-from tpuflow.components.launch.peers import Peers
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.manifests import Manifest
+from tpuflow.launch.addresses import free_ports
+from tpuflow.launch.peers import Peers
 from tpuflow.runs.job import (
     ATTEMPT_FOLDER,
     JOIN_SECONDS,

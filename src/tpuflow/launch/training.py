@@ -3,8 +3,8 @@
 from tpuflow.checkpoints.catalogue import set_aside
 from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.checkpoints.model_reuse import earlier_training
-from tpuflow.components.launch.launcher import is_unfinished, launch
 from tpuflow.core.errors import TpuflowError
+from tpuflow.launch.launcher import is_unfinished, launch
 from tpuflow.preflight.checks import check_unplanned
 from tpuflow.preflight.contest import contest_with
 from tpuflow.runs.artifacts import Prepared, Run, Trained

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import tpuflow
-from tpuflow.components.launch import keeper
-from tpuflow.components.launch.addresses import free_ports
 from tpuflow.core.lifeline import Lifeline
+from tpuflow.launch import reaper
+from tpuflow.launch.addresses import free_ports
 
-MODULE = "tpuflow.components.launch.ssh.remote"
+MODULE = "tpuflow.launch.ssh.remote"
 GREETING = "tpuflow greets: "  # which tells its line from what a login script prints
 TAIL_BYTES = 3000
 
@@ -32,8 +32,8 @@ def main() -> int:
     with tempfile.TemporaryFile() as log, Lifeline() as lifeline, _taken_over(order["name"]):
         environment = os.environ | order["environment"] | lifeline.environment
         command = [sys.executable, "-P", *order["arguments"]]
-        status = keeper.keep(
-            command, keeper.STOP, order["silence"], env=environment, stdout=log, stderr=log
+        status = reaper.keep(
+            command, reaper.STOP, order["silence"], env=environment, stdout=log, stderr=log
         )
         log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
         with contextlib.suppress(OSError):
@@ -58,7 +58,7 @@ def _taken_over(name: str) -> Iterator[None]:
             break
         except BlockingIOError:
             with contextlib.suppress(ValueError, ProcessLookupError):
-                os.kill(int(os.pread(lock, 20, 0)), keeper.KILL_SIGNAL)
+                os.kill(int(os.pread(lock, 20, 0)), reaper.KILL_SIGNAL)
             time.sleep(0.2)
     os.pwrite(lock, f"{os.getpid():<20}".encode(), 0)
     try:

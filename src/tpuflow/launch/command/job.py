@@ -11,13 +11,13 @@ import threading
 import time
 from typing import IO
 
-from tpuflow.components.command.environment import environment_for
-from tpuflow.components.command.meeting import meet, part
-from tpuflow.components.launch import keeper
-from tpuflow.components.launch.peers import Peers
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import Interrupted, TpuflowError
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
+from tpuflow.launch import reaper
+from tpuflow.launch.command.environment import environment_for
+from tpuflow.launch.command.rendezvous import meet, part
+from tpuflow.launch.peers import Peers
 from tpuflow.runs import progress_watchdog
 from tpuflow.runs.job import ATTEMPT_FOLDER, OUTPUT_FOLDER, Job
 
@@ -32,7 +32,7 @@ def work(job: Job, peers: Peers | None, is_child: bool) -> None:
         os.makedirs(run.uri(OUTPUT_FOLDER), exist_ok=True)
     folder, stopped = os.environ.get(CODE_PATH_VARIABLE, ""), job.uri(ATTEMPT_FOLDER, "stopped")
     program = subprocess.Popen(
-        [sys.executable, "-P", "-m", keeper.MODULE, "sh", "-c", run.settings.command],
+        [sys.executable, "-P", "-m", reaper.MODULE, "sh", "-c", run.settings.command],
         env=environment_for(run, meeting),
         cwd=folder if os.path.isdir(folder) else None,
         stdin=subprocess.PIPE,

@@ -5,13 +5,13 @@ import functools
 import os
 import time
 
-from tpuflow.components.launch.kubernetes import manifests
-from tpuflow.components.launch.kubernetes.cluster import Cluster, Object
-from tpuflow.components.launch.kubernetes.diagnosis import diagnose, seconds_since
-from tpuflow.components.launch.platforms import Sighting
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.core.labels import JOB_LABEL
+from tpuflow.launch.kubernetes import manifests
+from tpuflow.launch.kubernetes.cluster import Cluster, Object
+from tpuflow.launch.kubernetes.diagnosis import diagnose, seconds_since
+from tpuflow.launch.platforms import Sighting
 from tpuflow.runs.job import Job
 
 

@@ -4,15 +4,15 @@ import contextlib
 import os
 import time
 
-from tpuflow.components.launch import platforms, processes
-from tpuflow.components.launch.ssh.child_job import SshJob
-from tpuflow.components.launch.supervisor import supervise
 from tpuflow.config import targets
 from tpuflow.core import storage
 from tpuflow.core.errors import Interrupted, TpuflowError
 from tpuflow.core.failure import Failure
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.launch import platforms, processes
+from tpuflow.launch.ssh.child_job import SshJob
+from tpuflow.launch.supervisor import supervise
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job
 from tpuflow.runs.lock import hold_run_lock, still_going

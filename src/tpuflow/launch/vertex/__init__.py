@@ -3,23 +3,23 @@
 import json
 from pathlib import Path
 
-from tpuflow.components.launch.platforms import Child
-from tpuflow.components.launch.vertex.manifests import custom_job as describe
 from tpuflow.config.settings import Settings
 from tpuflow.core.failure import Explanation
+from tpuflow.launch.platforms import Child
+from tpuflow.launch.vertex.manifests import custom_job as describe
 from tpuflow.runs.job import Job
 
 __all__ = ["cancel_children", "child", "describe"]
 
 
 def child(job: Job) -> Child:
-    from tpuflow.components.launch.vertex.child_job import ChildJob
+    from tpuflow.launch.vertex.child_job import ChildJob
 
     return ChildJob(job)
 
 
 def cancel_children(settings: Settings, run_id: str) -> int:
-    from tpuflow.components.launch.vertex.child_job import cancel_run
+    from tpuflow.launch.vertex.child_job import cancel_run
 
     return cancel_run(settings, run_id)
 

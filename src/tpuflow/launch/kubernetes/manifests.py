@@ -6,10 +6,10 @@ the errors that a preempted host causes in its peers.
 
 from typing import Any, NamedTuple
 
-from tpuflow.components.launch import peers
 from tpuflow.config import gke
 from tpuflow.config.settings import Settings
 from tpuflow.core.labels import JOB_LABEL
+from tpuflow.launch import peers
 from tpuflow.runs.job import COORDINATOR_PORT, Job
 
 Manifest = dict[str, Any]

@@ -5,12 +5,12 @@ import signal
 import time
 from collections.abc import Iterator
 
-from tpuflow.components.launch import heartbeat, log_relay
-from tpuflow.components.launch.platforms import RUNNING, WAITING, Child, Sighting
-from tpuflow.components.launch.restarts import Restarts
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import GaveUp, InputError, Stopped, TpuflowError
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.launch import heartbeat, log_relay
+from tpuflow.launch.platforms import RUNNING, WAITING, Child, Sighting
+from tpuflow.launch.restarts import Restarts
 from tpuflow.runs import progress_watchdog
 from tpuflow.runs.job import ATTEMPT_FOLDER, JOIN_SECONDS, PULSE_FILE, RESTARTED_FILE, Job
 

@@ -4,8 +4,8 @@ import datetime
 import time
 from typing import Any
 
-from tpuflow.components.launch.kubernetes.manifests import CONTAINER, QUEUE_LABEL
-from tpuflow.components.launch.platforms import Sighting
+from tpuflow.launch.kubernetes.manifests import CONTAINER, QUEUE_LABEL
+from tpuflow.launch.platforms import Sighting
 from tpuflow.runs.job import is_fault
 
 Object = dict[str, Any]

@@ -1,4 +1,4 @@
-"""The one entry point of every worker: `python -m tpuflow.components.launch.worker JOB_URI`."""
+"""The one entry point of every worker: `python -m tpuflow.launch.worker JOB_URI`."""
 
 import contextlib
 import gc
@@ -12,15 +12,15 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from tpuflow.components.launch import heartbeat, log_relay
-from tpuflow.components.launch.keeper import SAVE_SECONDS
-from tpuflow.components.launch.peers import Peers, find_peers
 from tpuflow.config.hardware import Accelerator
 from tpuflow.core import lifeline, progress
 from tpuflow.core.errors import InputError, Interrupted
 from tpuflow.core.failure import Failure
 from tpuflow.core.outages import is_loss
 from tpuflow.core.version import check_version
+from tpuflow.launch import heartbeat, log_relay
+from tpuflow.launch.peers import Peers, find_peers
+from tpuflow.launch.reaper import SAVE_SECONDS
 from tpuflow.runs import progress_watchdog
 from tpuflow.runs.job import (
     CHILD_FLAG,
@@ -36,7 +36,7 @@ JOBS = {
     "evaluate": "tpuflow.inference.evaluate_job:work",
     "predict": "tpuflow.inference.predict_job:work",
 }
-COMMAND_JOB = "tpuflow.components.command.job:work"  # which leaves the chips to its program
+COMMAND_JOB = "tpuflow.launch.command.job:work"  # which leaves the chips to its program
 _before_exit: list[Callable[[], None]] = []
 
 

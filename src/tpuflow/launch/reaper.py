@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-MODULE = "tpuflow.components.launch.keeper"
+MODULE = "tpuflow.launch.reaper"
 ALIVE, STOP, KILL = b".", b"s", b"k"
 KILL_SIGNAL = signal.SIGUSR1
 SAVE_SECONDS = 300  # between being asked to stop and being killed

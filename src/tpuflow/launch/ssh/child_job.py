@@ -6,15 +6,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tpuflow.components.launch import keeper, log_relay, peers
-from tpuflow.components.launch.addresses import with_port
-from tpuflow.components.launch.platforms import Sighting
-from tpuflow.components.launch.ssh.connection import LOST, Connection, Unreachable
 from tpuflow.config import locations
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
+from tpuflow.launch import log_relay, peers, reaper
+from tpuflow.launch.addresses import with_port
+from tpuflow.launch.platforms import Sighting
+from tpuflow.launch.ssh.connection import LOST, Connection, Unreachable
 from tpuflow.runs.job import COMMAND, Job, is_fault
 
 MAX_SILENCE_SECONDS = 60  # longer than ssh takes to give up, so the launcher knows first
@@ -83,13 +83,13 @@ class SshJob:
         while None in (statuses := [connection.status() for connection in self._connections]):
             is_broken = LOST in statuses or (not order and not set(statuses) <= harmless)
             if (
-                wanted := keeper.KILL if is_broken or order == keeper.KILL else keeper.STOP
+                wanted := reaper.KILL if is_broken or order == reaper.KILL else reaper.STOP
             ) != order:
                 began, order = time.monotonic(), wanted
                 for connection in self._connections:
                     connection.send(order)
-            if time.monotonic() - began > KILL_SECONDS + keeper.SAVE_SECONDS * (
-                order == keeper.STOP
+            if time.monotonic() - began > KILL_SECONDS + reaper.SAVE_SECONDS * (
+                order == reaper.STOP
             ):
                 break  # a host that hears nothing more ends its worker by itself
             time.sleep(0.1)
@@ -116,7 +116,7 @@ class SshJob:
     def _keep_alive(self, connections: list[Connection]) -> None:
         while connections is self._connections:
             for connection in connections:
-                connection.send(keeper.ALIVE)
+                connection.send(reaper.ALIVE)
             time.sleep(self._silence / 10)
 
     def _close(self) -> None:

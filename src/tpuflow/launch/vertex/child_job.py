@@ -5,13 +5,13 @@ import re
 import time
 from typing import Any
 
-from tpuflow.components.launch.platforms import Sighting
-from tpuflow.components.launch.vertex import manifests
-from tpuflow.components.launch.vertex.connection import API, Connection, label_filter, message
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.labels import JOB_LABEL, child_labels
 from tpuflow.core.service_calls import ServiceError
+from tpuflow.launch.platforms import Sighting
+from tpuflow.launch.vertex import manifests
+from tpuflow.launch.vertex.connection import API, Connection, label_filter, message
 from tpuflow.runs.job import Job, is_fault
 
 CANCEL_SECONDS = 600

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tpuflow.components.launch.kubernetes import manifests
-from tpuflow.components.launch.platforms import Child
 from tpuflow.config.settings import Settings
 from tpuflow.core.failure import Explanation
 from tpuflow.core.labels import child_labels
+from tpuflow.launch.kubernetes import manifests
+from tpuflow.launch.platforms import Child
 from tpuflow.runs.job import Job
 
 TERMINATION_LOG = "/dev/termination-log"
@@ -18,13 +18,13 @@ def describe(job: Job) -> dict[str, Any]:
 
 
 def child(job: Job) -> Child:
-    from tpuflow.components.launch.kubernetes.child_job import ChildJob
+    from tpuflow.launch.kubernetes.child_job import ChildJob
 
     return ChildJob(job)
 
 
 def cancel_children(settings: Settings, run_id: str) -> int:
-    from tpuflow.components.launch.kubernetes.cluster import Cluster
+    from tpuflow.launch.kubernetes.cluster import Cluster
 
     labels = child_labels(settings.name, settings.storage, run_id)
     return Cluster(settings.kubeflow.namespace).delete_labelled(labels)

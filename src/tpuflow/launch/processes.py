@@ -12,15 +12,15 @@ import threading
 import time
 from typing import IO
 
-from tpuflow.components.launch import peers
-from tpuflow.components.launch.addresses import free_ports, with_port
-from tpuflow.components.launch.restarts import Restarts
 from tpuflow.config.hardware import Accelerator
 from tpuflow.config.targets import REHEARSE_VARIABLE, current_target
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError, Interrupted, StartAgain, Stopped, TpuflowError
 from tpuflow.core.failure import NO_SPACE
 from tpuflow.core.lifeline import Lifeline
+from tpuflow.launch import peers
+from tpuflow.launch.addresses import free_ports, with_port
+from tpuflow.launch.restarts import Restarts
 from tpuflow.runs import job as protocol
 from tpuflow.runs import progress_watchdog
 from tpuflow.runs.job import Job

@@ -1,1 +1,0 @@
-"""`model.init_from`: the weights that a run starts from."""

@@ -1,3 +1,4 @@
+import ast
 import re
 import subprocess
 import sys
@@ -6,22 +7,42 @@ from support import surface
 from support.command import ROOT
 from tpuflow.launch.worker import JOBS
 
-LAYERS = ["core", "models", "components", "pipelines", "backends", "image", "cli"]
+# Each imports only those before it.
+PACKAGES = [
+    *("core", "config", "parallel", "models", "runs", "data", "engine", "checkpoints", "inference"),
+    *("training", "planner", "preflight", "launch", "components", "pipelines", "backends", "image"),
+    *("cli", "datasets"),
+]
+SOURCE = ROOT / "src/tpuflow"
 
 
-def folder_of(layer):
-    return ROOT / layer if (ROOT / layer).exists() else ROOT / "src/tpuflow" / layer
+def imported(file):
+    """Also where a table names a module, to import it later."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, file
+            yield from (f"{node.module}.{name.name}".split(".") for name in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (name.name.split(".") for name in node.names)
+        elif isinstance(node, ast.Constant) and re.match(r"tpuflow\.\w+\.\w", str(node.value)):
+            yield node.value.split(".")
 
 
 def test_imports_run_one_way():
-    for rank, layer in enumerate(LAYERS):
-        files = list(folder_of(layer).rglob("*.py"))
-        assert files
-        for file in files:
-            # Also where a table names a module, to import it later.
-            named = re.findall(r'(?:from |import |")tpuflow(?:\.| import )(\w+)', file.read_text())
-            allowed = {"models", "components"} if file.name == "code.py" else set()  # to hash them
-            assert not set(named) & set(LAYERS[rank + 1 :]) - allowed, file
+    assert {file.parent.name for file in SOURCE.glob("*/__init__.py")} == set(PACKAGES)
+    for rank, package in enumerate(PACKAGES):
+        for file in (SOURCE / package).rglob("*.py"):
+            named = {path[1] for path in imported(file) if path[0] == "tpuflow" and path[1:]}
+            assert not named & set(PACKAGES[rank + 1 :]), file
+
+
+def test_no_step_imports_from_another():
+    files = list((ROOT / "components").glob("*/*.py"))
+    steps = {file.parent.name for file in files}
+    assert "train" in steps
+    for file in files:
+        named = {path[2] for path in imported(file) if path[:2] == ["tpuflow", "components"]}
+        assert named & steps <= {file.parent.name}, file
 
 
 def test_nothing_that_was_released_is_gone_and_nothing_new_is_unlisted():

@@ -8,7 +8,7 @@ def train(run: Input[Artifact], dataset: Input[Dataset], training: Output[Artifa
     from tpuflow.components.step import step
 
     with step("train"):
-        from tpuflow.launch import training
+        from tpuflow.launch.training import train as launch_training
         from tpuflow.runs.artifacts import Prepared, Run
 
-        training.train(Run.read(run.path), Prepared.read(dataset.path)).write(training.path)
+        launch_training(Run.read(run.path), Prepared.read(dataset.path)).write(training.path)

@@ -36,8 +36,9 @@ def settings_of(folder, name, *changes):
 @functools.cache
 def manifest_kinds():
     """Every format that tpuflow has, by its name."""
-    for module in pkgutil.walk_packages(tpuflow.components.__path__, "tpuflow.components."):
-        importlib.import_module(module.name)
+    for module in pkgutil.walk_packages(tpuflow.__path__, "tpuflow."):
+        if module.name != "tpuflow.__main__":
+            importlib.import_module(module.name)
 
     def below(kind):
         return [found for inner in kind.__subclasses__() for found in (inner, *below(inner))]

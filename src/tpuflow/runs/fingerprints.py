@@ -3,16 +3,18 @@
 import contextlib
 import functools
 import hashlib
-import importlib
 import importlib.metadata
 from pathlib import Path
 
+import tpuflow
 from tpuflow.config.settings import Settings
 from tpuflow.core import user_code
 
-PACKAGES = ("tpuflow.core", "tpuflow.models", "tpuflow.components")
+READERS = ("core", "config", "runs", "data")
+# The others only hand a pipeline to a platform, or start its workers.
+PACKAGES = (*READERS, "parallel", "models", "engine", "checkpoints", "inference", "training")
+PACKAGES += ("planner", "preflight", "components")
 LIBRARIES = ("flax", "jax", "jaxlib", "optax")
-READERS = ("tpuflow.core", "tpuflow.components.prepare")
 READING_LIBRARIES = ("charset-normalizer", "jinja2", "numpy", "pillow", "pyarrow", "tokenizers")
 READING_EXTRAS = ("gemmi", "rdkit")
 
@@ -33,7 +35,7 @@ def _fingerprint(packages: tuple[str, ...], libraries: tuple[str, ...]) -> str:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             digest.update(importlib.metadata.version(library).encode())
     for package in packages:
-        for file in sorted(Path(importlib.import_module(package).__path__[0]).rglob("*.py")):
+        for file in sorted(Path(tpuflow.__path__[0], package).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -30,8 +30,8 @@ from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
 from tpuflow.launch.training import train
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 
 SLICES = ("cpu-1", "cpu-8", "cpu-2x4")
 

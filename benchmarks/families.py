@@ -200,8 +200,8 @@ def proteins() -> Figures:
 
 def contacts() -> Figures:
     """The share of contacts among the L likeliest pairs, at least six residues apart."""
-    origin = f"model.init_from={Example('proteins').result['model']}"
-    example = Example("contacts", origin)
+    pretrained = f"model.init_from={Example('proteins').result['model']}"
+    example = Example("contacts", pretrained)
 
     def pairs(places: np.ndarray) -> tuple[np.ndarray, ...]:
         known = np.flatnonzero(np.isfinite(places[1:, 0]))
@@ -225,8 +225,10 @@ def contacts() -> Figures:
         first, second, touches, count = pairs(places)
         found = np.stack(example.predictions.prediction[name])[first, second]
         by_distance = usual[second - first] + 1e-9 * draw.random(len(first))
-        for rival, chances in {"bert": found, "sequence distance": by_distance}.items():
-            scores[rival] += [touches[np.argsort(-chances)[:count]].mean()] if len(first) else []
+        for rival, probabilities in {"bert": found, "sequence distance": by_distance}.items():
+            scores[rival] += (
+                [touches[np.argsort(-probabilities)[:count]].mean()] if len(first) else []
+            )
     return {"precision at L": {rival: np.mean(each) for rival, each in scores.items()}}
 
 

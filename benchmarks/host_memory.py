@@ -27,8 +27,8 @@ from tpuflow.core import progress
 from tpuflow.engine.network import Network, weight_shapes
 from tpuflow.models.spec import specify
 from tpuflow.parallel.sharding import make_mesh
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.training import saving, train_step

@@ -26,11 +26,11 @@ from PIL import Image
 
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.offline import offline_environment
-from tpuflow.data.batch_order import Order
+from tpuflow.data.batch_order import BatchOrder
 from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 from tpuflow.runs.dataset import Dataset
 
 EXAMPLE = Path(__file__).parents[1] / "examples/fashion_mnist.yaml"
@@ -53,7 +53,7 @@ def speeds(folder: Path) -> tuple[dict[str, float], Any]:
     run = resolve(load_settings(EXAMPLE, [f"storage={folder}"]), "train", "speed")
     dataset = Dataset.read(prepare(run).dataset)
     blocks = Blocks(run.layout, dataset.splits["train"])
-    task, order = Classify(dataset.preprocessing), Order(blocks.sizes, BATCH, 0)
+    task, order = Classify(dataset.preprocessing), BatchOrder(blocks.sizes, BATCH, 0)
     ours = rate(host_batches(blocks, task, order, np.arange(BATCH), itertools.count()))
     builder = tfds.builder_from_directory(next(folder.rglob("dataset_info.json")).parent)
     shuffled = grain.MapDataset.source(builder.as_data_source("train")).shuffle(0).batch(BATCH)

@@ -29,8 +29,8 @@ from tpuflow.config.settings_file import load_settings
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
 from tpuflow.launch.training import train
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 
 STEPS_A_KILL, EVERY_STEPS, PATIENCE_SECONDS = 16, 8, 300
 RARELY = "checkpoint.every_steps=1000"  # where nothing is killed, since saving takes the longest

@@ -2,7 +2,7 @@
 
     python benchmarks/plan_grid.py [NUMBER ...]
 
-None of these cases was used to fit the cheap model. All of them take about an hour.
+None of these cases was used to fit the analytic estimate. All of them take about an hour.
 """
 
 import json

@@ -55,7 +55,7 @@ def ours(source: Path, folder: Path) -> Callable[[], object]:
     from tpuflow.config.settings_file import settings_from
     from tpuflow.data.preparing import prepare_dataset
     from tpuflow.preflight.orders import main_order
-    from tpuflow.preflight.resolve import resolve
+    from tpuflow.preflight.resolution import resolve
 
     document = {"name": "timed", "storage": str(folder), "data": {"source": str(source)}}
     changes: dict[str, object] = {"model.name": "mlp"}

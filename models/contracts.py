@@ -14,7 +14,7 @@ from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
 from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, WEIGHT, Column, Preprocessing, Schema
-from tpuflow.models.cost import Demand
+from tpuflow.models.cost import CostModel
 
 Arrays = dict[str, Any]  # NumPy on a host, JAX on devices; rows along the first axis
 Forward = Any  # the model, with its weights
@@ -74,7 +74,7 @@ class ModelConfig(Record):
         """Return the work of a forward and a backward pass, or 0 where it is not known."""
         return 0
 
-    def demand(self, signature: Signature) -> Demand | None:
+    def cost_model(self, signature: Signature) -> CostModel | None:
         """Describe training to the plan step, which otherwise works that out roughly by tracing."""
         return None
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Product(NamedTuple):
-    """Alike matrix products of the forward pass, each (height, depth) by (depth, width)."""
+class Matmul(NamedTuple):
+    """Matmuls of one shape of the forward pass, each (height, depth) by (depth, width)."""
 
     height: float
     depth: int
     width: int
     times: float = 1
-    with_weights: bool = True  # so that a batch's rows stack into one product
+    with_weights: bool = True  # so that a batch's rows stack into one matmul
     backward: float = 2  # the work of its gradients, against its own
     redone: tuple[str, ...] = ()  # the rematerialisation policies that compute it twice
     is_fused: bool = False  # into an attention kernel, which never stores the scores
@@ -33,8 +33,8 @@ class Values(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Demand:
-    products: tuple[Product, ...]
+class CostModel:
+    matmuls: tuple[Matmul, ...]
     # By rematerialisation policy, from the fastest to the leanest.
     kept: Mapping[str, Values]  # for the backward pass
     working: Mapping[str, Values]  # beside those, at the worst moment

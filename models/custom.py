@@ -28,7 +28,7 @@ TRIAL_ROWS = 3
 PROBE_ROWS, PROBE_OUTPUTS = 8, 32
 
 
-class OwnConfig(ModelConfig):
+class CustomConfig(ModelConfig):
     """Its further options go to the module's constructor."""
 
     model_config = ConfigDict(extra="allow")
@@ -79,11 +79,11 @@ class OwnConfig(ModelConfig):
             )
 
 
-class OwnModel(nnx.Module):
+class CustomModel(nnx.Module):
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {}
 
     def __init__(
-        self, config: OwnConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self, config: CustomConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
     ) -> None:
         kind, shape = user_code.find(config.REFERENCE, KEY), _input_shape(signature)
         self.reference, self.outputs, self.categories = (
@@ -139,7 +139,7 @@ class OwnModel(nnx.Module):
         return jnp.concatenate(flat, 1)
 
 
-class OwnLinenModel(OwnModel):
+class CustomLinenModel(CustomModel):
     def build(self, kind: type, arguments: dict[str, Any], rows: jax.Array, rngs: nnx.Rngs) -> None:
         self.make = functools.partial(kind, **arguments)
         module = self.make()
@@ -176,12 +176,14 @@ def adapted(reference: str) -> Any:
             f"{KEY}: {reference} is no Flax module. Name a subclass of flax.nnx.Module or of "
             "flax.linen.Module."
         )
-    config = type("Config", (OwnConfig,), {"REFERENCE": reference, "__module__": __name__})
+    config = type("Config", (CustomConfig,), {"REFERENCE": reference, "__module__": __name__})
     members: dict[str, Any] = {"Config": config}
     if callable(getattr(kind, "embedding", None)):
         members["embedding"] = lambda self, inputs: self.apply(self.joined(inputs), "embedding")
-    base = OwnLinenModel if issubclass(kind, linen.Module) else OwnModel
-    return types.new_class(kind.__name__, (base,), exec_body=lambda own: own.update(members))
+    base = CustomLinenModel if issubclass(kind, linen.Module) else CustomModel
+    return types.new_class(
+        kind.__name__, (base,), exec_body=lambda namespace: namespace.update(members)
+    )
 
 
 def _checked(result: Any, outputs: int, reference: str) -> jax.Array:

@@ -31,11 +31,11 @@ class Exchange(nnx.Module):
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
 
     def __call__(self, atoms: jax.Array, bonds: jax.Array, runtime: Runtime) -> jax.Array:
-        own = self.norm(atoms)
-        heard = jnp.einsum("rikj,rjw->rikw", bonds, own).reshape(*own.shape[:2], -1)
-        joined = runtime.place(jnp.concatenate([own, heard], -1), "batch")
-        hidden = runtime.place(nnx.gelu(self.up(joined)), "batch")
-        return runtime.place(atoms + self.dropout(self.down(hidden)), "batch")
+        normed = self.norm(atoms)
+        heard = jnp.einsum("rikj,rjw->rikw", bonds, normed).reshape(*normed.shape[:2], -1)
+        joined = runtime.constrain(jnp.concatenate([normed, heard], -1), "batch")
+        hidden = runtime.constrain(nnx.gelu(self.up(joined)), "batch")
+        return runtime.constrain(atoms + self.dropout(self.down(hidden)), "batch")
 
 
 class Gnn(nnx.Module):
@@ -74,10 +74,10 @@ class Gnn(nnx.Module):
         ends = jax.nn.one_hot(ends, atoms.shape[1], dtype=atoms.dtype)
         kinds = jax.nn.one_hot(kinds - 1, self.bond_kinds, dtype=atoms.dtype)
         bonds = jnp.einsum("ribk,ribj->rikj", kinds, ends)
-        atoms = self.runtime.place(atoms, "batch")
+        atoms = self.runtime.constrain(atoms, "batch")
         for exchange in self.exchanges:
             atoms = exchange(atoms, bonds, self.runtime)
         is_atom = fields[..., :1] > 0
         total = (is_atom * self.norm(atoms)).sum(1)
         pooled = [total / USUAL_ATOMS, total / jnp.maximum(is_atom.sum(1), 1)]
-        return self.runtime.place(nnx.gelu(self.readout(jnp.concatenate(pooled, -1))), "batch")
+        return self.runtime.constrain(nnx.gelu(self.readout(jnp.concatenate(pooled, -1))), "batch")

@@ -28,7 +28,7 @@ class Runtime:
     # Several CPU devices stand in for a slice, so only a lone one has ways of its own.
     is_lone_cpu: bool = False
 
-    def place(self, array: jax.Array, *axes: str | None) -> jax.Array:
+    def constrain(self, array: jax.Array, *axes: str | None) -> jax.Array:
         """Say what each dimension of an activation is, so that the compiler moves weights to it."""
         if not self.mesh:
             return array
@@ -41,7 +41,7 @@ class Runtime:
             return attention.plain
         return attention.on_mesh(attention.KERNELS[sharding.platform_of(self.mesh)], self.mesh)
 
-    def product(self, x: jax.Array, weight: Any, *, exactly: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: Any, *, exactly: bool = False) -> jax.Array:
         """See `parallel/matmul.py`. With `exactly`, it is never quantized."""
         if self.quantize == "none" or exactly:
             multiply = matmul.on_cpu if self.is_lone_cpu else matmul.plain
@@ -56,7 +56,7 @@ class Runtime:
         assert self.mesh
         return embedding_tables.best_rows(self.mesh, table, queries, count, allowed, barred)
 
-    def recomputed(self, layer: Callable[..., Any], remat: Any = jax.checkpoint) -> Any:
+    def rematerialized(self, layer: Callable[..., Any], remat: Any = jax.checkpoint) -> Any:
         if self.remat == "none":
             return layer
         return remat(layer, policy=jax.checkpoint_policies.save_only_these_names(*KEPT[self.remat]))

@@ -77,5 +77,5 @@ def specify(
 
 def _make_task(name: str, preprocessing: Preprocessing) -> Task:
     if user_code.is_reference(name):
-        return pkgutil.resolve_name("tpuflow.models.tasks.custom:OwnTask")(name, preprocessing)
+        return pkgutil.resolve_name("tpuflow.models.tasks.custom:CustomTask")(name, preprocessing)
     return pkgutil.resolve_name(catalogue.task_entry(name).location)(preprocessing)

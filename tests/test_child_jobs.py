@@ -12,7 +12,7 @@ from tpuflow.launch import peers
 from tpuflow.launch.kubernetes import manifests
 from tpuflow.launch.kubernetes.diagnosis import diagnose
 from tpuflow.launch.platforms import platform
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.resolution import resolve
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job
 

@@ -15,13 +15,13 @@ from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.preflight.orders import main_order
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve, resolve_trial
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve, resolve_trial
 from tpuflow.runs import claims, removal
 from tpuflow.runs.cleaning import DAY, survey
-from tpuflow.runs.job import PULSE_FILE
+from tpuflow.runs.job import PROGRESS_FILE
 from tpuflow.runs.lock import hold_run_lock
-from tpuflow.runs.progress_watchdog import Pulse
+from tpuflow.runs.progress_watchdog import ProgressRecord
 from tpuflow.runs.registry import Registry
 
 TABLE = ("data.label=plan", "train.steps=4")
@@ -83,8 +83,8 @@ def test_live_runs_and_those_of_other_names_keep_their_data(root, tmp_path):
     }
     for name, run in runs.items():
         age(run, 1 if name == "between" else 50, is_finished=name in ("old", "theirs"))
-    pulse = Pulse(time=time.time() - 3600, mark=0, doing="step 9", is_child=True)
-    pulse.write(runs["killed"].uri("jobs", "train", PULSE_FILE))
+    pulse = ProgressRecord(time=time.time() - 3600, mark=0, doing="step 9", is_child=True)
+    pulse.write(runs["killed"].uri("jobs", "train", PROGRESS_FILE))
     with hold_run_lock(runs["locked"]):
         found = survey(Registry.of(runs["old"].settings), 0)
     assert [item.kind for item in found.unused[:2]] == ["unfinished run", "run"]

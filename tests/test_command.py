@@ -18,7 +18,7 @@ from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError, Interrupted, TpuflowError
 from tpuflow.launch.command.environment import environment_for
 from tpuflow.launch.command.rendezvous import Host, Meeting
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.resolution import resolve
 
 FRAMEWORKS = {
     "jax": """

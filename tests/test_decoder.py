@@ -163,7 +163,7 @@ def test_each_remat_policy_keeps_more_and_changes_no_gradient(draw):
     for remat in policies:
         network, _ = network_for(remat=remat)
         weights = train_step.initial_state(network, 0)["weights"]
-        compute = functools.partial(mean_gradients, network, key=jax.random.key(0), parts=1)
+        compute = functools.partial(mean_gradients, network, key=jax.random.key(0), microbatches=1)
         gradients.append(jax.jit(compute)(weights, batch)[1])
     for found in gradients[:-1]:
         jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, gradients[-1])

@@ -14,8 +14,8 @@ from support.runs import prepared_run, rows_of, settings_for, whole_run
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 from tpuflow.preflight.sketching import sketch_run
 
 OPEN = ("train.steps=", "train.batch_size=", "checkpoint.every_steps=", "train.log_every=100")

@@ -13,7 +13,7 @@ from support.runs import whole_run
 from support.samples import MODELS, SAMPLES, manifest_kinds, settings_of, stored_manifests
 from tpuflow.core.layout import Layout
 from tpuflow.inference import ledger
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.resolution import resolve
 from tpuflow.runs import listing
 from tpuflow.runs.registry import open_model
 

@@ -33,7 +33,7 @@ def test_the_cache_gives_what_reading_everything_again_gives():
     ]
     np.testing.assert_array_equal(new["tokens"], logits.argmax(-1))
     np.testing.assert_allclose(
-        new["log_chance"], jax.nn.log_softmax(logits).max(-1).sum(1), atol=1e-3
+        new["log_probability"], jax.nn.log_softmax(logits).max(-1).sum(1), atol=1e-3
     )
     assert len(np.unique(new["tokens"])) > 9
 

@@ -14,8 +14,8 @@ from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.schema import Column
 from tpuflow.data import images
 from tpuflow.data.sources import image_folder
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 
 RGB = Column(kind="image", shape=(4, 4, 3))
 

@@ -43,12 +43,12 @@ def assert_close(ours, theirs, name):
     np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
 
 
-def start_of(source, storage, origin, *changes):
+def start_of(source, storage, pretrained, *changes):
     run, dataset = prepared_run(
-        source, storage, "model.name=", f"model.init_from={origin}", *changes
+        source, storage, "model.name=", f"model.init_from={pretrained}", *changes
     )
     network = Network(spec_of(run, dataset.preprocessing), mesh_of(run.settings), "float32")
-    return network, inherited_weights(run, run.origin, network), rows_of(run, dataset, "test")
+    return network, inherited_weights(run, run.pretrained, network), rows_of(run, dataset, "test")
 
 
 def perturbed(model, folder):
@@ -129,9 +129,11 @@ def test_a_bert_classifies_pairs_and_embeds_as_transformers_does(tmp_path):
     )
     model = tpuflow.load_model(tmp_path / "pairs", {"data.input": "a,b", "data.length": 20})
     found = model.predict([{"a": a, "b": b} for a, b in zip(TEXTS, TEXTS[::-1], strict=True)])
-    chances = theirs(**given).logits.softmax(1).max(1)
-    assert found["prediction"].to_pylist() == [config.id2label[n] for n in chances.indices.tolist()]
-    assert found["score"].to_pylist() == pytest.approx(chances.values.tolist(), abs=1e-5)
+    probabilities = theirs(**given).logits.softmax(1).max(1)
+    assert found["prediction"].to_pylist() == [
+        config.id2label[n] for n in probabilities.indices.tolist()
+    ]
+    assert found["score"].to_pylist() == pytest.approx(probabilities.values.tolist(), abs=1e-5)
     vectors = tpuflow.load_model(tmp_path / "bare").predict(TEXTS)["prediction"].to_pylist()
     means = [theirs.bert(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in TEXTS]
     assert_close(vectors, np.stack(means), "embeddings")

@@ -16,7 +16,7 @@ from tpuflow.core.mixing import permutation
 from tpuflow.core.schema import Preprocessing, Schema
 from tpuflow.data.blocks import Blocks
 from tpuflow.inference import units
-from tpuflow.inference.evaluator import Measurer
+from tpuflow.inference.evaluator import Evaluator
 from tpuflow.inference.predict_job import predict_rows
 from tpuflow.models.tasks.classify import Classify
 
@@ -33,25 +33,25 @@ def barely_trained(photos, tmp_path_factory):
     network, weights = load_model(model, mesh_of(run.settings), "float32")
     rows, plain = rows_of(run, dataset, "train"), network.bind(weights)
     images = network.task.encode(rows)["input.image"] / 127.5 - 1
-    chances = np.array([softmax(np.array(plain({"image": one[None]}))[0]) for one in images])
-    return run, dataset, model, rows, chances
+    probabilities = np.array([softmax(np.array(plain({"image": one[None]}))[0]) for one in images])
+    return run, dataset, model, rows, probabilities
 
 
 @pytest.mark.parametrize("count", [37, 5])
 def test_metrics_are_those_of_scikit_learn_whatever_the_padding(barely_trained, count):
-    run, dataset, model, rows, chances = barely_trained
+    run, dataset, model, rows, probabilities = barely_trained
     network, weights = load_model(model, mesh_of(run.settings), "float32")
-    found = Measurer(network, 16).measure(
+    found = Evaluator(network, 16).measure(
         weights, Blocks(run.layout, dataset.splits["train"]), count
     )
     places = np.sort(permutation(len(rows), 0)[:count])
     classes, truth = list(dataset.preprocessing.classes), rows["label"].take(places).to_pylist()
-    guesses = [classes[index] for index in chances[places].argmax(1)]
+    guesses = [classes[index] for index in probabilities[places].argmax(1)]
     assert guesses != truth
     expected = {
         "accuracy": metrics.accuracy_score(truth, guesses),
         "macro_f1": metrics.f1_score(truth, guesses, average="macro"),
-        "loss": metrics.log_loss(truth, chances[places], labels=classes),
+        "loss": metrics.log_loss(truth, probabilities[places], labels=classes),
     }
     assert found.metrics == pytest.approx(expected, abs=1e-5)
     matrix = metrics.confusion_matrix(truth, guesses, labels=classes)
@@ -61,17 +61,17 @@ def test_metrics_are_those_of_scikit_learn_whatever_the_padding(barely_trained, 
 def test_memory_does_not_grow_with_the_rows(barely_trained):
     run, dataset, model, _, _ = barely_trained
     network, weights = load_model(model, mesh_of(run.settings), "float32")
-    measurer, peaks = Measurer(network, 64), []
+    evaluator, peaks = Evaluator(network, 64), []
     for copies in (1, 10, 100):
         tracemalloc.start()
-        measurer.measure(weights, Blocks(run.layout, dataset.splits["train"] * copies))
+        evaluator.measure(weights, Blocks(run.layout, dataset.splits["train"] * copies))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 2 * peaks[1]
 
 
 def test_stopped_predictions_go_on_and_hold_each_row_once(barely_trained):
-    run, dataset, model, rows, chances = barely_trained
+    run, dataset, model, rows, probabilities = barely_trained
     predict_rows(
         changed(run, "predict.shard_rows=22"), model, dataset, "train", mesh_of(run.settings)
     )
@@ -83,8 +83,8 @@ def test_stopped_predictions_go_on_and_hold_each_row_once(barely_trained):
     table = pq.read_table(folder)
     assert table["id"].equals(rows["id"]) and table["label"].equals(rows["label"])
     classes = pa.array(dataset.preprocessing.classes)
-    assert table["prediction"].to_pylist() == classes.take(chances.argmax(1)).to_pylist()
-    np.testing.assert_allclose(table["score"], chances.max(1), atol=1e-5)
+    assert table["prediction"].to_pylist() == classes.take(probabilities.argmax(1)).to_pylist()
+    np.testing.assert_allclose(table["score"], probabilities.max(1), atol=1e-5)
 
     predict_rows(run, model, dataset, "test", mesh_of(run.settings))
     assert pq.read_table(folder)["id"].equals(rows_of(run, dataset, "test")["id"])
@@ -94,7 +94,7 @@ def test_a_class_that_the_model_never_saw_counts_against_it():
     task = Classify(Preprocessing(row=Schema(inputs={}), classes=("a", "b")))
     batch = {"label": np.array([0, -1]), "mask": np.ones(2)}
     totals = task.tally(lambda _: np.array([[9.0, 0.0], [9.0, 0.0]]), batch)
-    chances = [[*softmax([9, 0]), 0]] * 2
-    expected = metrics.log_loss(["a", "new"], chances, labels=["a", "b", "new"])
+    probabilities = [[*softmax([9, 0]), 0]] * 2
+    expected = metrics.log_loss(["a", "new"], probabilities, labels=["a", "b", "new"])
     found = task.summarize({name: np.asarray(total) for name, total in totals.items()}).metrics
     assert (found["accuracy"], found["loss"]) == pytest.approx((0.5, expected), rel=0.01)

@@ -23,7 +23,7 @@ from support.command import (
 from support.language import DECODER, sums, write_jsonl
 from support.runs import prepared_run, settings_for, train, whole_run
 from support.servers import eventually
-from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.preparation import prepare
 from tpuflow.runs.job import WORKER_MODULE, Job
 
 pytestmark = pytest.mark.full

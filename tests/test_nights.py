@@ -17,7 +17,7 @@ from tpuflow.components.evaluate.work import evaluate
 from tpuflow.components.promote import by_hand
 from tpuflow.components.promote.work import promote
 from tpuflow.core.errors import InputError, TpuflowError
-from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.preparation import prepare
 from tpuflow.runs.artifacts import Exported, Run
 from tpuflow.runs.registry import Registry
 

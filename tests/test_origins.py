@@ -26,10 +26,12 @@ SHORT = ("train.steps=4", "data.validation_share=0")
 NO_NAME = ("model.name=", "data.length=32")
 
 
-def start_of(source, storage, origin, *changes):
-    run, dataset = prepared_run(source, storage, *NO_NAME, f"model.init_from={origin}", *changes)
+def start_of(source, storage, pretrained, *changes):
+    run, dataset = prepared_run(
+        source, storage, *NO_NAME, f"model.init_from={pretrained}", *changes
+    )
     network = Network(spec_of(run, dataset.preprocessing), mesh_of(run.settings), "float32")
-    return network, inherited_weights(run, run.origin, network)
+    return network, inherited_weights(run, run.pretrained, network)
 
 
 def last_of(run):
@@ -78,8 +80,8 @@ def test_lora_trains_adapters_alone_and_both_ways_out_merge_them(base, tmp_path)
     assert np.abs(expected - logits_of(*last_of(before), TOKENS)).max() > 0.05
     made = result_of("checkpoints", "export", config, "one", tmp_path / "hf")
     assert (made["format"], made["step"]) == ("hf", 4)
-    for origin in (made["uri"], export_best(run).uri):
-        merged = start_of(source, tmp_path / "next", origin)
+    for pretrained in (made["uri"], export_best(run).uri):
+        merged = start_of(source, tmp_path / "next", pretrained)
         np.testing.assert_allclose(logits_of(*merged, TOKENS), expected, atol=1e-5)
 
 

@@ -20,7 +20,7 @@ from tpuflow.components.command.work import command
 from tpuflow.config import attached
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core.errors import InputError, TpuflowError
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.resolution import resolve
 
 LONG = ("train.steps=400", "checkpoint.every_steps=400", "train.log_every=1")
 

@@ -22,7 +22,7 @@ from tpuflow.planner.prices import price_list
 from tpuflow.planner.traits import TRAITS
 from tpuflow.planner.workload import Workload
 from tpuflow.preflight import checks, planning
-from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.preparation import prepare
 from tpuflow.preflight.sketching import sketch_run
 
 GIB = 2**30
@@ -108,7 +108,7 @@ def test_a_traced_model_has_its_published_work_and_about_its_memory(
         specify(settings, Preprocessing(row=row, classes=tuple(map(str, range(1000)))))
     )
     if giga_flops:  # ViT-B/16 is known for 17.6 G multiply-adds
-        assert sum(p.flops for p in workload.demand.products) / 1e9 == pytest.approx(
+        assert sum(p.flops for p in workload.cost_model.products) / 1e9 == pytest.approx(
             giga_flops, 0.01
         )
     found = search.estimate(settings, workload)
@@ -267,7 +267,7 @@ def test_a_refused_choice_gives_way_to_a_leaner_one(llama, monkeypatch):
     asked = []
 
     def hungrier(self, program, settings, workload):
-        """A compiler that needs half as much again as the cheap model says."""
+        """A compiler that needs half as much again as the analytic estimate says."""
         needed = 1.5 * search.estimate(settings, workload).candidate.bytes
         if program == "train":
             asked.append(needed < 31.24 * GIB)

@@ -208,5 +208,5 @@ def test_yarn_stretches_the_length_that_the_model_was_made_for(tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
     rope["original_max_position_embeddings"] = 32_768
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, rope_parameters=rope)
-    ours = logits_of(network, inherited_weights(run, run.origin, network), tokens)
+    ours = logits_of(network, inherited_weights(run, run.pretrained, network), tokens)
     np.testing.assert_allclose(ours, theirs(torch.tensor(tokens)).logits.detach(), atol=1e-3)

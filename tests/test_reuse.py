@@ -16,8 +16,8 @@ from tpuflow.core import storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.outages import is_loss
 from tpuflow.models.custom import adapted
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve, resolve_trial
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve, resolve_trial
 from tpuflow.runs import removal, reuse, sweep_space
 from tpuflow.runs.cleaning import survey
 from tpuflow.runs.registry import ModelManifest, Registry

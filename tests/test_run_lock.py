@@ -7,7 +7,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.launch import processes
 from tpuflow.runs import lock, progress_watchdog
 from tpuflow.runs.artifacts import Run
-from tpuflow.runs.job import PULSE_FILE, Job
+from tpuflow.runs.job import PROGRESS_FILE, Job
 from tpuflow.runs.lock import hold_run_lock
 
 
@@ -37,8 +37,8 @@ def test_a_lease_keeps_a_second_run_out_until_its_holder_is_gone(s3, monkeypatch
 
 def test_a_local_run_stays_out_while_a_job_on_a_platform_works(tmp_path):
     job = Job(kind="train", run=run_in(tmp_path, "a"), dataset="")
-    progress_watchdog.Pulse(time=time.time(), mark=1, doing="", is_child=True).write(
-        job.uri(PULSE_FILE)
+    progress_watchdog.ProgressRecord(time=time.time(), mark=1, doing="", is_child=True).write(
+        job.uri(PROGRESS_FILE)
     )
     with pytest.raises(InputError, match="still going"):
         processes.launch(job)
@@ -52,9 +52,9 @@ def test_the_watchdog_goes_by_progress_and_not_by_signs_of_life(tmp_path, monkey
     for minute in range(1, 30):
         now[0] = 60 * minute
         if minute > 12:
-            beat = progress_watchdog.Pulse(
+            beat = progress_watchdog.ProgressRecord(
                 time=minute, mark=min(minute, 20), doing="step 9", is_child=False
             )
-            beat.write(job.uri(PULSE_FILE))
+            beat.write(job.uri(PROGRESS_FILE))
         findings += [minute] if "after 'step 9'" in watchdog.finding() else []
     assert findings == [26, 27, 28, 29]

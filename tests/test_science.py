@@ -19,7 +19,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.data.formats import fasta, structure
 from tpuflow.data.formats.contract import BadFile, Opened
 from tpuflow.engine.network import on_one_cpu
-from tpuflow.preflight.resolve import resolve, resolve_trial
+from tpuflow.preflight.resolution import resolve, resolve_trial
 
 CLEAN = b">sp|P1 first one\nMKLV\nAAGW\n>p2\nCCDE\n"
 RECORDS = [

@@ -9,8 +9,8 @@ from tpuflow.components.prepare import fanning
 from tpuflow.core.errors import InputError
 from tpuflow.data import file_parts
 from tpuflow.preflight.checks import check_settings
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 from tpuflow.runs.sweep_space import applied, trials
 
 

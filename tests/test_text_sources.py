@@ -20,7 +20,7 @@ from tpuflow.data.text.documents import Document
 from tpuflow.data.text.packing import Packer
 from tpuflow.data.text.pieces import of_next_tokens
 from tpuflow.data.text.tokenizer import Tokens
-from tpuflow.preflight.prepare import prepare
+from tpuflow.preflight.preparation import prepare
 
 BEGIN, END = 256, 257
 NOTES = [{"text": f"café {n} – ouvert"} for n in range(60)]  # noqa: RUF001

@@ -13,7 +13,7 @@ from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Preprocessing, Schema
 from tpuflow.data import shard_writer
-from tpuflow.data.preparing import Order, prepare_dataset
+from tpuflow.data.preparing import DatasetOrder, prepare_dataset
 from tpuflow.data.sources.contract import Request
 
 BUILDER = f"tfds:{builders.__file__}:Measurements"
@@ -139,7 +139,7 @@ def test_a_model_is_never_fed_features_of_other_names(storage):
     wanted = Schema(inputs={"body/income": age, "body/size": size})
     with pytest.raises(InputError, match="but the model reads body/income"):
         prepare_dataset(
-            Order(
+            DatasetOrder(
                 Request.to_train(run.settings),
                 run.data_snapshot,
                 Preprocessing(row=wanted, classes=()),

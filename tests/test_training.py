@@ -45,10 +45,10 @@ def test_the_step_is_optax_adamw_with_clipping_on_a_plain_model(photos, tmp_path
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
 
     for index in range(8):
-        state, readings = step(state, placed, np.int32(index))
+        state, metrics = step(state, placed, np.int32(index))
         loss, gradients = reference(model)
         optimizer.update(model, gradients)
-        np.testing.assert_allclose(readings["loss"], loss, rtol=1e-4)
+        np.testing.assert_allclose(metrics["loss"], loss, rtol=1e-4)
     for name, expected in network.weights_of(model).items():
         np.testing.assert_allclose(state["weights"][name], expected, atol=5e-6, err_msg=name)
 

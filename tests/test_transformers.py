@@ -67,7 +67,7 @@ def assert_close(ours, theirs, name):
 
 def imported(run, dataset):
     network = Network(spec_of(run, dataset.preprocessing), mesh_of(run.settings), "float32")
-    return network, inherited_weights(run, run.origin, network)
+    return network, inherited_weights(run, run.pretrained, network)
 
 
 @pytest.mark.parametrize("name", RANDOM_MODELS)

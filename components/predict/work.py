@@ -7,10 +7,10 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
 from tpuflow.data.preparing import prepare_dataset
 from tpuflow.inference import ledger, units
-from tpuflow.inference.units import Plan
+from tpuflow.inference.units import PredictionPlan
 from tpuflow.launch.launcher import launch
 from tpuflow.preflight.orders import dataset_for, incoming_order
-from tpuflow.preflight.prepare import predicted_rows
+from tpuflow.preflight.preparation import predicted_rows
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Exported, Predicted, Prepared, Run, Verdict, status
 from tpuflow.runs.dataset import UNSPLIT, Dataset
@@ -71,7 +71,9 @@ def _predict(run: Run, prepared: Prepared, model: Model) -> Predicted:
     if not dataset.rows(split):
         progress.note("This model has predicted every file already")
         with hold_run_lock(run):
-            units.begin(run, Plan(subject=subject, rows=0, unit_rows=1, suffix="", execution=""))
+            units.begin(
+                run, PredictionPlan(subject=subject, rows=0, unit_rows=1, suffix="", execution="")
+            )
     elif (not begun or units.missing_units(run, begun)) and not _take_over(run, known, subject):
         launch(Job(kind="predict", run=run, dataset=dataset_uri, split=split, model=model))
     with hold_run_lock(run):
@@ -86,7 +88,7 @@ def _predict(run: Run, prepared: Prepared, model: Model) -> Predicted:
     )
 
 
-def _as_finished(run: Run, done: Plan, model: Model) -> Predicted:
+def _as_finished(run: Run, done: PredictionPlan, model: Model) -> Predicted:
     """The resolve step has found that the same is asked. The champion may have moved on since."""
     folder = units.predictions_uri(run)
     is_other = done.model and posixpath.basename(done.model) != posixpath.basename(model.uri)
@@ -110,7 +112,7 @@ def _take_over(run: Run, known: str, subject: str) -> bool:
     if not (stored := reuse.find(Stored, known)):
         return False
     folder = run.layout.predictions(stored.run_id)
-    plan = reuse.find(Plan, storage.join(folder, units.DONE_FILE))
+    plan = reuse.find(PredictionPlan, storage.join(folder, units.DONE_FILE))
     if not plan or plan.subject != subject or units.changed_parts(folder, plan):
         return False
     with hold_run_lock(run):

@@ -8,10 +8,10 @@ def prepare(run: Input[Artifact], dataset: Output[Dataset]) -> None:
     from tpuflow.components.step import step
 
     with step("prepare"):
-        from tpuflow.preflight import prepare
+        from tpuflow.preflight import preparation
         from tpuflow.runs.artifacts import Run
 
-        prepared = prepare.prepare(Run.read(run.path))
+        prepared = preparation.prepare(Run.read(run.path))
         prepared.write(dataset.path)
         dataset.metadata.update({f"{split}_rows": n for split, n in prepared.rows.items()})
 

@@ -39,11 +39,11 @@ def resolve(
     with step("resolve"):
         from tpuflow.components.resolve.as_typed import as_typed
         from tpuflow.config import run_form
-        from tpuflow.preflight import checks, resolve
+        from tpuflow.preflight import checks, resolution
 
         checks.check_pipeline(pipeline)
         fields = as_typed(fields)
         merged = run_form.merge(settings, pipeline, fields, fields["overrides"])
         chosen = run_form.run_id_for(run_id, default_run_id, run_name or run_form.scheduled_name())
-        resolve.resolve(merged, pipeline, chosen).write(run.path)
+        resolution.resolve(merged, pipeline, chosen).write(run.path)
         run.metadata.update(run_id=chosen)

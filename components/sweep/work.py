@@ -31,8 +31,8 @@ def run_trial(sweep: Run, number: int) -> None:
     """Never fails for the trial's sake, because one failed task would fail the whole loop."""
     from tpuflow.checkpoints.export import export
     from tpuflow.launch.training import train
-    from tpuflow.preflight.prepare import prepare
-    from tpuflow.preflight.resolve import resolve_trial
+    from tpuflow.preflight.preparation import prepare
+    from tpuflow.preflight.resolution import resolve_trial
 
     changes = sweep_space.trials(sweep.settings)[number - 1]
     progress.speak_as(f"trial {number}")

@@ -60,7 +60,7 @@ def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def own_name(tensor: str) -> str:
+def bare_name(tensor: str) -> str:
     """The first published files have TensorFlow's names for a norm's weights."""
     return re.sub(r"gamma$", "weight", re.sub(r"beta$", "bias", tensor.removeprefix("bert.")))
 

@@ -28,7 +28,7 @@ class BertConfig(ModelConfig):
     hidden: Count | None = None
     vocabulary: Count | None = None
     max_length: Count | None = None
-    # `original` learns positions and norms after each part. `rotary` turns them and norms before.
+    # `original` has learnt positions and post-norm. `rotary` has RoPE and pre-norm.
     layout: Literal["rotary", "original"] = "rotary"
     activation: Activation = "gelu"
     norm_epsilon: Positive = 1e-5
@@ -174,11 +174,11 @@ class Bert(nnx.Module):
         def attend(*heads: jax.Array) -> tuple[jax.Array, None]:
             return runtime.attend(*heads, segments, None, causal=False), None
 
-        def layer(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
-            parts = Layer(block, runtime, *own)
+        def layer(x: jax.Array, scanned: Any) -> tuple[jax.Array, None]:
+            parts = Layer(block, runtime, *scanned)
             return parts.mlp(parts.attention(x, attend, rotation)[0]), None
 
-        x = runtime.place(self.dropout(x.astype(self.dtype)), "batch")
+        x = runtime.constrain(self.dropout(x.astype(self.dtype)), "batch")
         each = transformer.values_of(self.layers), self.dropout.keys(config.depth)
-        x = jax.lax.scan(runtime.recomputed(layer), x, each)[0]
+        x = jax.lax.scan(runtime.rematerialized(layer), x, each)[0]
         return self.norm(x) if block.norm_first else x, segments

@@ -8,8 +8,8 @@ from pydantic import Field
 from tpuflow.config.settings import Count, Positive
 from tpuflow.core.errors import InputError
 from tpuflow.models.contracts import ModelConfig, Signature
-from tpuflow.models.cost import Demand
-from tpuflow.models.decoder.cost import demand_of
+from tpuflow.models.cost import CostModel
+from tpuflow.models.decoder.cost import cost_model_of
 from tpuflow.models.layers.rope import RopeScaling
 from tpuflow.models.layers.transformer import LANE, Block, head_size_of, vocabulary_for
 
@@ -81,11 +81,11 @@ class DecoderConfig(ModelConfig):
 
     def flops_per_token(self, signature: Signature) -> float:
         """Recomputing does not count, and attention counts only the places that it may look at."""
-        products = self.demand(signature).products
-        return sum(p.flops * (1 + p.backward) for p in products) / signature.length
+        matmuls = self.cost_model(signature).matmuls
+        return sum(p.flops * (1 + p.backward) for p in matmuls) / signature.length
 
-    def demand(self, signature: Signature) -> Demand:
-        return demand_of(self, signature.length)
+    def cost_model(self, signature: Signature) -> CostModel:
+        return cost_model_of(self, signature.length)
 
 
 def _llama3(width: int, depth: int, heads: int, hidden: int, *, small: bool) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""The decoder's demand. The factors are fitted to the TPU compiler's figures for 51 cases."""
+"""The decoder's cost model. The factors are fitted to the TPU compiler's figures for 51 cases."""
 
 import math
 from typing import TYPE_CHECKING
 
-from tpuflow.models.cost import Demand, Product, Values
+from tpuflow.models.cost import CostModel, Matmul, Values
 from tpuflow.models.layers.logits import MAX_PIECE
 from tpuflow.models.layers.transformer import LANE
 from tpuflow.models.runtime import KEPT
@@ -21,7 +21,7 @@ GATHERED_LAYER, GATHERED_TABLE = 0.6, 0.35
 POLICIES = ("none", *reversed(KEPT))
 
 
-def demand_of(config: "DecoderConfig", length: int) -> Demand:
+def cost_model_of(config: "DecoderConfig", length: int) -> CostModel:
     assert config.head_size and config.hidden and config.vocabulary
     width, hidden, matrices = config.width, config.hidden, config.block.matrices()
     queries = config.heads * LANE * math.ceil(config.head_size / LANE)
@@ -44,8 +44,8 @@ def demand_of(config: "DecoderConfig", length: int) -> Demand:
         working[policy] = Values(length * LIVE_STREAM * width, length * max(in_layer, in_head))
     layer = sum(math.prod(matrix.shape) for matrix in matrices.values())
     table = 0 if config.lora_rank else config.vocabulary * width
-    return Demand(
-        products=_products(config, length),
+    return CostModel(
+        matmuls=_matmuls(config, length),
         kept=kept,
         working=working,
         gathered=GATHERED_LAYER * layer + GATHERED_TABLE * table,
@@ -54,9 +54,9 @@ def demand_of(config: "DecoderConfig", length: int) -> Demand:
     )
 
 
-def _products(config: "DecoderConfig", length: int) -> tuple[Product, ...]:
+def _matmuls(config: "DecoderConfig", length: int) -> tuple[Matmul, ...]:
     assert config.head_size and config.vocabulary
-    depth, rank, products = config.depth, config.lora_rank, []
+    depth, rank, matmuls = config.depth, config.lora_rank, []
     backward = 1 if rank else 2  # a frozen weight has no gradient of its own
 
     def redone(name: str) -> tuple[str, ...]:
@@ -64,14 +64,17 @@ def _products(config: "DecoderConfig", length: int) -> tuple[Product, ...]:
         return tuple(policy for policy, kept in KEPT.items() if name not in (*kept, "down"))
 
     for name, ((outputs, inputs), *_) in config.block.matrices().items():
-        own = Product(length, inputs, outputs, depth, backward=backward, redone=redone(name))
-        products.append(own)
+        base = Matmul(length, inputs, outputs, depth, backward=backward, redone=redone(name))
+        matmuls.append(base)
         if rank:
-            products += [own._replace(width=rank, backward=2), own._replace(depth=rank, backward=2)]
+            matmuls += [
+                base._replace(width=rank, backward=2),
+                base._replace(depth=rank, backward=2),
+            ]
     again = POLICIES if config.vocabulary > MAX_PIECE else ()
-    products.append(Product(length, config.width, config.vocabulary, 1, True, backward, again))
+    matmuls.append(Matmul(length, config.width, config.vocabulary, 1, True, backward, again))
     reach = min(length, config.window or length)
     seen = 1 - reach / length / 2  # of the places within reach, since the mask is causal
-    scores = Product(length, config.head_size, reach, depth * config.heads * seen, False)
+    scores = Matmul(length, config.head_size, reach, depth * config.heads * seen, False)
     scores = scores._replace(redone=redone(SAVED_NAME), is_fused=True)
-    return (*products, scores, scores._replace(depth=reach, width=config.head_size))
+    return (*matmuls, scores, scores._replace(depth=reach, width=config.head_size))

@@ -73,7 +73,7 @@ COPIES = {_ENDS["head"]: _ENDS["embed"]}  # some files of tied models hold both
 UNUSED = r".*rotary_emb\.inv_freq"  # older files hold what follows from the config
 
 
-def own_name(tensor: str) -> str:
+def bare_name(tensor: str) -> str:
     return tensor
 
 
@@ -129,13 +129,13 @@ def config_of(config: DecoderConfig, length: int) -> dict[str, Any]:
     if config.no_rope_every:
         described["no_rope_layer_interval"] = config.no_rope_every
     for family in sorted(FAMILIES, key=lambda name: name != config.family):
-        own = {"model_type": family, "architectures": [f"{FAMILIES[family][0]}ForCausalLM"]}
+        entry = {"model_type": family, "architectures": [f"{FAMILIES[family][0]}ForCausalLM"]}
         if family.startswith("qwen") and config.window:
-            own |= {"use_sliding_window": True, "max_window_layers": 0}  # type: ignore[dict-item]
-        again = options_of(own | described)
+            entry |= {"use_sliding_window": True, "max_window_layers": 0}  # type: ignore[dict-item]
+        again = options_of(entry | described)
         again["rope_scaling"] = options["rope_scaling"]  # with the keys that its type ignores
         if again == options | {"family": family}:
-            return own | described
+            return entry | described
     raise InputError(
         "No architecture of transformers has this mix of window, biases, qk_norm and "
         "no_rope_every. Export the model with --format tpuflow."
@@ -143,13 +143,13 @@ def config_of(config: DecoderConfig, length: int) -> dict[str, Any]:
 
 
 def _scaling_entry(scaling: RopeScaling) -> dict[str, Any]:
-    own = {
+    extra = {
         "linear": (),
         "llama3": ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
         "yarn": ("original_max_position_embeddings", "beta_fast", "beta_slow", "attention_factor"),
     }[scaling.rope_type]
     checked = RopeScaling.model_validate(scaling.model_dump())  # which makes defaults floats
-    return checked.model_dump(include={"rope_type", "factor", *own}, exclude_none=True)
+    return checked.model_dump(include={"rope_type", "factor", *extra}, exclude_none=True)
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from tpuflow.parallel import attention
 DEVIATION = 0.02
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     keys: jax.Array  # (layers, rows, heads, places, size)
     values: jax.Array
     padding: jax.Array  # places before each row's first token
@@ -51,7 +51,7 @@ class Decoder(nnx.Module):
         """The mean of the last layer's output over a row's tokens."""
         return transformer.mean_over(self(inputs).hidden, inputs["segments"])
 
-    def begin(self, inputs: Arrays, more: int) -> tuple[jax.Array, Cache]:
+    def prefill(self, inputs: Arrays, more: int) -> tuple[jax.Array, KVCache]:
         """Read prompts that are padded on the left, and leave room for `more` tokens.
 
         Return the logits of the next token, and the cache to go on with.
@@ -61,10 +61,10 @@ class Decoder(nnx.Module):
             jnp.pad(k.swapaxes(2, 3), ((0, 0),) * 3 + ((0, more), (0, 0))) for k in kept
         )
         segments = inputs["segments"]
-        cache = Cache(keys, values, (segments == 0).sum(1), jnp.int32(segments.shape[1]))
+        cache = KVCache(keys, values, (segments == 0).sum(1), jnp.int32(segments.shape[1]))
         return dataclasses.replace(logits, hidden=logits.hidden[:, -1:]).whole()[:, 0], cache
 
-    def go_on(self, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    def decode_step(self, tokens: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
         """Read one more token in each row."""
         places = jnp.arange(cache.keys.shape[3])
         earliest = jnp.maximum(
@@ -74,19 +74,19 @@ class Decoder(nnx.Module):
 
         def attend(depth: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
             earlier = cache.keys[depth], cache.values[depth]
-            return attention.of_next_token(query, key, value, *earlier, visible), (key, value)
+            return attention.decode_attention(query, key, value, *earlier, visible), (key, value)
 
         positions = (cache.filled - cache.padding)[:, None]
         logits, added = self._run(tokens[:, None], positions, attend)
         keys, values = (
-            self.runtime.place(
+            self.runtime.constrain(
                 jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(2, 3), cache.filled, 3),
                 None,
                 "batch",
             )
             for old, new in zip(cache[:2], added, strict=True)
         )
-        return logits.whole()[:, 0], Cache(keys, values, cache.padding, cache.filled + 1)
+        return logits.whole()[:, 0], KVCache(keys, values, cache.padding, cache.filled + 1)
 
     def _read(self, inputs: Arrays, keeps: bool) -> tuple[Logits, Any]:
         segments = inputs["segments"]
@@ -112,8 +112,8 @@ class Decoder(nnx.Module):
             positions, config.head_size, config.rope_theta, config.rope_scaling
         )
 
-        def layer(x: jax.Array, own: tuple[Arrays, jax.Array]) -> Any:
-            (weights, depth), rotation = own, (cos, sin)
+        def layer(x: jax.Array, scanned: tuple[Arrays, jax.Array]) -> Any:
+            (weights, depth), rotation = scanned, (cos, sin)
             if config.no_rope_every:
                 rotates = (depth + 1) % config.no_rope_every != 0
                 rotation = jnp.where(rotates, cos, 1), jnp.where(rotates, sin, 0)
@@ -123,9 +123,9 @@ class Decoder(nnx.Module):
                 return transformer.without_padding(parts.mlp, x, is_real), kept
             return parts.mlp(x), kept
 
-        x = runtime.place(self.embed[...][tokens].astype(self.dtype), "batch")
+        x = runtime.constrain(self.embed[...][tokens].astype(self.dtype), "batch")
         each = transformer.values_of(self.layers), jnp.arange(config.depth)
-        x, kept = jax.lax.scan(runtime.recomputed(layer), x, each)
+        x, kept = jax.lax.scan(runtime.rematerialized(layer), x, each)
         table = self.embed if config.tied else self.head
         hidden = transformer.norm(x, self.norm[...], config.norm_epsilon)
         return Logits(hidden, table[...], runtime), kept

@@ -58,15 +58,15 @@ class Logits:
         return picked.sum(0) - jax.nn.logsumexp(totals, 0), picked.sum(0) >= highest.max(0)
 
     def _score_whole(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = self.runtime.product(self.hidden.astype(jnp.float32), self.table, exactly=True)
+        logits = self.runtime.matmul(self.hidden.astype(jnp.float32), self.table, exactly=True)
         logits = logits if self.bias is None else logits + self.bias
         picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
         return picked - jax.nn.logsumexp(logits, -1), picked >= logits.max(-1)
 
     def _product(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
         if self.runtime.is_lone_cpu and hidden.dtype == jnp.float32:
-            return self.runtime.product(hidden, table, exactly=True)
+            return self.runtime.matmul(hidden, table, exactly=True)
         logits = jnp.einsum(
             "rld,vd->rlv", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32
         )
-        return self.runtime.place(logits, "batch", None, "vocab")
+        return self.runtime.constrain(logits, "batch", None, "vocab")

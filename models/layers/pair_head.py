@@ -47,6 +47,6 @@ class PairHead(nnx.Module):
         pairs += self.separations(4 * jax.nn.one_hot(apart, MAX_SEPARATION + 1))
         both = (is_real[:, :, None] & is_real[:, None])[..., None]
         for block in self.blocks:
-            pairs = runtime.recomputed(PairBlock.__call__, nnx.remat)(block, pairs, both)
+            pairs = runtime.rematerialized(PairBlock.__call__, nnx.remat)(block, pairs, both)
         logits = self.out(self.norm(pairs))[..., 0].astype(jnp.float32)
         return (logits + logits.swapaxes(1, 2)) / 2

@@ -60,7 +60,7 @@ class Block:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    consults: bool = False  # an encoder's output
+    has_cross_attention: bool = False  # to an encoder's output
     dropout: float = 0
     lora_rank: int = 0
     lora_scale: float = 0
@@ -77,7 +77,11 @@ class Block:
         }
         return {
             **attention,
-            **{f"cross_{name}": matrix for name, matrix in attention.items() if self.consults},
+            **{
+                f"cross_{name}": matrix
+                for name, matrix in attention.items()
+                if self.has_cross_attention
+            },
             **({"gate": wide} if self.gated else {}),
             "up": wide,
             "down": Matrix((width, self.hidden), ("embed", "mlp"), self.mlp_bias),
@@ -93,7 +97,7 @@ class Block:
             return kind(value, axes=(STACKED, *axes))
 
         sizes = {"attention_norm": self.width, "mlp_norm": self.width}
-        if self.consults:
+        if self.has_cross_attention:
             sizes["cross_norm"] = self.width
         if self.qk_norm:
             sizes |= {"query_norm": self.head_size, "key_norm": self.head_size}
@@ -140,7 +144,7 @@ class Layer:
         added = self._project(mixed.reshape(*x.shape[:2], -1), "out")
         return self._after(x, added, "attention"), passed
 
-    def consulting(self, x: jax.Array, attend: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    def cross_attention(self, x: jax.Array, attend: Callable[[jax.Array], jax.Array]) -> jax.Array:
         mixed = attend(self.heads(self._before(x, "cross"), "cross_query"))
         return self._after(x, self._project(mixed.reshape(*x.shape[:2], -1), "cross_out"), "cross")
 
@@ -150,23 +154,23 @@ class Layer:
             hidden = activation(self._project(normed, "gate")) * self._project(normed, "up")
         else:
             hidden = activation(self._project(normed, "up"))
-        return self.runtime.place(self._after(x, self._project(hidden, "down"), "mlp"), "batch")
+        return self.runtime.constrain(self._after(x, self._project(hidden, "down"), "mlp"), "batch")
 
     def heads(self, x: jax.Array, name: str) -> jax.Array:
         return self._project(x, name).reshape(*x.shape[:2], -1, self.block.head_size)
 
     def _project(self, x: jax.Array, name: str) -> jax.Array:
-        times, weights = self.runtime.product, self.weights
+        times, weights = self.runtime.matmul, self.weights
         matrix, y = self.block.matrices()[name], times(x, weights[name])
         if self.block.lora_rank:
             narrow = self.block.lora_scale * times(x, weights[name + LORA_IN], exactly=True)
             y += times(narrow, weights[name + LORA_OUT], exactly=True)
         if matrix.has_bias:
             y += self.weights[f"{name}_bias"].astype(y.dtype)
-        return checkpoint_name(self.runtime.place(y, "batch", None, matrix.axes[0]), name)
+        return checkpoint_name(self.runtime.constrain(y, "batch", None, matrix.axes[0]), name)
 
     def _before(self, x: jax.Array, part: str) -> jax.Array:
-        return self.runtime.place(self._norm(x, part), "batch") if self.block.norm_first else x
+        return self.runtime.constrain(self._norm(x, part), "batch") if self.block.norm_first else x
 
     def _after(self, x: jax.Array, added: jax.Array, part: str) -> jax.Array:
         if self.key is not None:

@@ -34,7 +34,7 @@ def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return hub_mapping.checked(ResnetConfig, options)
 
 
-def own_name(tensor: str) -> str:
+def bare_name(tensor: str) -> str:
     return tensor.removeprefix("resnet.")
 
 

@@ -108,5 +108,5 @@ class Resnet(nnx.Module):
         if self.config.stem_shrinks:
             x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for block in (block for stage in self.stages for block in stage):
-            x = self.runtime.recomputed(Residual.__call__, nnx.remat)(block, x)
+            x = self.runtime.rematerialized(Residual.__call__, nnx.remat)(block, x)
         return x.mean((1, 2))

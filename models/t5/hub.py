@@ -46,7 +46,7 @@ def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return hub_mapping.checked(T5Config, options)
 
 
-def own_name(tensor: str) -> str:
+def bare_name(tensor: str) -> str:
     return tensor
 
 

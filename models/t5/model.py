@@ -1,4 +1,4 @@
-"""T5 (Raffel et al., 2020): an encoder, and a decoder that consults it."""
+"""T5 (Raffel et al., 2020): an encoder, and a decoder with cross-attention."""
 
 import functools
 import math
@@ -57,10 +57,15 @@ class T5Config(ModelConfig):
             }
         )
 
-    def block(self, consults: bool) -> Block:
+    def block(self, has_cross_attention: bool) -> Block:
         shared = {"width", "heads", "head_size", "hidden", "activation", "gated", "dropout"}
         options = self.model_dump(include=shared)
-        return Block(**options, kv_heads=self.heads, epsilon=self.norm_epsilon, consults=consults)
+        return Block(
+            **options,
+            kv_heads=self.heads,
+            epsilon=self.norm_epsilon,
+            has_cross_attention=has_cross_attention,
+        )
 
     def cached_values(self, length: int, more: int) -> int:
         assert self.decoder_depth and self.head_size
@@ -68,22 +73,22 @@ class T5Config(ModelConfig):
 
 
 class Stack(nnx.Module):
-    def __init__(self, config: T5Config, consults: bool, rngs: nnx.Rngs) -> None:
-        self.config, self.block = config, config.block(consults)
-        self.depth = (consults and config.decoder_depth) or config.depth
+    def __init__(self, config: T5Config, has_cross_attention: bool, rngs: nnx.Rngs) -> None:
+        self.config, self.block = config, config.block(has_cross_attention)
+        self.depth = (has_cross_attention and config.decoder_depth) or config.depth
 
         def deviation(name: str, matrix: Matrix) -> float:
             return (matrix.shape[1] * (self.block.head_size if "query" in name else 1)) ** -0.5
 
         self.layers = self.block.stack(self.depth, rngs, deviation)
-        self.distances = nnx.Param(jnp.asarray(_first_biases(config, consults)))
+        self.distances = nnx.Param(jnp.asarray(_first_biases(config, has_cross_attention)))
         self.norm = nnx.Param(jnp.ones(config.width))
         self.dropout = transformer.Dropout(config.dropout, rngs=rngs)
 
     def bias(self, queries: jax.Array, keys: int) -> jax.Array:
         """Return (1, heads, queries, keys), by how far apart the two are."""
         ahead, count = jnp.arange(keys) - queries[:, None], self.config.buckets
-        if self.block.consults:
+        if self.block.has_cross_attention:
             side, distance = jnp.int32(0), jnp.maximum(-ahead, 0)
         else:
             count //= 2
@@ -98,17 +103,17 @@ class Stack(nnx.Module):
     ) -> tuple[jax.Array, Any]:
         """`layer` takes a `Layer`, its number, `x` and what is `held`, and gives the last two."""
 
-        def step(carried: Any, own: Any) -> Any:
-            return layer(Layer(self.block, runtime, *own[1:]), own[0], *carried), None
+        def step(carried: Any, scanned: Any) -> Any:
+            return layer(Layer(self.block, runtime, *scanned[1:]), scanned[0], *carried), None
 
         weights = transformer.values_of(self.layers)
         each = jnp.arange(self.depth), weights, self.dropout.keys(self.depth)
-        first = runtime.place(self.dropout(x), "batch"), held
-        (x, held), _ = jax.lax.scan(runtime.recomputed(step), first, each)
+        first = runtime.constrain(self.dropout(x), "batch"), held
+        (x, held), _ = jax.lax.scan(runtime.rematerialized(step), first, each)
         return self.dropout(transformer.norm(x, self.norm[...], self.block.epsilon)), held
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     written: tuple[jax.Array, ...]  # keys and values, each (layers, rows, places, heads, size)
     read: tuple[jax.Array, ...]  # those of the encoder's output
     is_real: jax.Array  # for each of its tokens
@@ -145,7 +150,7 @@ class T5(nnx.Module):
         def layer(parts: Layer, _: jax.Array, x: jax.Array, held: None) -> Any:
             x, read = parts.attention(x, attend)[0], _read(parts, memory)
             return parts.mlp(
-                parts.consulting(x, lambda q: _attention(q, *read, mask=answers))
+                parts.cross_attention(x, lambda q: _attention(q, *read, mask=answers))
             ), None
 
         return self._logits(self.decoder.run(self._embedded(tokens), self.runtime, layer)[0])
@@ -154,16 +159,18 @@ class T5(nnx.Module):
         """The mean of the encoder's output over a row's tokens."""
         return transformer.mean_over(self._encode(inputs), inputs["segments"])
 
-    def begin(self, inputs: Arrays, more: int) -> tuple[jax.Array, Cache]:
+    def prefill(self, inputs: Arrays, more: int) -> tuple[jax.Array, KVCache]:
         """Return the logits of the first token, and a cache with room for `more`."""
         memory, block = self._encode(inputs), self.decoder.block
         weights = transformer.values_of(self.decoder.layers)
-        read = jax.lax.map(lambda own: _read(Layer(block, self.runtime, own), memory), weights)
+        read = jax.lax.map(
+            lambda layer_weights: _read(Layer(block, self.runtime, layer_weights), memory), weights
+        )
         empty = jnp.zeros((*read[0].shape[:2], more, *read[0].shape[3:]), self.dtype)
-        cache = Cache((empty, empty), read, inputs["segments"] > 0, jnp.int32(0))
-        return self.go_on(jnp.full(len(memory), self.config.start_token), cache)
+        cache = KVCache((empty, empty), read, inputs["segments"] > 0, jnp.int32(0))
+        return self.decode_step(jnp.full(len(memory), self.config.start_token), cache)
 
-    def go_on(self, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    def decode_step(self, tokens: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
         room = cache.written[0].shape[2]
         bias = self.decoder.bias(cache.filled[None], room)
         is_written = (jnp.arange(room) <= cache.filled)[None, None, None]
@@ -173,13 +180,13 @@ class T5(nnx.Module):
                 written = _remembered(self.runtime, held, new, depth, cache.filled)
                 return _attention(query, *(w[depth] for w in written), bias, is_written), written
 
-            def consult(query: jax.Array) -> jax.Array:
+            def attend_to_encoder(query: jax.Array) -> jax.Array:
                 return _attention(
                     query, *(r[depth] for r in cache.read), mask=cache.is_real[:, None, None]
                 )
 
             x, held = parts.attention(x, attend)
-            return parts.mlp(parts.consulting(x, consult)), held
+            return parts.mlp(parts.cross_attention(x, attend_to_encoder)), held
 
         x = self._embedded(tokens[:, None])
         hidden, written = self.decoder.run(x, self.runtime, layer, cache.written)
@@ -206,7 +213,7 @@ class T5(nnx.Module):
 
 def _within(stack: Stack, segments: jax.Array) -> Callable[..., Any]:
     bias = stack.bias(jnp.arange(segments.shape[1]), segments.shape[1])
-    mask = visible(segments, None, causal=stack.block.consults)
+    mask = visible(segments, None, causal=stack.block.has_cross_attention)
     return lambda *heads: (_attention(*heads, bias, mask), None)
 
 
@@ -218,7 +225,7 @@ def _remembered(
         jax.lax.dynamic_update_slice(old, one[None], (depth, 0, place, 0, 0))
         for old, one in zip(cache, new, strict=True)
     ]
-    return tuple(runtime.place(array, None, "batch") for array in changed)
+    return tuple(runtime.constrain(array, None, "batch") for array in changed)
 
 
 def _read(parts: Layer, memory: jax.Array) -> tuple[jax.Array, ...]:

@@ -55,17 +55,20 @@ class Contacts(Task):
         return Measures(metrics={n: float(totals[n] / max(1, totals[o])) for n, o in over.items()})
 
     def predict(self, forward: Forward, batch: Arrays) -> Arrays:
-        chances = jax.nn.sigmoid(forward(self.model_inputs(batch)))
-        return {"chances": chances, "tokens": batch[input_column(TEXT)][:, 1].sum(1)}
+        probabilities = jax.nn.sigmoid(forward(self.model_inputs(batch)))
+        return {"probabilities": probabilities, "tokens": batch[input_column(TEXT)][:, 1].sum(1)}
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
         maps, scores = [], []
-        for chances, tokens in zip(outputs["chances"], outputs["tokens"], strict=True):
+        for probabilities, tokens in zip(outputs["probabilities"], outputs["tokens"], strict=True):
             count = max(0, tokens - 2)
-            own, far = chances[1 : count + 1, 1 : count + 1], np.triu_indices(count, MIN_SEPARATION)
-            scores.append(np.sort(own[far])[-count:].mean() if len(far[0]) else None)
+            matrix, far = (
+                probabilities[1 : count + 1, 1 : count + 1],
+                np.triu_indices(count, MIN_SEPARATION),
+            )
+            scores.append(np.sort(matrix[far])[-count:].mean() if len(far[0]) else None)
             is_far = np.abs(np.subtract.outer(*[np.arange(count)] * 2)) >= MIN_SEPARATION
-            maps.append(list(np.where(is_far, own, np.float32("nan"))))
+            maps.append(list(np.where(is_far, matrix, np.float32("nan"))))
         answers = {"prediction": pa.array(maps, pa.list_(pa.list_(pa.float32())))}
         return results(rows, answers | {"score": pa.array(scores, pa.float32())})
 

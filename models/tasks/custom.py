@@ -33,15 +33,15 @@ def entry_of(reference: str) -> TaskEntry:
             f"{KEY}: the metrics of {reference} should name methods, each with the direction that "
             'is better, as in {"hits": "higher", "cost": "lower"}.'
         )
-    own = {name: Metric(way == "higher") for name, way in (given | {"loss": "lower"}).items()}
-    if missing := [name for name in own if not callable(getattr(kind, name, None))]:
+    declared = {name: Metric(way == "higher") for name, way in (given | {"loss": "lower"}).items()}
+    if missing := [name for name in declared if not callable(getattr(kind, name, None))]:
         raise InputError(f"{KEY}: {reference} lacks {missing[0]}(self, outputs, labels). Add it.")
     extends = kind.extends  # type: ignore[attr-defined]
-    inherited = {name: m for name, m in TASKS[extends].metrics.items() if name not in own}
-    return dataclasses.replace(TASKS[extends], metrics=own | inherited, extends=extends)
+    inherited = {name: m for name, m in TASKS[extends].metrics.items() if name not in declared}
+    return dataclasses.replace(TASKS[extends], metrics=declared | inherited, extends=extends)
 
 
-class OwnTask(Task):
+class CustomTask(Task):
     def __init__(self, reference: str, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
         self._reference, entry = reference, entry_of(reference)
@@ -75,8 +75,8 @@ class OwnTask(Task):
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
         base = self._base.summarize(totals)
-        own = {name: share(totals[f"own {name}"], totals["own"]) for name in self._names}
-        return base.model_copy(update={"metrics": own | base.metrics | own})
+        declared = {name: share(totals[f"own {name}"], totals["own"]) for name in self._names}
+        return base.model_copy(update={"metrics": declared | base.metrics | declared})
 
     def guesses(self, train: pa.Table) -> dict[str, Guess]:
         return self._base.guesses(train)

@@ -35,7 +35,9 @@ class IdIndex:
         self._total = self._counts.sum()
 
     def rows(self, hashes: np.ndarray) -> np.ndarray:
-        return np.stack([rows_of(own, self._hashes[n]) for n, own in enumerate(hashes.T)], 1)
+        return np.stack(
+            [rows_of(column_hashes, self._hashes[n]) for n, column_hashes in enumerate(hashes.T)], 1
+        )
 
     def shares(self, items: np.ndarray) -> np.ndarray:
         """Of the train split's rows."""

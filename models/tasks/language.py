@@ -47,8 +47,8 @@ class Language(Task):
 
     def scores(self, forward: Forward, batch: Arrays) -> Scores:
         inputs, targets = self.model_inputs(batch), batch[input_column(TEXT)][:, 1]
-        chances, is_first = forward(inputs).score(targets)
-        return Scores(chances, is_first, targets != NO_TARGET, inputs["segments"])
+        probabilities, is_first = forward(inputs).score(targets)
+        return Scores(probabilities, is_first, targets != NO_TARGET, inputs["segments"])
 
     def tokens(self, batch: Arrays) -> Any:
         counts = [(batch[input_column(name)][:, -1] > 0).sum() for name in self.row.inputs]

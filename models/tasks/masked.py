@@ -31,9 +31,9 @@ class Masked(Language):
         group = jnp.arange(length) // GROUP
         is_hidden = (places[:, group] == jnp.arange(length)) & (targets != NO_TARGET)
         tokens = jnp.where(is_hidden, shown[:, group], tokens)
-        chances, is_first = (
+        probabilities, is_first = (
             forward({"tokens": tokens, "segments": segments}).at(places).score(truth)
         )
         return Scores(
-            chances, is_first, truth != NO_TARGET, jnp.take_along_axis(segments, places, 1)
+            probabilities, is_first, truth != NO_TARGET, jnp.take_along_axis(segments, places, 1)
         )

@@ -52,7 +52,9 @@ class _Popularity:
 
     def best_items(self, inputs: Arrays, count: int, known: range, barred: jax.Array) -> Ranking:
         items = np.pad(self.items, (0, count), constant_values=UNKNOWN)
-        is_barred = jax.vmap(lambda own: jnp.isin(items, own, method="binary_search"))(barred)
+        is_barred = jax.vmap(
+            lambda barred_items: jnp.isin(items, barred_items, method="binary_search")
+        )(barred)
         is_barred |= items == UNKNOWN
         scores, best = jax.lax.top_k(jnp.where(is_barred, -jnp.inf, -jnp.arange(len(items))), count)
         return Ranking(jnp.asarray(items)[best], scores, scores[:, 0])
@@ -118,7 +120,9 @@ class Recommend(Task):
         ids = [batch[IDS][:, n, None] for n in range(batch[IDS].shape[1])]
         if SALT not in batch:
             return ids
-        ids = [own * self._is_remembered(batch, n)[:, None] for n, own in enumerate(ids)]
+        ids = [
+            column_ids * self._is_remembered(batch, n)[:, None] for n, column_ids in enumerate(ids)
+        ]
         drawn = 1 + scramble(batch[SALT], len(ids)) % np.uint32(len(self._known))
         ids[ITEM] = jnp.concatenate([ids[ITEM], drawn.astype(jnp.int32)[:, None]], 1)
         return ids
@@ -201,14 +205,14 @@ class Recommend(Task):
     def _lists(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
         is_item = np.isfinite(outputs["scores"])
         with np.errstate(invalid="ignore"):  # for a user who has seen every item
-            chances = np.exp(outputs["scores"] - outputs["log_total"][:, None])
+            probabilities = np.exp(outputs["scores"] - outputs["log_total"][:, None])
         ends = np.append(0, is_item.sum(1).cumsum()).astype(np.int32)
         answers = {
             "prediction": pa.ListArray.from_arrays(
                 ends, self._index.names(outputs["rows"][is_item])
             ),
-            "score": pa.array(chances[:, 0], from_pandas=True),
-            "scores": pa.ListArray.from_arrays(ends, chances[is_item]),
+            "score": pa.array(probabilities[:, 0], from_pandas=True),
+            "scores": pa.ListArray.from_arrays(ends, probabilities[is_item]),
             "known_user": pa.array(outputs["known"]),
         }
         return results(rows, answers, pa.nulls(len(rows), pa.float64()))
@@ -231,9 +235,9 @@ class Recommend(Task):
         others = jnp.where(
             is_other, scores - jnp.log(2 * size * grouped(shares))[:, None], -jnp.inf
         )
-        own = (queries * batch[VECTORS][ITEM][:, 0]).sum(-1)
-        every = jnp.concatenate([own[:, None], others.reshape(len(own), -1)], 1)
-        return jax.nn.logsumexp(every, 1) - own
+        chosen = (queries * batch[VECTORS][ITEM][:, 0]).sum(-1)
+        every = jnp.concatenate([chosen[:, None], others.reshape(len(chosen), -1)], 1)
+        return jax.nn.logsumexp(every, 1) - chosen
 
     def _is_remembered(self, batch: Arrays, column: int) -> jax.Array:
         return scramble(batch[SALT], column) % FORGOTTEN_EVERY > 0

@@ -75,7 +75,7 @@ class Regress(Task):
         error = values - truth
         terms = {"rows": 1, "squared": error**2, "absolute": jnp.abs(error)}
         terms |= {"truth": truth, "truth_squared": truth**2}
-        return {name: (counts * own).sum() for name, own in terms.items()}
+        return {name: (counts * term).sum() for name, term in terms.items()}
 
     def guesses(self, train: pa.Table) -> dict[str, Guess]:
         labels, weights = numeric_labels(train), weights_of(train)

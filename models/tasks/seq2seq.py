@@ -9,5 +9,5 @@ class Seq2Seq(Language):
     def scores(self, forward: Forward, batch: Arrays) -> Scores:
         targets, segments = batch[input_column(TARGET)].swapaxes(0, 1)
         inputs = self.model_inputs(batch) | {"targets": targets, "target_segments": segments}
-        chances, is_first = forward(inputs).score(targets)
-        return Scores(chances, is_first, segments > 0, segments)
+        probabilities, is_first = forward(inputs).score(targets)
+        return Scores(probabilities, is_first, segments > 0, segments)

@@ -111,7 +111,7 @@ class Vit(nnx.Module):
         first = jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape)
         x = jnp.concatenate([first, x], axis=1) + self._positions().astype(x.dtype)
         for block in self.blocks:
-            x = self.runtime.recomputed(lambda block, x: block(x), nnx.remat)(block, x)
+            x = self.runtime.rematerialized(lambda block, x: block(x), nnx.remat)(block, x)
         return self.norm(x[:, 0])
 
     def _positions(self) -> jax.Array:

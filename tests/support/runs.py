@@ -22,8 +22,8 @@ from tpuflow.launch.training import train as train_step
 from tpuflow.launch.worker import JOBS
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.preflight.planning import go_ahead, plan
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 from tpuflow.runs.dataset import Dataset
 from tpuflow.training import loop, monitor, record
 
@@ -61,8 +61,8 @@ def train(source, storage, *changes, run_id="one"):
 def stop_at(step, *arguments, **options):
     add = monitor.Monitor.add
 
-    def preempting(self, now, readings):
-        add(self, now, readings)
+    def preempting(self, now, metrics):
+        add(self, now, metrics)
         if now == step:
             os.kill(os.getpid(), signal.SIGTERM)
 

@@ -9,8 +9,8 @@ import sys
 from support import launcher
 from tpuflow.core import storage
 from tpuflow.pipelines.compiler import compile_pipeline
-from tpuflow.preflight.prepare import prepare
-from tpuflow.preflight.resolve import resolve
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 
 # Two hosts of four chips, computing as `cpu-2x4` does.
 TWO_HOSTS = (

@@ -28,7 +28,7 @@ batch = jax.device_put({input_column(TEXT): planes, MASK: np.ones(rows, np.float
 with open(sys.argv[2], "w", buffering=1) as ends:
     state, earlier = step(state, batch, np.int32(0))
     while True:
-        state, readings = step(state, batch, np.int32(0))  # one ahead, so that it never waits
+        state, metrics = step(state, batch, np.int32(0))  # one ahead, so that it never waits
         jax.block_until_ready(earlier)
         print(time.time(), file=ends)
-        earlier = readings
+        earlier = metrics

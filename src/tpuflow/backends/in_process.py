@@ -23,14 +23,14 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prediction_rows import row_to_predict
-from tpuflow.data.preparing import Order, prepare_dataset
+from tpuflow.data.preparing import DatasetOrder, prepare_dataset
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.inference.predict_job import unit_rows
 from tpuflow.inference.predictor import Predictor
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.preflight import checks, inheritance
-from tpuflow.preflight.resolve import locate_model
+from tpuflow.preflight.resolution import locate_model
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.registry import open_model
 
@@ -42,8 +42,8 @@ class LoadedModel:
 
     def __init__(self, location: str, changes: Mapping[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tpuflow-")
-        own = {"name": "loaded", "storage": self._folder.name}
-        settings = settings_from(own, {"train.precision": "float32", **changes}.items())
+        place = {"name": "loaded", "storage": self._folder.name}
+        settings = settings_from(place, {"train.precision": "float32", **changes}.items())
         self.uri = locate_model(settings, location, _KEY)
         self._settings, _, self._tokenizer, _ = inheritance.for_predicting(settings, self.uri)
         checks.check_quantize(self._settings, trains=False)
@@ -75,7 +75,7 @@ class LoadedModel:
             checks.check_sources(settings, "predict")
             inheritance.adopt_tokenizer(settings, self.uri)
             request = replace(Request.to_predict(settings, self._tokenizer), allows_none=True)
-            order = Order(request, source_for(request).snapshot(request), self._reads)
+            order = DatasetOrder(request, source_for(request).snapshot(request), self._reads)
             prepare_dataset(order)
             for text in Dataset.read(order.uri).card.warnings:
                 progress.warn(text)

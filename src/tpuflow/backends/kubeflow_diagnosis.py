@@ -68,8 +68,8 @@ class Diagnosis:
             )
         pod = min(failed, key=lambda found: found.get("finishedAt") or "")  # the others may follow
         message = pod.get("message", "")
-        if own := Explanation.within(message):
-            return own
+        if explanation := Explanation.within(message):
+            return explanation
         if _LOST.search(message) and "OOMKilled" not in message:
             cause = (
                 f"Its pod was deleted or evicted ({message}). `tpuflow doctor` checks whether the "

@@ -121,8 +121,8 @@ class Vertex:
         )
         failed = [task for task in found.job_detail.task_details if task.state.name == "FAILED"]
         for task in failed:
-            if own := Explanation.within(task.error.message):
-                return failed_as(run, own)
+            if explanation := Explanation.within(task.error.message):
+                return failed_as(run, explanation)
         # A loop, and the pipeline itself, are tasks too, and fail after their step.
         task = max(failed, key=lambda task: task.task_name in run.steps, default=None)
         step, said = (task.task_name, task.error.message) if task else ("", "")

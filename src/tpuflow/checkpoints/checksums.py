@@ -1,7 +1,7 @@
 """A checksum of an array's values, which Orbax lacks.
 
 It is a sum over the elements, each mixed with its position. So every device adds up its own shard,
-a reader with no devices adds up slab after slab, and all come to the same on any mesh.
+a reader with no devices adds up chunk after chunk, and all come to the same on any mesh.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ def mix(bits: Any, positions: Any) -> Any:
     return mixed ^ mixed >> 15
 
 
-def of_slab(values: np.ndarray, first: int) -> int:
+def of_chunk(values: np.ndarray, first: int) -> int:
     """Return the share of some consecutive elements, of which `first` is the first's position."""
     flat, total = values.reshape(-1).view(f"uint{8 * values.itemsize}"), 0
     for start in range(0, len(flat), _ELEMENTS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""Reads stored arrays a slab at a time, with no devices and in little memory."""
+"""Reads stored arrays a chunk at a time, with no devices and in little memory."""
 
 import contextlib
 import hashlib
@@ -12,12 +12,13 @@ import tensorstore
 from tpuflow.checkpoints import checksums, damage
 from tpuflow.core import progress, storage
 
-# A slab is whole chunks, up to a size at which reading each chunk several times is the lesser evil.
-SLAB_ELEMENTS, MAX_SLAB_ELEMENTS = 2**22, 2**27
+# A read takes whole chunks of the stored array. Past the larger size it takes a part of each, which
+# reads them several times but bounds the memory.
+READ_ELEMENTS, MAX_READ_ELEMENTS = 2**22, 2**27
 INDEX_BYTES = 2**24
 
 
-class Slabs:
+class Chunks:
     """One group of an Orbax folder."""
 
     def __init__(self, folder: str, uri: str, expected: Mapping[str, int]) -> None:
@@ -44,13 +45,13 @@ class Slabs:
         array, total = self._arrays[name], 0
         rows, *rest = self.shapes[name] or (1,)
         chunk = (array.chunk_layout.read_chunk.shape or (1,))[0] or 1
-        stride = chunk * max(1, SLAB_ELEMENTS // (chunk * math.prod(rest)))
-        stride = min(stride, max(1, MAX_SLAB_ELEMENTS // math.prod(rest)))
+        stride = chunk * max(1, READ_ELEMENTS // (chunk * math.prod(rest)))
+        stride = min(stride, max(1, MAX_READ_ELEMENTS // math.prod(rest)))
         for first in range(0, rows, stride):
             span = slice(first, min(rows, first + stride))
             with damage.reading(self._uri):
                 values = (array[span] if array.rank else array).read().result()
-            total += checksums.of_slab(values, first * math.prod(rest))
+            total += checksums.of_chunk(values, first * math.prod(rest))
             if span.stop == rows and total % 2**32 != self._expected[name]:
                 raise damage.changed(self._uri, name)
             self._meter.advance(values.size)
@@ -58,29 +59,29 @@ class Slabs:
 
 
 @contextlib.contextmanager
-def open_slabs(uri: str, group: str, expected: Mapping[str, int]) -> Iterator[Slabs]:
+def open_chunks(uri: str, group: str, expected: Mapping[str, int]) -> Iterator[Chunks]:
     with tempfile.TemporaryDirectory() as stage:
         folder = storage.join(uri, group)
         if not storage.orbax_can_use(uri):
             storage.copy_folder(folder, stage)
             folder = stage
-        yield Slabs(folder, uri, expected)
+        yield Chunks(folder, uri, expected)
 
 
 def verify(uri: str, expected: Mapping[str, Mapping[str, int]]) -> None:
     for group, sums in expected.items():
-        with open_slabs(uri, group, sums) as slabs:
+        with open_chunks(uri, group, sums) as stored:
             for name in sums:
-                for _ in slabs.read(name):
+                for _ in stored.read(name):
                     pass
 
 
 def weights_sha256(uri: str, expected: Mapping[str, int]) -> str:
     """Hash the values, which are the same however they were sharded."""
     digest = hashlib.sha256()
-    with open_slabs(uri, "weights", expected) as slabs:
+    with open_chunks(uri, "weights", expected) as stored:
         for name in sorted(expected):
-            digest.update(f"{name} {slabs.dtypes[name]} {slabs.shapes[name]}\n".encode())
-            for _, values in slabs.read(name):
+            digest.update(f"{name} {stored.dtypes[name]} {stored.shapes[name]}\n".encode())
+            for _, values in stored.read(name):
                 digest.update(values.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -81,9 +81,9 @@ def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -
         source=run.settings.data.source,
         data=run.data_snapshot,
         code=run.code,
-        init_from=run.origin.location if run.origin else "",
+        init_from=run.pretrained.location if run.pretrained else "",
         dataset=dataset,
-        dtype=run.origin.dtype if run.origin else "",
+        dtype=run.pretrained.dtype if run.pretrained else "",
         settings=run.settings.model_dump(mode="json", include=sections, exclude_defaults=True),
     )
     return ModelManifest(

@@ -1,4 +1,4 @@
-"""Writes a stored model as a folder that `transformers` loads, a slab at a time."""
+"""Writes a stored model as a folder that `transformers` loads, a chunk at a time."""
 
 import json
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpuflow.checkpoints import safetensors
-from tpuflow.checkpoints.chunks import Slabs, open_slabs
+from tpuflow.checkpoints.chunks import Chunks, open_chunks
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.data.text.chat import PLAIN_TEMPLATE
@@ -33,8 +33,8 @@ def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> No
     for weight, shape in weights.items():
         names = terms.tensor_names(config, weight)
         shapes |= {names: shape} if isinstance(names, str) else dict.fromkeys(names, shape[1:])
-    with open_slabs(model.arrays, "weights", model.checksums) as slabs:
-        pieces = (piece for weight in weights for piece in _merged(model, slabs, weight))
+    with open_chunks(model.arrays, "weights", model.checksums) as stored:
+        pieces = (piece for weight in weights for piece in _merged(model, stored, weight))
         safetensors.write_tensors(target, shapes, dtype, pieces)
     storage.copy_folder(tokenizer, target)
     named = json.loads(storage.read(storage.join(tokenizer, CONFIG_FILE)))
@@ -52,14 +52,14 @@ def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> No
     storage.write(storage.join(target, "config.json"), json.dumps(described, indent=1).encode())
 
 
-def _merged(model: Model, slabs: Slabs, weight: str) -> Iterator[np.ndarray]:
+def _merged(model: Model, stored: Chunks, weight: str) -> Iterator[np.ndarray]:
     merged, config = catalogue.model_class(model.spec.name).merged, model.spec.make_config()
     adapters = {
-        name: np.concatenate([values for _, values in slabs.read(name)])
-        for name in slabs.shapes
+        name: np.concatenate([values for _, values in stored.read(name)])
+        for name in stored.shapes
         if name.startswith(f"{weight}_lora")
     }
-    for span, values in slabs.read(weight):
+    for span, values in stored.read(weight):
         yield merged(config, weight, {weight: values} | {n: a[span] for n, a in adapters.items()})
 
 

@@ -10,7 +10,7 @@ from tpuflow.runs.recipe import recipe_of
 from tpuflow.runs.registry import open_model
 
 _BEGUN = "begun-as"
-# Beside the recipe. They move the weights a little, or say what the run is to measure.
+# Settings outside the recipe. They move the weights a little, or say what the run is to measure.
 _SETTINGS = {
     "name": True,
     "accelerator": True,
@@ -74,12 +74,12 @@ def take_metrics(run: Run, run_id: str) -> None:
         storage.copy(log, run.uri(METRICS_FILE))
 
 
-def _uri(run: Run, origin: str = "") -> str:
-    return run.result("trainings", _name(run, origin))
+def _uri(run: Run, pretrained: str = "") -> str:
+    return run.result("trainings", _name(run, pretrained))
 
 
-def _name(run: Run, origin: str = "") -> str:
+def _name(run: Run, pretrained: str = "") -> str:
     # As they were given: the plan may choose otherwise, at other prices or with no compiler.
     chosen = (run.unplanned or run.settings).model_dump(include=_SETTINGS)  # type: ignore[arg-type]
-    origin = origin or (run.origin.content if run.origin else "")
-    return reuse.key(run.code, run.own_code, recipe_of(run), chosen, origin)
+    pretrained = pretrained or (run.pretrained.content if run.pretrained else "")
+    return reuse.key(run.code, run.own_code, recipe_of(run), chosen, pretrained)

@@ -185,8 +185,12 @@ def _export(
         raise InputError("--dtype: the format tpuflow keeps float32. Remove it.")
     try:
         if as_format is Format.hf:
-            own = published_dtype(model.uri, manifest) if dtype is Dtype.auto else dtype.value
-            write_hub_model(model, tokenizer, uri, own if own in list(Dtype) else "float32")
+            stored_dtype = (
+                published_dtype(model.uri, manifest) if dtype is Dtype.auto else dtype.value
+            )
+            write_hub_model(
+                model, tokenizer, uri, stored_dtype if stored_dtype in list(Dtype) else "float32"
+            )
         else:
             write_model(model, tokenizer, uri, manifest, seen())
     except BaseException:

@@ -11,7 +11,7 @@ from tabulate import tabulate
 from tpuflow.cli import options
 from tpuflow.core.progress import printable
 from tpuflow.runs import claims, removal
-from tpuflow.runs.cleaning import Survey, survey
+from tpuflow.runs.cleaning import Inventory, survey
 from tpuflow.runs.registry import Registry
 
 
@@ -40,7 +40,7 @@ def clean_command(
     options.show(result, text if found.unused else "There is nothing to remove.", as_json)
 
 
-def _listed(found: Survey) -> str:
+def _listed(found: Inventory) -> str:
     """Shards may be many thousands, and their names say nothing."""
     rows, shards = list[tuple[str, str, str]](), collections.Counter[str]()
     for item in found.unused:

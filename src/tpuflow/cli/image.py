@@ -42,7 +42,7 @@ def image_command(
     if not (tag := getattr(settings, key)):
         raise InputError(f"{key}: is needed. Name it as in registry.example.com/tpuflow:1.")
     extra = [*(builder_option or ()), *([f"--build-arg=BASE={base}"] if base else ())]
-    own = build.Code(code, include or (), settings.storage) if code else None
-    build.build_image(tag, variant, own, builder, extra, push)
+    bundled = build.Code(code, include or (), settings.storage) if code else None
+    build.build_image(tag, variant, bundled, builder, extra, push)
     result = {"image": tag, "variant": variant, "pushed": push}
     options.show(result, f"Built {'and pushed ' * push}{tag}", as_json)

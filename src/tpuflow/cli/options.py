@@ -53,8 +53,8 @@ def show_document(result: Mapping[str, Any], as_json: bool) -> None:
 
 
 def _with_warnings(result: Mapping[str, Any]) -> Mapping[str, Any]:
-    own = take_warnings()
-    return {**result, "warnings": [*result.get("warnings", ()), *own]} if own else result
+    warnings = take_warnings()
+    return {**result, "warnings": [*result.get("warnings", ()), *warnings]} if warnings else result
 
 
 def opened(

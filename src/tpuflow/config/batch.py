@@ -13,8 +13,8 @@ def check_batch(settings: Settings) -> None:
             f"train.batch_size: {batch} does not divide over {ways} devices of "
             f"{settings.accelerator}. Use {' or '.join(map(str, near))}."
         )
-    if batch // ways % (parts := settings.train.accumulation or 1):
+    if batch // ways % (microbatches := settings.train.accumulation or 1):
         raise InputError(
-            f"train.accumulation: {parts} does not divide the {batch // ways} rows that each "
-            "device has of a batch. Change it or train.batch_size, or use auto."
+            f"train.accumulation: {microbatches} does not divide the {batch // ways} rows that "
+            "each device has of a batch. Change it or train.batch_size, or use auto."
         )

@@ -70,8 +70,8 @@ def node_selector(settings: Settings) -> dict[str, str]:
 
 def tolerations(settings: Settings) -> list[dict[str, str]]:
     taints = [RESOURCES[settings.hardware.platform], *_capacity_labels(settings)]
-    own = [found.model_dump(exclude_defaults=True) for found in settings.kubeflow.tolerations]
-    return [{"key": key, "operator": "Exists"} for key in taints] + own
+    given = [found.model_dump(exclude_defaults=True) for found in settings.kubeflow.tolerations]
+    return [{"key": key, "operator": "Exists"} for key in taints] + given
 
 
 def _capacity_labels(settings: Settings) -> list[str]:

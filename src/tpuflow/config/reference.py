@@ -17,10 +17,10 @@ Section = type[BaseModel]
 def json_schema() -> dict[str, Any]:
     schema = Settings.model_json_schema()
     for kind in _sections(Settings):
-        own = schema if kind is Settings else schema["$defs"][kind.__name__]
+        section = schema if kind is Settings else schema["$defs"][kind.__name__]
         for name, text in _descriptions(kind).items():
-            own["properties"][name]["description"] = text
-        for name, field in own["properties"].items():
+            section["properties"][name]["description"] = text
+        for name, field in section["properties"].items():
             field.pop("title", None)
             if _section_in(kind.model_fields[name]):
                 field.pop("default", None)

@@ -419,13 +419,18 @@ class Settings(Record):
 
     def for_job(self, kind: str) -> Self:
         """Return the settings with the accelerator that one kind of job runs on."""
-        own = {"evaluate": self.evaluate.accelerator, "predict": self.predict.accelerator}.get(kind)
-        if not own:
+        accelerator = {
+            "evaluate": self.evaluate.accelerator,
+            "predict": self.predict.accelerator,
+        }.get(kind)
+        if not accelerator:
             return self
         train = self.train.model_copy(update={"mesh": MeshSettings()})
-        hosts = self.launch.hosts if own == self.accelerator else ()
+        hosts = self.launch.hosts if accelerator == self.accelerator else ()
         launch = self.launch.model_copy(update={"hosts": hosts})
-        return self.model_copy(update={"accelerator": own, "train": train, "launch": launch})
+        return self.model_copy(
+            update={"accelerator": accelerator, "train": train, "launch": launch}
+        )
 
     def for_pipeline(self, pipeline: str) -> Self:
         """Return the settings as a pipeline reads them: in predict, `accelerator` alone decides."""

@@ -38,17 +38,17 @@ def parse(content: bytes | str, origin: str) -> Any:
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        mapping: dict[str, Any] = {}
         for key, child in node.value:
             name, value = str(convert(key, depth + 1)), convert(child, depth + 1)
             if name == "<<" and isinstance(value, dict):
                 merged |= value
-            elif name in own:
+            elif name in mapping:
                 line = key.start_mark.line + 1
                 raise InputError(f"{origin}, line {line}: {name!r} is given twice. Keep one.")
             else:
-                own[name] = value
-        return merged | own
+                mapping[name] = value
+        return merged | mapping
 
     try:
         root = yaml.compose(_decode(content, origin), yaml.SafeLoader)

@@ -42,8 +42,10 @@ def look_in(folder: Path) -> None:
 def find(reference: str, key: str) -> Any:
     module, name = _module_of(reference, key), reference.partition(":")[2]
     if not hasattr(module, name):
-        own = [n for n, found in vars(module).items() if callable(found) and n[0] != "_"]
-        raise InputError(f"{key}: {module.__name__} has no {name!r:.80}. {suggest(name, own):.500}")
+        callables = [n for n, found in vars(module).items() if callable(found) and n[0] != "_"]
+        raise InputError(
+            f"{key}: {module.__name__} has no {name!r:.80}. {suggest(name, callables):.500}"
+        )
     return getattr(module, name)
 
 
@@ -84,8 +86,12 @@ def blamed(key: str, doing: str) -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         inside = re.compile(r"^<|/(jax|flax|optax|numpy|tpuflow|importlib)/|/contextlib\.py")
-        own = [f for f in frames if not inside.search(f.filename)]
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        user_frames = [f for f in frames if not inside.search(f.filename)]
+        place = (
+            f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})"
+            if user_frames
+            else ""
+        )
         raise InputError(
             f"{key}: {doing} fails{place} with {type(error).__name__}: {error!s:.1000}"
         ) from None

@@ -16,7 +16,7 @@ MIN_LANES = 64
 MAX_LANES = 256
 
 
-class Order:
+class BatchOrder:
     def __init__(self, block_sizes: np.ndarray, batch_size: int, seed: int) -> None:
         self._sizes, self._batch_size, self._seed = block_sizes, batch_size, seed
         self._rows = int(block_sizes.sum())

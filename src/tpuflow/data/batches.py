@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tpuflow.data.batch_order import Order
+from tpuflow.data.batch_order import BatchOrder
 from tpuflow.data.blocks import Blocks
 from tpuflow.models.contracts import MASK, Arrays, Task, weights_of
 
@@ -14,7 +14,7 @@ READERS = 16
 
 
 def host_batches(
-    blocks: Blocks, task: Task, order: Order, slots: np.ndarray, steps: Iterable[int]
+    blocks: Blocks, task: Task, order: BatchOrder, slots: np.ndarray, steps: Iterable[int]
 ) -> Iterator[Arrays]:
     @functools.lru_cache(2 * order.lanes + 2)
     def encoded(block: int) -> Arrays:

@@ -54,8 +54,8 @@ def strange_columns(model: Preprocessing, rows: Blocks) -> list[str]:
         return []
     sample, found = Sample(rows, STRANGE_ROWS).whole([input_column(CATEGORIES)]), []
     values = columns.categories(sample, CATEGORIES)
-    for name, known, own in zip(column.names, model.vocabularies, values, strict=True):
-        strange = (given := own.drop_null()).filter(
+    for name, known, cells in zip(column.names, model.vocabularies, values, strict=True):
+        strange = (given := cells.drop_null()).filter(
             pc.invert(pc.is_in(given, pa.array(known, "string")))
         )
         if len(strange) > len(given) / 2:
@@ -82,8 +82,10 @@ def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[s
     if column := preprocessing.row.inputs.get(NUMBERS):
         shares = 1 - np.isfinite(columns.to_numpy(sample, NUMBERS, column)).mean(0)
         for name, edges, share in zip(column.names, preprocessing.quantiles, shares, strict=True):
-            own = preprocessing.table.columns.get(name) if preprocessing.table else None
-            offset, digits = (own.offset, 15) if own and own.offset else (0, 6)
+            column_schema = preprocessing.table.columns.get(name) if preprocessing.table else None
+            offset, digits = (
+                (column_schema.offset, 15) if column_schema and column_schema.offset else (0, 6)
+            )
             low, high = (f"{edge + offset:.{digits}g}" for edge in (edges[0], edges[-1]))
             yield name, f"numbers from {low} to {high}{lacking(share)}"
     if column := preprocessing.row.inputs.get(CATEGORIES):

@@ -14,7 +14,7 @@ from tpuflow.core import storage
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.progress import Progress
 from tpuflow.data import folder_formats, formats
-from tpuflow.data.formats.contract import BadFile, Batch, Cut, Opened
+from tpuflow.data.formats.contract import BadFile, Batch, ByteRange, Opened
 from tpuflow.data.formats.unpacking import DAMAGE
 from tpuflow.data.grouping import grouped
 from tpuflow.data.memo import remembered
@@ -27,12 +27,12 @@ MAX_PART_FILES = 2048
 Item = TypeVar("Item")
 
 
-class Stretch(NamedTuple):
+class FileSplit(NamedTuple):
     """A file, or some whole rows of a large one."""
 
     file: Listed
     size: int
-    cut: Cut | None = None
+    cut: ByteRange | None = None
 
     @property
     def name(self) -> str:
@@ -44,30 +44,30 @@ class Stretch(NamedTuple):
         return self.name, self.cut, "" if self.cut and self.cut.digest else self.file.digest
 
 
-class Cuts(Manifest):
+class ByteRanges(Manifest):
     FORMAT = "cuts"
 
-    cuts: tuple[Cut, ...]
+    cuts: tuple[ByteRange, ...]
 
 
-def divide(request: Request, split: str, files: Sequence[Listed]) -> list[list[Stretch]]:
+def divide(request: Request, split: str, files: Sequence[Listed]) -> list[list[FileSplit]]:
     small = [file for file in files if not _is_large(file)]
     groups = grouped(request, split, small, lambda f: max(f.size / PART_BYTES, 1 / MAX_PART_FILES))
-    parts = [[Stretch(file, file.size) for file in group] for group in groups]
+    parts = [[FileSplit(file, file.size) for file in group] for group in groups]
     with ThreadPoolExecutor(4) as pool:
-        for stretches in pool.map(functools.partial(_cut, request), filter(_is_large, files)):
-            parts += [[stretch] for stretch in stretches]
+        for cut_up in pool.map(functools.partial(_cut, request), filter(_is_large, files)):
+            parts += [[file_split] for file_split in cut_up]
     return parts
 
 
-def format_name(request: Request, stretch: Stretch, opened: Opened) -> str:
-    return formats.name_of(stretch.file.path, opened.file, request.form, request.is_one_file)
+def format_name(request: Request, file_split: FileSplit, opened: Opened) -> str:
+    return formats.name_of(file_split.file.path, opened.file, request.form, request.is_one_file)
 
 
-def batches(request: Request, stretch: Stretch, opened: Opened) -> Iterator[Batch]:
+def batches(request: Request, file_split: FileSplit, opened: Opened) -> Iterator[Batch]:
     """Folders such as `country=US` give columns, as Spark and Arrow mean them to."""
-    given = request.partitions | folder_formats.partitions(stretch.name.split("/")[:-1])
-    for batch in formats.module_of(format_name(request, stretch, opened)).batches(opened):
+    given = request.partitions | folder_formats.partitions(file_split.name.split("/")[:-1])
+    for batch in formats.module_of(format_name(request, file_split, opened)).batches(opened):
         if given and isinstance(rows := batch.content, list):
             records = [given | row if isinstance(row, dict) else row for row in rows]
             batch = dataclasses.replace(batch, content=records)
@@ -79,23 +79,23 @@ def batches(request: Request, stretch: Stretch, opened: Opened) -> Iterator[Batc
 
 
 def read(
-    request: Request, stretch: Stretch, reader: Callable[[Opened], Iterable[Item]]
+    request: Request, file_split: FileSplit, reader: Callable[[Opened], Iterable[Item]]
 ) -> Iterator[Item | Row]:
     """Yield what `reader` makes of it. A row with an error stands for what cannot be read."""
     try:
-        with _opened(request, stretch) as opened:
+        with _opened(request, file_split) as opened:
             yield from reader(opened)
     except (BadFile, *DAMAGE) as error:
         if getattr(error, "errno", None) or isinstance(error, MemoryError):  # no fault of the file
             raise
         why = error if isinstance(error, BadFile) else f"it is cut short or damaged ({error})"
-        place = f"{stretch.name}:{stretch.cut.first}-" if stretch.cut else stretch.name
-        yield Row(place, None, error=str(why), lost_bytes=max(1, stretch.size))
+        place = f"{file_split.name}:{file_split.cut.first}-" if file_split.cut else file_split.name
+        yield Row(place, None, error=str(why), lost_bytes=max(1, file_split.size))
 
 
 @contextlib.contextmanager
-def _opened(request: Request, stretch: Stretch) -> Iterator[Opened]:
-    file, folder, encoding = stretch.file, request.folder, request.data.encoding
+def _opened(request: Request, file_split: FileSplit) -> Iterator[Opened]:
+    file, folder, encoding = file_split.file, request.folder, request.data.encoding
     if file.digest == listing.UNREADABLE:
         raise BadFile("the file cannot be opened")
     if not _is_large(file):
@@ -104,7 +104,7 @@ def _opened(request: Request, stretch: Stretch) -> Iterator[Opened]:
     listing.check_unchanged(folder, file)
     with storage.open_file(storage.join(folder, file.path)) as source:
         try:
-            yield Opened(source, encoding, stretch.cut, request.headers)
+            yield Opened(source, encoding, file_split.cut, request.headers)
         finally:
             listing.check_unchanged(folder, file)
 
@@ -113,22 +113,22 @@ def _is_large(file: Listed) -> bool:
     return file.size > 2 * PART_BYTES
 
 
-def _cut(request: Request, file: Listed) -> list[Stretch]:
-    whole = Stretch(file, file.size)
+def _cut(request: Request, file: Listed) -> list[FileSplit]:
+    whole = FileSplit(file, file.size)
 
-    def cuts_in(opened: Opened) -> Iterator[Cut]:
+    def cuts_in(opened: Opened) -> Iterator[ByteRange]:
         return formats.module_of(format_name(request, whole, opened)).cuts(opened, PART_BYTES)
 
-    def find_cuts() -> Cuts:
+    def find_cuts() -> ByteRanges:
         meter = Progress(f"dividing {whole.name}, part", -(-file.size // PART_BYTES))
         found = []
         for cut in read(request, whole, cuts_in):
             if isinstance(cut, Row):
-                return Cuts(cuts=())  # reading it whole gets as far as can be
+                return ByteRanges(cuts=())  # reading it whole gets as far as can be
             found.append(cut)
             meter.advance()
-        return Cuts(cuts=tuple(found))
+        return ByteRanges(cuts=tuple(found))
 
     about = file.digest, formats.format_name(file.path), request.reading, PART_BYTES
-    cuts = remembered(request.layout, Cuts, about, find_cuts).cuts
-    return [Stretch(file, file.size // len(cuts), cut) for cut in cuts] or [whole]
+    cuts = remembered(request.layout, ByteRanges, about, find_cuts).cuts
+    return [FileSplit(file, file.size // len(cuts), cut) for cut in cuts] or [whole]

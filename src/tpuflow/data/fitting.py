@@ -191,8 +191,8 @@ def _merged(counts: Counter[str], keeps_apart: bool, label: str) -> tuple[str, .
 def untaught(labels: Mapping[str, Counter[str]], classes: Sequence[str]) -> list[str]:
     """Return a warning, if some classes have no row to train on."""
     taught, seen = (
-        set(map(plain_label, own))
-        for own in (labels.get("train", ()), set().union(*labels.values()))
+        set(map(plain_label, known))
+        for known in (labels.get("train", ()), set().union(*labels.values()))
     )
     seen -= taught
     names = [name for name in classes if plain_label(name) in seen][:NAMED_CLASSES]

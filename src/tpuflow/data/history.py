@@ -48,8 +48,8 @@ def seen_by(uri: str) -> Seen:
 
 def seen_in(run: Run, manifest: ModelManifest) -> Seen:
     """Of a model that this run has trained."""
-    origin = run.origin
-    seen = seen_by(origin.location) if origin and origin.format == "tpuflow" else Seen()
+    pretrained = run.pretrained
+    seen = seen_by(pretrained.location) if pretrained and pretrained.format == "tpuflow" else Seen()
     _add_training(seen, run.layout, manifest)
     return seen
 
@@ -66,9 +66,9 @@ def met_before(seen: Seen, layout: Layout, dataset: Dataset, *splits: str) -> np
         is_copy = marks[CONTENT] != 0  # else it may well be like other rows by chance
         found = [seen.holds(marks[k]) & (is_copy | (k == KEY)) for k in seen.kinds & marks.keys()]
         is_seen = np.any([np.zeros(len(is_copy), bool), *found], 0)
-        own = np.where(is_copy & (not are_groups), marks[CONTENT], marks[KEY])
+        unit = np.where(is_copy & (not are_groups), marks[CONTENT], marks[KEY])
         kept = is_seen | bool(are_groups and seen.false_share)
-        units.append(own[kept])
+        units.append(unit[kept])
         hits.append(is_seen[kept])
     if not units:
         return np.zeros(0, np.uint64)
@@ -94,8 +94,16 @@ def _add_training(seen: Seen, layout: Layout, manifest: ModelManifest) -> None:
     names = [lineage.dataset] if lineage.dataset else names
     found = filter(None, (reuse.find(Dataset, dataset_uri(layout, name)) for name in names))
     row = manifest.spec.preprocessing.row
-    fitting = [own for own in found if own.rows("train") and own.preprocessing.row == row]
-    whole = [own for own in fitting if own.splitting or are_whole(layout, own.splits["train"])]
+    fitting = [
+        candidate
+        for candidate in found
+        if candidate.rows("train") and candidate.preprocessing.row == row
+    ]
+    whole = [
+        candidate
+        for candidate in fitting
+        if candidate.splitting or are_whole(layout, candidate.splits["train"])
+    ]
     seen.is_complete &= bool(whole) and len(whole) == len(fitting)
     for dataset in whole:
         _add_rows(seen, layout, dataset)
@@ -120,9 +128,9 @@ def _marks(layout: Layout, dataset: Dataset, split: str, with_tokens: bool) -> I
     keys, blocks = [KEY, CONTENT] if dataset.splitting else [], Blocks(layout, shards)
     if dataset.counts:  # a packed row's own keys leave out the passages that were joined
         for shard in shards if keys else ():
-            own, splits = read_keys(layout.shards(posixpath.dirname(shard.path), KEYS_FILE))
-            own = own.take(splits == SPLITS.index(split))
-            yield {KEY: own.key, CONTENT: own.content}
+            shard_keys, splits = read_keys(layout.shards(posixpath.dirname(shard.path), KEYS_FILE))
+            shard_keys = shard_keys.take(splits == SPLITS.index(split))
+            yield {KEY: shard_keys.key, CONTENT: shard_keys.content}
         if not with_tokens:
             return
     meter = Progress(f"noting the rows of {split}", blocks.rows)

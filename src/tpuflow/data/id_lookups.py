@@ -63,7 +63,9 @@ def store_lookups(
     layout: Layout, column: Column, splits: Mapping[str, Blocks]
 ) -> dict[str, object]:
     """Return the fields of the preprocessing that describe them."""
-    name = fingerprint(Lookups.FORMAT_VERSION, {split: own.paths for split, own in splits.items()})
+    name = fingerprint(
+        Lookups.FORMAT_VERSION, {split: shards.paths for split, shards in splits.items()}
+    )
     if not (found := whole_lookups(layout, name)):
         found = _store(layout.lookups(name), column, splits)
         found.write(layout.lookups(name, "manifest.json"))
@@ -105,8 +107,8 @@ def _store(folder: str, column: Column, splits: Mapping[str, Blocks]) -> Lookups
 
     tallies = [_Tally() for _ in column.names]
     for hashes, _ in blocks("counting ids"):
-        for tally, own in zip(tallies, hashes.T, strict=True):
-            tally.add(own)
+        for tally, column_hashes in zip(tallies, hashes.T, strict=True):
+            tally.add(column_hashes)
     known = [tally.result() for tally in tallies]
     for number, (hashes, counts) in enumerate(known):
         write(id_index.ids_file(number), {id_index.HASH: hashes, id_index.COUNT: counts})

@@ -75,15 +75,15 @@ def decode(content: bytes, column: Column, depth: Depth, facts: Facts) -> tuple[
                 image = _shrunk(image, side, lambda strip: _flatten(strip, depth, facts))
             image = _flatten(ImageOps.exif_transpose(image), depth, facts)
         if is_jpeg or is_huge:
-            own = content[max(0, content.rfind(_LAST_SCAN)) * is_jpeg :]
+            payload = content[max(0, content.rfind(_LAST_SCAN)) * is_jpeg :]
         else:
-            own = image.convert("RGB").tobytes()
+            payload = image.convert("RGB").tobytes()
         image = _framed(image.convert("L" if channels == 1 else "RGB"), width, height, column)
     except (MemoryError, BadImage):  # the first is no fault of the image
         raise
     except Exception as error:  # each of Pillow's decoders raises kinds of its own
         raise BadImage(f"damaged image: {error}") from None
-    return np.asarray(image).reshape(column.shape), hash_of(own)
+    return np.asarray(image).reshape(column.shape), hash_of(payload)
 
 
 def _framed(image: Image.Image, width: int, height: int, column: Column) -> Image.Image:
@@ -117,9 +117,10 @@ def depth_for(request: Request, sampled: Facts) -> Depth:
         fact.split() for facts in (sampled, request.facts or {}) for fact in facts.get(_PIXELS, ())
     ]
     values = {
-        kind: [0, *(float(end) for own, end in ends if own == kind)] for kind, _ in sorted(ends)
+        kind: [0, *(float(end) for limits, end in ends if limits == kind)]
+        for kind, _ in sorted(ends)
     }
-    return Depth({kind: (min(own), max(own)) for kind, own in values.items()}, "")
+    return Depth({kind: (min(limits), max(limits)) for kind, limits in values.items()}, "")
 
 
 def usual_size(contents: Iterable[bytes]) -> tuple[int, int]:

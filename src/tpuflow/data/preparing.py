@@ -33,7 +33,7 @@ PARTS_AT_ONCE, SKETCHED_PARTS = 64, 4
 
 
 @dataclass(frozen=True)
-class Order:
+class DatasetOrder:
     """A dataset that is asked for."""
 
     request: Request
@@ -64,7 +64,7 @@ class Order:
         if not (dataset := self.found()):
             return False
         layout, lookups = self.request.layout, dataset.preprocessing.lookups
-        shards = (shard for own in dataset.splits.values() for shard in own)
+        shards = (shard for of_split in dataset.splits.values() for shard in of_split)
         return are_whole(layout, shards) and bool(not lookups or whole_lookups(layout, lookups))
 
     def open(self, facts: Facts | None = None) -> tuple[Contents, list[Assignment]]:
@@ -101,8 +101,8 @@ class _Totals:
     def add(self, assignment: Assignment, part: PreparedPart) -> None:
         for split, shard in part.shards.items():
             self.splits[split].append(shard)
-        for totals, own in ((self.labels, part.labels), (self.counts, part.counts)):
-            for split, counts in own.items():
+        for totals, of_part in ((self.labels, part.labels), (self.counts, part.counts)):
+            for split, counts in of_part.items():
                 totals[split].update(counts)
         self.sums.update(used=part.used, rejected=part.rejected, lost_bytes=part.lost_bytes)
         self.lost_labels.update(part.lost_labels)
@@ -114,7 +114,7 @@ class _Totals:
         self.lists += [assignment.uri(REJECTED_FILE)] if part.rejected else []
 
 
-def prepare_dataset(order: Order) -> bool:
+def prepare_dataset(order: DatasetOrder) -> bool:
     """Return whether it had to be made."""
     if order.is_done():
         return False
@@ -159,7 +159,7 @@ def prepare_dataset(order: Order) -> bool:
     return True
 
 
-def _drafted(order: Order) -> tuple[Contents, list[Assignment], _Totals]:
+def _drafted(order: DatasetOrder) -> tuple[Contents, list[Assignment], _Totals]:
     """A sample decides how values are read. If the rest shows it wrong, they are read again."""
     (contents, assignments), facts = order.open(), Facts()
     while True:
@@ -179,7 +179,7 @@ def _drafted(order: Order) -> tuple[Contents, list[Assignment], _Totals]:
 
 
 def _settled(
-    order: Order, contents: Contents, drafts: list[Assignment], totals: _Totals
+    order: DatasetOrder, contents: Contents, drafts: list[Assignment], totals: _Totals
 ) -> tuple[list[Assignment], Splitting]:
     """Return the parts with what each must know of the others."""
     request = order.request
@@ -187,16 +187,16 @@ def _settled(
     def by_chance() -> bool:
         if request.like or not request.form.is_table or IDS in contents.row.inputs:
             return bool(request.like and request.like.by_chance)
-        shards = [shard for own in totals.splits.values() for shard in own]
+        shards = [shard for group in totals.splits.values() for shard in group]
         return repeat_by_chance(contents.row, Blocks(request.layout, shards))
 
     def final(draft: Assignment, rule: SplitRule, moves: Moves) -> Assignment:
         if len(barred := order.barred.barred):
             keys = read_keys(draft.uri(KEYS_FILE))[0]
-            own = np.unique(np.concatenate([keys.key, keys.content]))
+            group = np.unique(np.concatenate([keys.key, keys.content]))
             # The keys of rows that repeat by chance are not yet known.
             is_open = rule.by_chance or len(moves.common)
-            moves = moves._replace(barred=barred if is_open else own[among(own, barred)])
+            moves = moves._replace(barred=barred if is_open else group[among(group, barred)])
         return replace(draft, rule=rule, moves=moves)
 
     has_ids = bool(request.data.id) and contents.key_kind == "name"
@@ -208,11 +208,15 @@ def _settled(
         keys_are_groups=settled.keys_are_groups,
         has_group=bool(contents.group),
     )
-    return [final(d, *own) for d, own in zip(drafts, settled.parts, strict=True)], splitting
+    return [final(d, *group) for d, group in zip(drafts, settled.parts, strict=True)], splitting
 
 
 def _changed(assignments: list[Assignment], drafts: list[Assignment]) -> list[Assignment]:
-    return [own for own, draft in zip(assignments, drafts, strict=True) if own.name != draft.name]
+    return [
+        assignment
+        for assignment, draft in zip(assignments, drafts, strict=True)
+        if assignment.name != draft.name
+    ]
 
 
 def _of_rows_left_out(totals: _Totals) -> list[str]:
@@ -226,14 +230,17 @@ def _of_rows_left_out(totals: _Totals) -> list[str]:
     return [f"{count:,} {what}" for what, count in counted.items() if count]
 
 
-def sketch(order: Order) -> tuple[Preprocessing, int]:
+def sketch(order: DatasetOrder) -> tuple[Preprocessing, int]:
     """What the dataset will be like, and about how many rows train will have, from a few of its
     parts. A later run reuses those."""
     if dataset := order.found():
         return dataset.preprocessing, dataset.rows("train")
     request, (contents, assignments) = order.request, order.open()
     some = [a for a in assignments if a.part.split not in ("validation", "test")] or assignments
-    size, some = sum(own.part.size for own in some), some[:: -(-len(some) // SKETCHED_PARTS) or 1]
+    size, some = (
+        sum(assignment.part.size for assignment in some),
+        some[:: -(-len(some) // SKETCHED_PARTS) or 1],
+    )
     process_pool.prepare_parts(process_pool.missing(some))
     totals = _totals(some)
     if not (shards := [shard for each in totals.splits.values() for shard in each]):

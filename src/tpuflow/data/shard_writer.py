@@ -84,8 +84,10 @@ class ShardWriter:
         digests = np.zeros(len(block), np.uint64)
         for name, column in self._row.inputs.items():
             if column.kind == "categories":
-                for own, values in zip(column.names, columns.categories(block, name), strict=True):
-                    digests += hashing.named(hashing.of_values(values), own)
+                for column_name, values in zip(
+                    column.names, columns.categories(block, name), strict=True
+                ):
+                    digests += hashing.named(hashing.of_values(values), column_name)
             elif column.kind != "name" and (column.names or not column.tokenizer):
                 digests += hashing.named(
                     hashing.of_rows(columns.to_numpy(block, name, column)), name

@@ -180,12 +180,14 @@ class _Sorter:
         table = table if good.all() else table.filter(good)
         table = table.append_column(KEY, [keys.key]).append_column(CONTENT, [keys.content])
         for number, split in enumerate(SPLITS):
-            if len(own := table.filter(splits == number)):
-                self._writer(split).extend(own)
+            if len(in_split := table.filter(splits == number)):
+                self._writer(split).extend(in_split)
                 is_weighted = self._assignment.is_weighted
-                self._weights[split] += pc.sum(own[WEIGHT]).as_py() if is_weighted else len(own)
+                self._weights[split] += (
+                    pc.sum(in_split[WEIGHT]).as_py() if is_weighted else len(in_split)
+                )
                 for found in (
-                    pc.value_counts(own[LABEL]).to_pylist() if self._counts_classes else ()
+                    pc.value_counts(in_split[LABEL]).to_pylist() if self._counts_classes else ()
                 ):
                     self._labels[split][found["values"]] += found["counts"]
 
@@ -222,11 +224,11 @@ class _Sorter:
 
     def _writer(self, split: str) -> ShardWriter:
         if split not in self._writers:
-            own, hashes = self._assignment, pa.uint64()
-            hashes = pa.list_(hashes) if own.request.form.packs else hashes
+            assignment, hashes = self._assignment, pa.uint64()
+            hashes = pa.list_(hashes) if assignment.request.form.packs else hashes
             fields = {} if self._predicting else {KEY: hashes, CONTENT: hashes}
-            fields |= {WEIGHT: pa.float32()} if own.is_weighted else {}
-            writer = ShardWriter(self._file(), own.row, own.kept, pa.schema(fields))
+            fields |= {WEIGHT: pa.float32()} if assignment.is_weighted else {}
+            writer = ShardWriter(self._file(), assignment.row, assignment.kept, pa.schema(fields))
             self._files.callback(writer.close)
             self._writers[split] = writer
         return self._writers[split]

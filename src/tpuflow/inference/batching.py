@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-# That prompts are padded to. Each costs a compile, so they grow by halves and thirds.
+# The lengths that prompts are padded to. Each costs a compile, so they grow by halves and thirds.
 LENGTHS = np.array(sorted([16, *2 ** np.arange(5, 21), *3 * 2 ** np.arange(4, 19)]))
 
 
-class Batch(NamedTuple):
+class PromptBatch(NamedTuple):
     first: int  # among the prompts, longest first
     size: int
     length: int
@@ -25,10 +25,10 @@ def needing(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(counts[::-1])[::-1]
 
 
-def batches(needs: np.ndarray, size_for: Callable[[int, int], int]) -> Iterator[Batch]:
+def batches(needs: np.ndarray, size_for: Callable[[int, int], int]) -> Iterator[PromptBatch]:
     """`size_for` takes a length and the number of prompts left. Shorter ones fill up a batch."""
     first, total = 0, int(needs[0])
     while first < total:
         length = int(LENGTHS[np.flatnonzero(needs > first)[-1]])
-        yield Batch(first, size := size_for(length, total - first), length)
+        yield PromptBatch(first, size := size_for(length, total - first), length)
         first += size

@@ -13,7 +13,7 @@ from tpuflow.engine.passes import Pass
 from tpuflow.models.contracts import Arrays, Forward, Measures
 
 
-class Measurer:
+class Evaluator:
     def __init__(self, network: Network, batch_size: int) -> None:
         self._task = network.task.to_score()
 
@@ -37,7 +37,7 @@ def totals_of(each: Pass, weights: Weights, blocks: Blocks) -> Arrays:
     progress, totals = Progress("measuring rows", rows), None
     for read, counts in each.over(weights, blocks, start, min(rows, start + share), share):
         # In float64 on the host, which stays exact over billions of rows.
-        counts = jax.tree.map(lambda own: np.asarray(own, np.float64), counts)
+        counts = jax.tree.map(lambda count: np.asarray(count, np.float64), counts)
         totals = jax.tree.map(np.add, totals, counts) if totals else counts
         progress.advance(len(read) * jax.process_count())
     if not totals or not all(np.isfinite(total).all() for total in jax.tree.leaves(totals)):

@@ -33,10 +33,10 @@ def score_by_fold(
         def of_fold(fold: jax.Array) -> Arrays:
             # Only the mask depends on the fold, so the model still runs once.
             inside = batch[_FOLD] == fold
-            own = batch | {MASK: (batch[MASK] * inside.T).T}
+            in_fold = batch | {MASK: (batch[MASK] * inside.T).T}
             models = {_MODEL: bind()} | {name: it.model(batch) for name, it in guesses.items()}
-            found = {name: task.tally(model, own) for name, model in models.items()}
-            return found | {_ROWS: own[MASK].sum()}
+            found = {name: task.tally(model, in_fold) for name, model in models.items()}
+            return found | {_ROWS: in_fold[MASK].sum()}
 
         return jax.vmap(of_fold)(jnp.arange(FOLDS))
 
@@ -55,10 +55,10 @@ def _scored(
     task: Task, totals: Mapping[str, np.ndarray], folds: list[int], guess: Guess | None = None
 ) -> Scored:
     def without(fold: int) -> dict[str, np.ndarray]:
-        return {name: np.delete(own, fold, 0).sum(0) for name, own in totals.items()}
+        return {name: np.delete(total, fold, 0).sum(0) for name, total in totals.items()}
 
     return Scored(
-        measures=task.summarize({name: own.sum(0) for name, own in totals.items()}),
+        measures=task.summarize({name: total.sum(0) for name, total in totals.items()}),
         without={f: task.summarize(without(f)).metrics for f in folds if len(folds) > 1},
         only_for=guess.only_for if guess else "",
     )
@@ -72,7 +72,7 @@ def _lots(rows: pa.Table, dataset: Dataset) -> Arrays:
         units = hashing.of_values(rows[ID].combine_chunks())
     else:
         arrays = (rows[name].combine_chunks() for name in (KEY, CONTENT))
-        keys, contents = ((own.flatten() if is_packed else own).to_numpy() for own in arrays)
+        keys, contents = ((array.flatten() if is_packed else array).to_numpy() for array in arrays)
         are_groups = bool(dataset.splitting and dataset.splitting.keys_are_groups)
         units = np.where((contents == 0) | are_groups, keys, contents)
     mixed = splitmix(units)

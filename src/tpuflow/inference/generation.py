@@ -27,7 +27,7 @@ class Sampling(NamedTuple):
 def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
     """`batch` has `tokens` and `segments`, padded on the left, and a random `key` for each row.
 
-    Return the new `tokens`, their `count` with the one that ends them, and their `log_chance`.
+    Return the new `tokens`, their `count` with the one that ends them, and their `log_probability`.
     """
     keys, rows = jax.random.wrap_key_data(batch["key"], impl="threefry2x32"), len(batch[MASK])
 
@@ -35,7 +35,7 @@ def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
         logits = jnp.where(jnp.arange(logits.shape[1]) < how.vocabulary, logits, -jnp.inf)
         allowed = _allowed(logits, step, state.get("is_met"), how)
         tokens = _pick(allowed, jax.vmap(jax.random.fold_in, (0, None))(keys, step), how)
-        chances = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], 1)[:, 0]
+        probabilities = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], 1)[:, 0]
         going = state["going"]
         met = {
             n: state[n].at[jnp.arange(rows), tokens].set(True) for n in state.keys() & {"is_met"}
@@ -43,23 +43,23 @@ def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
         return met | {
             "tokens": state["tokens"].at[:, step].set(tokens),
             "count": state["count"] + going,
-            "log_chance": state["log_chance"] + jnp.where(going, chances, 0),
+            "log_probability": state["log_probability"] + jnp.where(going, probabilities, 0),
             "going": going & ~jnp.isin(tokens, jnp.array(how.ends)),
         }
 
-    def go_on(carried: tuple[jax.Array, Arrays, Any]) -> tuple[jax.Array, Arrays, Any]:
+    def decode_step(carried: tuple[jax.Array, Arrays, Any]) -> tuple[jax.Array, Arrays, Any]:
         step, state, cache = carried
-        logits, cache = model.go_on(state["tokens"][:, step - 1], cache)
+        logits, cache = model.decode_step(state["tokens"][:, step - 1], cache)
         return step + 1, take(state, step, logits), cache
 
     def is_going(carried: tuple[jax.Array, Arrays, Any]) -> jax.Array:
         return (carried[0] < how.max_new_tokens) & carried[1]["going"].any()
 
-    logits, cache = model.begin(batch, how.max_new_tokens)
+    logits, cache = model.prefill(batch, how.max_new_tokens)
     state = {
         "tokens": jnp.zeros((rows, how.max_new_tokens), jnp.int32),
         "count": jnp.zeros(rows, jnp.int32),
-        "log_chance": jnp.zeros(rows),
+        "log_probability": jnp.zeros(rows),
         "going": batch[MASK] > 0,
     }
     if how.repetition_penalty != 1:
@@ -67,7 +67,7 @@ def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
         nothing = jnp.zeros(logits.shape, bool)
         state["is_met"] = nothing.at[jnp.arange(rows)[:, None], batch["tokens"]].max(is_real)
     first = jnp.int32(1), take(state, jnp.int32(0), logits), cache
-    last = jax.lax.while_loop(is_going, go_on, first)[1]
+    last = jax.lax.while_loop(is_going, decode_step, first)[1]
     return {name: array for name, array in last.items() if name != "is_met"}
 
 
@@ -92,14 +92,16 @@ def _pick(logits: jax.Array, keys: jax.Array, how: Sampling) -> jax.Array:
     return jax.vmap(jax.random.categorical)(keys, logits)
 
 
-def _nucleus(chances: jax.Array, share: float) -> jax.Array:
+def _nucleus(probabilities: jax.Array, share: float) -> jax.Array:
     """The likeliest tokens that reach `share` together. By bisection, for TPUs sort slowly."""
 
     def narrow(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
         middle = (low + high) / 2
-        enough = jnp.where(chances >= middle, chances, 0).sum(-1, keepdims=True) >= share
+        enough = (
+            jnp.where(probabilities >= middle, probabilities, 0).sum(-1, keepdims=True) >= share
+        )
         return jnp.where(enough, middle, low), jnp.where(enough, high, middle)
 
-    highest = chances.max(-1, keepdims=True)
-    return chances >= jax.lax.fori_loop(0, BISECTIONS, narrow, (0 * highest, highest))[0]
+    highest = probabilities.max(-1, keepdims=True)
+    return probabilities >= jax.lax.fori_loop(0, BISECTIONS, narrow, (0 * highest, highest))[0]

@@ -34,7 +34,7 @@ def seen_files(run: Run, model: Model) -> str:
         if entry.is_settled:
             return entry.files
         folder = run.layout.predictions(name.removesuffix(".json"))
-        done = reuse.find(units.Plan, storage.join(folder, units.DONE_FILE))
+        done = reuse.find(units.PredictionPlan, storage.join(folder, units.DONE_FILE))
         return entry.files if done and done.subject == entry.subject else ()
 
     def is_entry(name: str) -> bool:

@@ -14,7 +14,7 @@ from tpuflow.data.prediction_rows import are_prompts
 from tpuflow.engine import hosts
 from tpuflow.inference import units
 from tpuflow.inference.predictor import Predictor
-from tpuflow.inference.units import Plan, predictions_uri
+from tpuflow.inference.units import PredictionPlan, predictions_uri
 from tpuflow.inference.writing import store_unit
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
@@ -34,7 +34,7 @@ def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mes
     if units.finished(run):
         return
     blocks, count = Blocks(run.layout, dataset.splits[split]), jax.process_count()
-    fresh = Plan(
+    fresh = PredictionPlan(
         subject=subject,
         rows=blocks.rows,
         unit_rows=min(unit_rows(run.settings, row), -(-blocks.rows // count)),
@@ -48,7 +48,7 @@ def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mes
             units.begin(run, fresh)
 
     hosts.on_leader("planning", begin)
-    plan = Plan.read(predictions_uri(run, units.PLAN_FILE))
+    plan = PredictionPlan.read(predictions_uri(run, units.PLAN_FILE))
     missing = units.missing_units(run, plan)
     hosts.barrier("units listed")
     if not missing:

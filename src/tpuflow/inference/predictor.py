@@ -55,9 +55,11 @@ class Predictor:
         """Every host must take this to its end, even with no rows of its own."""
         for rows, results in self._answerer.answer(blocks, start, stop, longest, advance):
             for name in (name for name in rows.column_names if name.startswith(KEPT)):
-                own = name.removeprefix(KEPT)
-                own = f"input_{own}" if own in results.column_names else own
-                results = results.append_column(own, rows[name])
+                column_name = name.removeprefix(KEPT)
+                column_name = (
+                    f"input_{column_name}" if column_name in results.column_names else column_name
+                )
+                results = results.append_column(column_name, rows[name])
             yield results
 
 
@@ -85,8 +87,15 @@ class _Fixed:
         for rows, outputs in self._pass.over(self._weights, blocks, start, stop, longest):
             advance(len(rows))
             if len(rows):
-                own = {name: np.asarray(array)[: len(rows)] for name, array in outputs.items()}
-                yield rows, embeddings(rows, own) if self._embeds else self._task.decode(rows, own)
+                outputs_of_rows = {
+                    name: np.asarray(array)[: len(rows)] for name, array in outputs.items()
+                }
+                yield (
+                    rows,
+                    embeddings(rows, outputs_of_rows)
+                    if self._embeds
+                    else self._task.decode(rows, outputs_of_rows),
+                )
 
     def _embed(self, model: Any, batch: Arrays) -> Arrays:
         if not hasattr(model, "embedding"):

@@ -41,14 +41,14 @@ class Prompted:
         self._embeds = predict.output == "embedding" or not task_entry(network.spec.task).generates
         self._context = CONTEXT_TOKENS if network.spec.form.asks == "prompt" else 0
         learnt = network.spec.preprocessing
-        own: dict[str, Any] = learnt.generation
+        generation: dict[str, Any] = learnt.generation
         self._how = Sampling(
             predict.max_new_tokens,
             self._tokenizer.end_tokens(learnt) + self._tokenizer.single_tokens(predict.stop),
             row.inputs[TEXT].vocabulary,
             predict.temperature,
             predict.top_p,
-            **{name: own[name] for name in HONOURED[1:] if name in own},
+            **{name: generation[name] for name in HONOURED[1:] if name in generation},
             follows_prompt=bool(self._context),
         )
         self._room = device_room(settings, network.mesh)
@@ -171,7 +171,7 @@ class Prompted:
             reasons.append(
                 "stop" if stops or set(tokens[-1][-1:]) & set(self._how.ends) else "length"
             )
-        mean = outputs["log_chance"] / np.maximum(outputs["count"], 1)
+        mean = outputs["log_probability"] / np.maximum(outputs["count"], 1)
         answers: dict[str, Any] = {
             "prediction": pa.array(texts, pa.string()),
             "score": pa.array(np.exp(mean), pa.float32()),

@@ -29,6 +29,11 @@ def score_uri(run: Run, model: Model, dataset: Dataset, at_start: bool = False) 
     """`at_start` stands for the weights that this model's training began with."""
     precision = run.settings.for_job("evaluate").compute_dtype
     rows, task = list(map(dataset.identity, ("train", "test"))), run.own_code.get("task")
-    start = run.origin and run.origin.content, run.settings.train.seed, run.own_code, model.spec
+    start = (
+        run.pretrained and run.pretrained.content,
+        run.settings.train.seed,
+        run.own_code,
+        model.spec,
+    )
     which = start if at_start else model.identity
     return run.result("scores", reuse.key(run.code, task, which, rows, precision))

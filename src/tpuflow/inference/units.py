@@ -20,7 +20,7 @@ from tpuflow.runs.reuse import Stamp
 PLAN_FILE, DONE_FILE, RECEIPTS = "_plan.json", "_manifest.json", "_receipts"
 
 
-class Plan(Manifest):
+class PredictionPlan(Manifest):
     """Fixes the units, so that a job on another slice can finish what this one began."""
 
     FORMAT = "predictions"
@@ -52,16 +52,16 @@ class Receipt(Manifest):
 
 def subject(run: Run, model: Model, dataset: Dataset, split: str) -> str:
     asked = run.settings.predict.model_dump(include={*ANSWERING, "format"})
-    own = [run.own_code.get(key) for key in ("model.name", "task")]
-    return reuse.key(run.code, own, model.identity, dataset.identity(split), asked)
+    user_code = [run.own_code.get(key) for key in ("model.name", "task")]
+    return reuse.key(run.code, user_code, model.identity, dataset.identity(split), asked)
 
 
 def predictions_uri(run: Run, *path: str) -> str:
     return storage.join(run.predictions.uri, *path)
 
 
-def finished(run: Run) -> Plan | None:
-    return Plan.find(predictions_uri(run, DONE_FILE))
+def finished(run: Run) -> PredictionPlan | None:
+    return PredictionPlan.find(predictions_uri(run, DONE_FILE))
 
 
 def finished_otherwise(run: Run, how: str) -> InputError:
@@ -71,15 +71,15 @@ def finished_otherwise(run: Run, how: str) -> InputError:
     )
 
 
-def changed_parts(folder: str, done: Plan) -> list[str]:
+def changed_parts(folder: str, done: PredictionPlan) -> list[str]:
     files = (storage.join(folder, done.file(unit)) for unit in done.units())
     stamps = done.stamps or [None] * len(done.units())
     return reuse.changed(dict(zip(files, stamps, strict=True)))
 
 
-def resumed(run: Run, wanted: str) -> Plan | None:
+def resumed(run: Run, wanted: str) -> PredictionPlan | None:
     """Return the plan that was begun for this subject, and forget its units that are damaged."""
-    plan = reuse.find(Plan, predictions_uri(run, PLAN_FILE))
+    plan = reuse.find(PredictionPlan, predictions_uri(run, PLAN_FILE))
     if not plan or plan.subject != wanted:
         return None
     receipts = _receipts(run, plan)
@@ -101,7 +101,7 @@ def resumed(run: Run, wanted: str) -> Plan | None:
     return plan
 
 
-def begin(run: Run, plan: Plan) -> None:
+def begin(run: Run, plan: PredictionPlan) -> None:
     """Begin anew. What an attempt that did not finish has stored goes."""
     run.predictions.check_free("run id", "Use a new run id.")
     if finished(run):
@@ -111,7 +111,7 @@ def begin(run: Run, plan: Plan) -> None:
     plan.write(predictions_uri(run, PLAN_FILE))
 
 
-def missing_units(run: Run, plan: Plan) -> list[int]:
+def missing_units(run: Run, plan: PredictionPlan) -> list[int]:
     noted, stored = (set(storage.children(predictions_uri(run, *at))) for at in ([RECEIPTS], []))
     return [u for u in plan.units() if str(u) not in noted or plan.file(u) not in stored]
 
@@ -120,21 +120,21 @@ def note_stored(run: Run, unit: int, execution: str, stamp: Stamp) -> None:
     Receipt(stamp=stamp, execution=execution).write(predictions_uri(run, RECEIPTS, str(unit)))
 
 
-def finish(run: Run, model: str) -> Plan:
-    plan = Plan.read(predictions_uri(run, PLAN_FILE))
+def finish(run: Run, model: str) -> PredictionPlan:
+    plan = PredictionPlan.read(predictions_uri(run, PLAN_FILE))
     receipts = [receipt for receipt in _receipts(run, plan).values() if receipt]
     assert len(receipts) == len(plan.units())
     executions = {receipt.execution for receipt in receipts}
     known = {"model": model, "stamps": tuple(receipt.stamp for receipt in receipts)}
     known["execution"] = run.execution if run.execution in executions else plan.execution
     (done := plan.model_copy(update=known)).write(predictions_uri(run, DONE_FILE))
-    # Hidden files are halves, of workers that were killed.
+    # A hidden file is one that a killed worker left half written.
     hidden = [name for name in storage.children(predictions_uri(run)) if name[0] == "."]
     run.predictions.remove(RECEIPTS, *hidden)
     return done
 
 
-def _receipts(run: Run, plan: Plan) -> dict[int, Receipt | None]:
+def _receipts(run: Run, plan: PredictionPlan) -> dict[int, Receipt | None]:
     there = set(storage.children(predictions_uri(run, RECEIPTS)))
     noted = [unit for unit in plan.units() if str(unit) in there]
     uris = (predictions_uri(run, RECEIPTS, str(unit)) for unit in noted)

@@ -50,7 +50,9 @@ def lead_of(ours: Scored, theirs: Scored, name: str, sign: int) -> Lead:
 
 def baselines(score: Score, start: Score | None, metric: str) -> dict[str, Scored]:
     """The first is the one that a run reports."""
-    guesses = {name: own for name, own in score.guesses.items() if own.only_for in ("", metric)}
+    guesses = {
+        name: guess for name, guess in score.guesses.items() if guess.only_for in ("", metric)
+    }
     return ({START: start} if start else {}) | guesses
 
 
@@ -71,8 +73,10 @@ def judge(
             return Judgement(False, f"{found} misses the threshold of {threshold:g}")
         said.append(f"reaches the threshold of {threshold:g}")
     rivals, is_few = baselines(score, start, name), score.rows < TELLING_ROWS
-    leads = {what: lead_of(score, own, name, sign) for what, own in rivals.items()}
-    what = min(leads, key=lambda own: (leads[own].size > leads[own].margin, leads[own].size))
+    leads = {what: lead_of(score, rival, name, sign) for what, rival in rivals.items()}
+    what = min(
+        leads, key=lambda rival: (leads[rival].size > leads[rival].margin, leads[rival].size)
+    )
     lead = leads[what]
     against = f"the baseline, {what} ({rivals[what].measures.metrics[name]:.6g}, {lead})"
     doubt = f"{score.rows:,} test rows are too few to tell that from chance"

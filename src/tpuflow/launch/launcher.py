@@ -38,7 +38,7 @@ def launch(job: Job) -> None:
         latest = Run.find(run.uri("run.json")) or run
         if batch := run.settings.train.batch_size:  # which the data may have decided since
             latest = latest.with_defaults({"train.batch_size": batch})
-        if (recipe_of(latest), latest.origin) != (recipe_of(run), run.origin):
+        if (recipe_of(latest), latest.pretrained) != (recipe_of(run), run.pretrained):
             raise still_going(run)
         _launch(job.on_its_accelerator())
 

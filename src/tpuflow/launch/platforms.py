@@ -14,7 +14,7 @@ WAITING, RUNNING = "Waiting: ", "The workers are running"
 
 
 @dataclass(frozen=True)
-class Sighting:
+class JobStatus:
     """`lost` is an end that another try may avoid, such as preemption; `failed` is not.
 
     `stockout` is the end of a job that never started, on a platform that has no queue for it.
@@ -36,7 +36,7 @@ class Child(Protocol):
 
     CANCEL_ON_SIGTERM: bool
 
-    def look(self) -> Sighting | None: ...
+    def look(self) -> JobStatus | None: ...
 
     def renew(self) -> None:
         """Called while the launcher lives, for a job that would otherwise expire."""

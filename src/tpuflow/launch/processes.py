@@ -92,8 +92,8 @@ def _launch_once(job: Job, asked_to_stop: threading.Event) -> None:
             log = stack.enter_context(tempfile.TemporaryFile())
         workers = []
         for host in range(slice_.hosts):
-            own = environment | {peers.HOST_VARIABLE: str(host)}
-            workers.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+            variables = environment | {peers.HOST_VARIABLE: str(host)}
+            workers.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
             stack.callback(workers[-1].wait)
             stack.callback(workers[-1].kill)
 
@@ -110,7 +110,7 @@ def _launch_once(job: Job, asked_to_stop: threading.Event) -> None:
             if StartAgain.exit_status in codes:
                 raise StartAgain
             if job.kind == protocol.COMMAND and Stopped.exit_status in codes:
-                pass_on()  # one host may save for all, and its keeper limits how long
+                pass_on()  # one host may save for all, and its process reaper limits how long
                 for worker in workers:
                     worker.wait()
             if code := next(filter(None, codes), None):

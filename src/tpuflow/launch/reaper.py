@@ -70,12 +70,12 @@ def _signal_group(leader: int, number: int) -> None:
         os.killpg(leader, number)
 
 
-def _bury_adopted(own: int) -> None:
+def _bury_adopted(child: int) -> None:
     """Else they would seem alive to a script that waits for them."""
     with contextlib.suppress(ChildProcessError, AttributeError):  # macOS adopts none
         while (
             ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        ) and ended.si_pid != own:
+        ) and ended.si_pid != child:
             os.waitpid(ended.si_pid, 0)
 
 

@@ -9,10 +9,10 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import GaveUp, InputError, Stopped, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.launch import heartbeat, log_relay
-from tpuflow.launch.platforms import RUNNING, WAITING, Child, Sighting
+from tpuflow.launch.platforms import RUNNING, WAITING, Child, JobStatus
 from tpuflow.launch.restarts import Restarts
 from tpuflow.runs import progress_watchdog
-from tpuflow.runs.job import ATTEMPT_FOLDER, JOIN_SECONDS, PULSE_FILE, RESTARTED_FILE, Job
+from tpuflow.runs.job import ATTEMPT_FOLDER, JOIN_SECONDS, PROGRESS_FILE, RESTARTED_FILE, Job
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.5, 15
 OUTAGE_SECONDS = 1800  # the workers go on while a control plane is upgraded
@@ -44,7 +44,7 @@ def supervise(job: Job, child: Child, knows_last_end: bool) -> None:
         _tidy(job, child)
 
 
-def _is_mine(job: Job, seen: Sighting) -> bool:
+def _is_mine(job: Job, seen: JobStatus) -> bool:
     """An ended job counts only if this execution made it, and so has yet to learn how it ended."""
     return seen.work == job.work and (seen.active or seen.execution == job.run.execution)
 
@@ -60,7 +60,7 @@ def _tidy(job: Job, child: Child) -> None:
     try:
         child.remove()
         log_relay.relay(job, log_relay.LAST_PASS_SECONDS)
-        job.remove(PULSE_FILE)
+        job.remove(PROGRESS_FILE)
     except (ServiceError, OSError) as error:
         progress.note(f"The job was not removed, and will end by itself. {error}")
 
@@ -81,7 +81,7 @@ def _see_through(job: Job, child: Child) -> None:
         _start(job, child)
 
 
-def _patience(job: Job, waiting_since: float, seen: Sighting) -> float:
+def _patience(job: Job, waiting_since: float, seen: JobStatus) -> float:
     """Return how many more seconds the job may wait, or give up."""
     settings = job.run.settings
     if (left := waiting_since + settings.launch.wait_hours * 3600 - time.monotonic()) <= 0:
@@ -92,16 +92,16 @@ def _patience(job: Job, waiting_since: float, seen: Sighting) -> float:
     return left
 
 
-def _wait(job: Job, child: Child, waiting_since: float) -> Sighting:
+def _wait(job: Job, child: Child, waiting_since: float) -> JobStatus:
     said, said_at, watchdog = "", time.monotonic(), None
-    for seen in _sightings(job, child):
+    for seen in _statuses(job, child):
         now = time.monotonic()
         if not seen.active:
             return seen
         if seen.phase == "running":
             waiting_since, watchdog = now, watchdog or progress_watchdog.Watchdog(job, JOIN_SECONDS)
             if stall := watchdog.finding():
-                return Sighting("lost", stall)
+                return JobStatus("lost", stall)
         else:
             _patience(job, waiting_since, seen)
         text = f"{WAITING}{seen.detail}" if seen.phase == "waiting" else RUNNING
@@ -111,7 +111,7 @@ def _wait(job: Job, child: Child, waiting_since: float) -> Sighting:
     raise AssertionError("sightings never end")
 
 
-def _sightings(job: Job, child: Child) -> Iterator[Sighting]:
+def _statuses(job: Job, child: Child) -> Iterator[JobStatus]:
     delay, answered = FIRST_POLL_SECONDS, time.monotonic()
     while True:
         try:
@@ -129,8 +129,8 @@ def _sightings(job: Job, child: Child) -> Iterator[Sighting]:
                 raise failure.error()
             answered = time.monotonic()
             if seen and is_stale:
-                seen = Sighting("lost", "The platform restarted a worker without its peers.")
-            yield seen or Sighting("failed", "It was deleted or cancelled.")
+                seen = JobStatus("lost", "The platform restarted a worker without its peers.")
+            yield seen or JobStatus("failed", "It was deleted or cancelled.")
         time.sleep(delay)
         delay = min(LAST_POLL_SECONDS, delay * 1.1)
 

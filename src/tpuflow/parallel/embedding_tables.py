@@ -26,15 +26,15 @@ def look_up(mesh: Mesh, table: jax.Array, rows: jax.Array) -> jax.Array:
     axes = _axes(mesh, table)
     is_scattered = len(rows) % math.prod(mesh.shape[axis] for axis in axes) == 0
 
-    def own_share(own: jax.Array, rows: jax.Array) -> jax.Array:
-        found = own.at[_places(own, rows, axes)].get(mode="fill", fill_value=0)
+    def on_shard(shard: jax.Array, rows: jax.Array) -> jax.Array:
+        found = shard.at[_places(shard, rows, axes)].get(mode="fill", fill_value=0)
         if axes and is_scattered:
             return jax.lax.psum_scatter(found, axes, tiled=True)
         return jax.lax.psum(found, axes)
 
     split = PartitionSpec(axes)
     on_devices = _mapped(
-        mesh, own_share, (split, _EVERYWHERE), split if is_scattered else _EVERYWHERE
+        mesh, on_shard, (split, _EVERYWHERE), split if is_scattered else _EVERYWHERE
     )
     return on_devices(table, rows)
 
@@ -45,17 +45,17 @@ def adagrad(
     """Return the table and its sums of squared gradients, changed at `rows` alone."""
     axes = _axes(mesh, table)
 
-    def own_share(
-        own: jax.Array, sums: jax.Array, rows: jax.Array, gradients: jax.Array, rate: jax.Array
+    def on_shard(
+        shard: jax.Array, sums: jax.Array, rows: jax.Array, gradients: jax.Array, rate: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        places, gradients = _merged(_places(own, rows.ravel(), axes), gradients, len(own))
+        places, gradients = _merged(_places(shard, rows.ravel(), axes), gradients, len(shard))
         hints: Any = {"unique_indices": True, "indices_are_sorted": True}
         sums = sums.at[places].add(gradients**2, mode="drop", **hints)
         scale = jax.lax.rsqrt(sums.at[places].get(mode="fill", fill_value=1, **hints))
-        return own.at[places].add(-rate * gradients * scale, mode="drop", **hints), sums
+        return shard.at[places].add(-rate * gradients * scale, mode="drop", **hints), sums
 
     split = PartitionSpec(axes)
-    on_devices = _mapped(mesh, own_share, (split, split, *[_EVERYWHERE] * 3), (split, split))
+    on_devices = _mapped(mesh, on_shard, (split, split, *[_EVERYWHERE] * 3), (split, split))
     return on_devices(table, sums, rows, gradients.reshape(rows.size, -1), jnp.float32(rate))
 
 
@@ -65,15 +65,15 @@ def best_rows(
     """Rank the `allowed` rows by their product with each query, apart from its `barred` ones."""
     axes = _axes(mesh, table)
 
-    def own_share(own: jax.Array, queries: jax.Array, barred: jax.Array) -> Ranking:
-        size = min(len(own), max(count, SCORES_AT_ONCE // len(queries)))
-        first, each = _first(own, axes), jnp.arange(len(queries))[:, None]
+    def on_shard(shard: jax.Array, queries: jax.Array, barred: jax.Array) -> Ranking:
+        size = min(len(shard), max(count, SCORES_AT_ONCE // len(queries)))
+        first, each = _first(shard, axes), jnp.arange(len(queries))[:, None]
 
         def add_piece(best: Ranking, start: jax.Array) -> tuple[Ranking, None]:
-            at = jnp.minimum(start, len(own) - size)  # so the last overlaps the one before it
+            at = jnp.minimum(start, len(shard) - size)  # so the last overlaps the one before it
             rows = first + at + jnp.arange(size)
             counts = (rows >= jnp.maximum(allowed.start, first + start)) & (rows < allowed.stop)
-            scores = queries @ jax.lax.dynamic_slice_in_dim(own, at, size).T
+            scores = queries @ jax.lax.dynamic_slice_in_dim(shard, at, size).T
             places = jnp.where(barred >= rows[0], barred - rows[0], size)
             scores = jnp.where(counts, scores, -jnp.inf).at[each, places].set(-jnp.inf, mode="drop")
             highest, chosen = jax.lax.top_k(scores, min(count, size))
@@ -84,12 +84,12 @@ def best_rows(
 
         nothing = jnp.full((len(queries), count), -jnp.inf)
         empty = Ranking(jnp.zeros(nothing.shape, jnp.int32), nothing, nothing[:, :1])
-        best = jax.lax.scan(add_piece, empty, jnp.arange(0, len(own), size))[0]
+        best = jax.lax.scan(add_piece, empty, jnp.arange(0, len(shard), size))[0]
         gather = functools.partial(jax.lax.all_gather, axis_name=axes, axis=1, tiled=True)
         return _best(jax.tree.map(gather, best), count) if axes else best
 
     specs = PartitionSpec(axes), _EVERYWHERE, _EVERYWHERE
-    best = _mapped(mesh, own_share, specs, _EVERYWHERE)(table, queries, barred)
+    best = _mapped(mesh, on_shard, specs, _EVERYWHERE)(table, queries, barred)
     return best._replace(log_total=best.log_total[:, 0])
 
 
@@ -113,14 +113,14 @@ def _axes(mesh: Mesh, table: jax.Array) -> tuple[str, ...]:
     return (spec and spec[0]) or ()
 
 
-def _first(own: jax.Array, axes: tuple[str, ...]) -> Any:
-    return len(own) * jax.lax.axis_index(axes) if axes else 0
+def _first(shard: jax.Array, axes: tuple[str, ...]) -> Any:
+    return len(shard) * jax.lax.axis_index(axes) if axes else 0
 
 
-def _places(own: jax.Array, rows: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+def _places(shard: jax.Array, rows: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     """Where rows lie in this device's share. Those of other devices lie just past its end."""
-    places = rows - _first(own, axes)
-    return jnp.where((places >= 0) & (places < len(own)), places, len(own))
+    places = rows - _first(shard, axes)
+    return jnp.where((places >= 0) & (places < len(shard)), places, len(shard))
 
 
 def _mapped(mesh: Mesh, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:

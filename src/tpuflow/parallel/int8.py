@@ -1,4 +1,4 @@
-"""The products of `products.py` in int8, by Qwix. Each row of an operand has a scale of its own."""
+"""The matmuls of `matmul.py` in int8, by Qwix. Each row of an operand has a scale of its own."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Products of activations, (rows, length, inputs), with a weight, (outputs, inputs)."""
+"""Matmuls of activations, (rows, length, inputs), with a weight, (outputs, inputs)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,23 +6,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]
+Matmul = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum("rli,oi->rlo", x, weight)
 
 
-def with_gradients(forward: Product, of_input: Product, of_weight: Product) -> Product:
+def with_gradients(forward: Matmul, of_input: Matmul, of_weight: Matmul) -> Matmul:
     """Both take the result's gradient: `of_input` with the weight, and `of_weight` with `x`."""
 
     def backward(kept: tuple[jax.Array, jax.Array], change: jax.Array) -> Any:
         x, weight = kept
         return of_input(change, weight), of_weight(change, x)
 
-    product = jax.custom_vjp(forward)
-    product.defvjp(lambda x, weight: (forward(x, weight), (x, weight)), backward)
-    return product
+    matmul = jax.custom_vjp(forward)
+    matmul.defvjp(lambda x, weight: (forward(x, weight), (x, weight)), backward)
+    return matmul
 
 
 def _transposing_the_narrower(change: jax.Array, x: jax.Array) -> jax.Array:

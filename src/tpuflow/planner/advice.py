@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from tpuflow.planner import prices, slices
-from tpuflow.planner.search import Finding
+from tpuflow.planner.search import Selection
 from tpuflow.planner.traits import TRAITS
-from tpuflow.runs.plan import Outlook
+from tpuflow.runs.plan import Estimate
 
 IDLE_MFU, MOSTLY, TIGHT = 0.05, 0.5, 0.97
 
 
-def advice(finding: Finding, figures: Outlook, filled: float) -> Iterator[str]:
+def advice(selection: Selection, figures: Estimate, filled: float) -> Iterator[str]:
     """`filled` is the share of a text's rows that is tokens."""
-    settings, speed = finding.settings, finding.candidate.speed
+    settings, speed = selection.settings, selection.candidate.speed
     slice_, capacity = settings.hardware, settings.launch.capacity
     poor = "This is a poor fit for a TPU" if slice_.platform == "tpu" else "This is wasteful"
     if settings.on_cpu:

@@ -10,8 +10,8 @@ from tpuflow.config.settings_file import settings_from
 from tpuflow.core.schema import TEXT
 from tpuflow.planner import search, slices
 from tpuflow.planner.compiler import Compiler
-from tpuflow.planner.estimate import outlook
-from tpuflow.planner.search import Finding
+from tpuflow.planner.estimate import estimate_of
+from tpuflow.planner.search import Selection
 from tpuflow.planner.workload import Workload
 from tpuflow.runs.plan import Alternative
 
@@ -22,7 +22,7 @@ TRIES = 2  # of each kind, by the compiler
 class _Idea(NamedTuple):
     description: str
     changes: dict[str, Any]
-    finding: Finding | None
+    selection: Selection | None
 
 
 def alternatives(
@@ -35,11 +35,13 @@ def alternatives(
 
 
 def _first(ideas: Iterable[_Idea], compiler: Compiler | None) -> Alternative | None:
-    hopeful = (idea for idea in ideas if idea.finding and search.is_comfortable(idea.finding))
-    for description, changes, finding in itertools.islice(hopeful, TRIES):
-        assert finding
-        if (finding := search.confirm(finding, compiler) if compiler else finding).fits:
-            return Alternative(**dict(outlook(finding)), description=description, changes=changes)
+    hopeful = (idea for idea in ideas if idea.selection and search.is_comfortable(idea.selection))
+    for description, changes, selection in itertools.islice(hopeful, TRIES):
+        assert selection
+        if (selection := search.confirm(selection, compiler) if compiler else selection).fits:
+            return Alternative(
+                **dict(estimate_of(selection)), description=description, changes=changes
+            )
     return None
 
 
@@ -75,8 +77,8 @@ def _larger_slice(
             _changed(settings, changes), workload, slice_.chip, target
         ):
             if found.settings.hardware.chips > slice_.chips:
-                own = {"accelerator": found.settings.accelerator} | changes
-                yield _Idea(f"The smallest {slice_.chip.name} that takes it", own, found)
+                moved = {"accelerator": found.settings.accelerator} | changes
+                yield _Idea(f"The smallest {slice_.chip.name} that takes it", moved, found)
 
 
 def _other_chip(

@@ -18,7 +18,7 @@ from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.models.spec import ModelSpec
 from tpuflow.planner.workload import Workload
 from tpuflow.runs import reuse
-from tpuflow.runs.fingerprints import code_fingerprint, own_fingerprints
+from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
 
 ProgramName = Literal["train", "evaluate", "predict"]
 MAX_SECONDS, TICK_SECONDS = 1800, 30
@@ -125,7 +125,7 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
     spec, train = workload.spec, settings.train
     shapes = spec.preprocessing.row.describe(), len(spec.preprocessing.classes), workload.parameters
     place = settings.hardware.name, settings.mesh_shape, settings.compute_dtype
-    own: dict[ProgramName, object] = {
+    by_program: dict[ProgramName, object] = {
         "train": train.model_dump(
             include={"batch_size", "remat", "accumulation", "augment", "optimizer", "quantize"}
         ),
@@ -140,6 +140,6 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
             train.accumulation,
         ),
     }
-    code = own_fingerprints(settings)
+    code = custom_fingerprints(settings)
     most_seen = spec.preprocessing.most_seen
-    return [spec.task, spec.name, spec.options, most_seen, code, shapes, place, own[program]]
+    return [spec.task, spec.name, spec.options, most_seen, code, shapes, place, by_program[program]]

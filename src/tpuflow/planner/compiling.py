@@ -14,7 +14,7 @@ from tpuflow.config.settings import Settings
 from tpuflow.core import lifeline
 from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.engine.network import Network
-from tpuflow.inference.evaluator import Measurer
+from tpuflow.inference.evaluator import Evaluator
 from tpuflow.inference.predictor import answerer
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.planner.compiler import Answer, Question
@@ -55,7 +55,7 @@ def traced_program(question: Question, mesh: Mesh) -> jax.stages.Traced:
     if question.program == "train":
         return traced_step(Network(spec, mesh, dtype, train.remat, train.quantize), train)
     if question.program == "evaluate":
-        return Measurer(Network(spec, mesh, dtype), settings.inference_batch_size).traced()
+        return Evaluator(Network(spec, mesh, dtype), settings.inference_batch_size).traced()
     network = Network(spec, mesh, dtype, quantize=predict.quantize)
     row = row_to_predict(predict, spec) if predict.source else spec.preprocessing.row
     return answerer(settings, network, row).traced()

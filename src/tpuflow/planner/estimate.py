@@ -2,31 +2,31 @@
 
 from tpuflow.planner import prices, traits
 from tpuflow.planner.memory import STATE
-from tpuflow.planner.search import Finding
-from tpuflow.runs.plan import OVERHEAD_HOURS, Outlook
+from tpuflow.planner.search import Selection
+from tpuflow.runs.plan import OVERHEAD_HOURS, Estimate
 
 # The likely time is that of a well-tuned step, so there is more room above it than below.
 LOW, HIGH = 0.8, 1.8
 DATA_CENTRE = 1.6  # hosts, network and cooling draw power too: at the high end as well
 
 
-def cost(finding: Finding) -> float:
+def cost(selection: Selection) -> float:
     """Where the capacity has no known price, that on demand is the safe one."""
-    settings = finding.settings
+    settings = selection.settings
     rate = prices.hourly(settings, settings.launch.capacity) or prices.hourly(settings, "on-demand")
-    return finding.hours * (rate or 0)
+    return selection.hours * (rate or 0)
 
 
-def outlook(finding: Finding) -> Outlook:
-    settings, candidate, answer = finding.settings, finding.candidate, finding.answer
-    slice_, speed, hours = settings.hardware, candidate.speed, finding.hours
+def estimate_of(selection: Selection) -> Estimate:
+    settings, candidate, answer = selection.settings, selection.candidate, selection.answer
+    slice_, speed, hours = settings.hardware, candidate.speed, selection.hours
     devices, total = slice_.chip.devices, (answer and answer.bytes) or candidate.bytes
-    # The compiler gives only a total, so the rest is shared out as the cheap model has it.
+    # The compiler gives only a total, so the rest is shared out as the analytic estimate has it.
     scale = max(0, total - candidate.state_bytes) / (candidate.bytes - candidate.state_bytes)
     spot = prices.hourly(settings, "spot")
     hourly = {
         "hours": 1,
-        "cost_usd": cost(finding) / hours,
+        "cost_usd": cost(selection) / hours,
         "on_demand_usd": prices.hourly(settings, "on-demand") or 0,
         "energy_kwh": slice_.chips * traits.TRAITS[slice_.chip.name].watts / 1000,
     } | ({"spot_usd": spot} if spot else {})
@@ -35,10 +35,10 @@ def outlook(finding: Finding) -> Outlook:
     for name, rate in hourly.items():
         beside = DATA_CENTRE if name == "energy_kwh" else 1
         ranges[name] = LOW * hours * rate, longest * rate * beside
-    return Outlook.model_validate(
+    return Estimate.model_validate(
         {
             "accelerator": slice_.name,
-            "fits": finding.fits,
+            "fits": selection.fits,
             "confirmed": bool(answer),
             "chips": slice_.chips,
             "hosts": slice_.hosts,

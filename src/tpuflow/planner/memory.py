@@ -1,4 +1,4 @@
-"""The cheap model of a training step's memory on one device."""
+"""The analytic estimate of a training step's memory on one device."""
 
 from tpuflow.config.settings import Settings
 from tpuflow.planner.workload import Choice, Workload
@@ -17,20 +17,20 @@ def memory_by_kind(
     workload: Workload, batch_size: int, size: int, choice: Choice
 ) -> dict[str, float]:
     """`size` is that of a value in the compute type."""
-    demand, mesh, rows = workload.demand, choice.mesh, choice.rows(batch_size)
+    cost_model, mesh, rows = workload.cost_model, choice.mesh, choice.rows(batch_size)
     trained, frozen = workload.share(mesh)
     remat = policy(workload, choice.remat)
     converted = (trained + frozen) * size if size < 4 else 0
-    gathered = size * demand.gathered / mesh.tensor if mesh.fsdp > 1 else 0
-    working = rows * size * demand.working[remat].on_one_of(mesh.tensor)
+    gathered = size * cost_model.gathered / mesh.tensor if mesh.fsdp > 1 else 0
+    working = rows * size * cost_model.working[remat].on_one_of(mesh.tensor)
     tables = workload.table_share(mesh)
     # Every device handles the whole batch's vectors, to find those of its own rows.
-    working += VECTOR_BYTES * batch_size * demand.looked_up
+    working += VECTOR_BYTES * batch_size * cost_model.looked_up
     return {
         "weights": 4 * (trained + frozen + tables),
         "optimizer": workload.optimizer_bytes * trained + 4 * tables,
         "gradients": trained * (max(size, GRADIENT_BYTES) + SUM_BYTES * (choice.accumulation > 1)),
-        "activations": rows * size * demand.kept[remat].on_one_of(mesh.tensor),
+        "activations": rows * size * cost_model.kept[remat].on_one_of(mesh.tensor),
         "temporaries": converted
         + gathered
         + working
@@ -40,4 +40,4 @@ def memory_by_kind(
 
 def policy(workload: Workload, remat: str) -> str:
     """A model that names no activations keeps the least that it can under any policy but `none`."""
-    return remat if remat in workload.demand.kept else list(workload.demand.kept)[-1]
+    return remat if remat in workload.cost_model.kept else list(workload.cost_model.kept)[-1]

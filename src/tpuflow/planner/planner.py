@@ -11,11 +11,11 @@ from tpuflow.planner import prices, search, slices, traits
 from tpuflow.planner.advice import advice
 from tpuflow.planner.alternatives import alternatives
 from tpuflow.planner.compiler import Answer, Compiler, ProgramName
-from tpuflow.planner.estimate import cost, outlook
-from tpuflow.planner.search import Finding
+from tpuflow.planner.estimate import cost, estimate_of
+from tpuflow.planner.search import Selection
 from tpuflow.planner.text import amount, gibibytes
 from tpuflow.planner.workload import Workload
-from tpuflow.runs.plan import Alternative, Outlook, Plan, Program
+from tpuflow.runs.plan import Alternative, Estimate, Plan, Program
 
 SLICES_COMPILED = 3
 LEAST_WEIGHT_BYTES = 2
@@ -35,7 +35,7 @@ def make_plan(
 ) -> Plan:
     """With `confirms_all`, the compiler also checks a hopeless case and the alternatives.
 
-    With `job_decides`, what the cheap model alone doubts is left for the job to try.
+    With `job_decides`, what the analytic estimate alone doubts is left for the job to try.
     """
     workload, compiler = Workload(spec, settings.train), Compiler(cache or settings.storage)
     is_trained, remarks = steps_done >= settings.train.total_steps, []
@@ -45,42 +45,44 @@ def make_plan(
         settings = settings.model_copy(update={"train": train})
         remarks.append(f"The run has reached step {steps_done:,}: this is for the {left:,} left.")
 
-    def objection_to(finding: Finding) -> str:
-        return "" if is_trained else _objection(settings, finding)
+    def objection_to(selection: Selection) -> str:
+        return "" if is_trained else _objection(settings, selection)
 
-    def checked(finding: Finding) -> Finding:
-        is_ruled_out = search.is_hopeless(finding) or objection_to(finding)
-        return search.confirm(finding, compiler) if confirms_all or not is_ruled_out else finding
+    def checked(selection: Selection) -> Selection:
+        is_ruled_out = search.is_hopeless(selection) or objection_to(selection)
+        return (
+            search.confirm(selection, compiler) if confirms_all or not is_ruled_out else selection
+        )
 
     if settings.is_open:
-        finding = _chosen(settings, workload, target, checked)
+        selection = _chosen(settings, workload, target, checked)
     else:
-        finding = checked(_named(settings, workload))
-    if job_decides and search.may_yet_fit(finding):
-        finding = finding._replace(fits=True)
-    figures, objection = outlook(finding), objection_to(finding)
-    is_going = finding.fits and not objection
-    programs = tuple(_later_programs(finding, compiler, predicts)) if is_going else ()
-    needs: list[Outlook | Program] = [figures, *programs]
+        selection = checked(_named(settings, workload))
+    if job_decides and search.may_yet_fit(selection):
+        selection = selection._replace(fits=True)
+    figures, objection = estimate_of(selection), objection_to(selection)
+    is_going = selection.fits and not objection
+    programs = tuple(_later_programs(selection, compiler, predicts)) if is_going else ()
+    needs: list[Estimate | Program] = [figures, *programs]
     lacking = next((need for need in needs if not need.fits), None)
     others: tuple[Alternative, ...] = ()
-    if not finding.fits:
+    if not selection.fits:
         others = alternatives(
-            finding.settings, workload, target, compiler if confirms_all else None
+            selection.settings, workload, target, compiler if confirms_all else None
         )
     compared = slices.best_of_each(settings, workload, hardware.left_open("auto"), "")
     if overlong := targets.overlong(target, figures.ranges["hours"][1]):
         remarks.append(overlong)
     return Plan(
         **dict(figures.model_copy(update={"fits": not lacking})),
-        refusal=_shortage(lacking, finding) if lacking else objection,
+        refusal=_shortage(lacking, selection) if lacking else objection,
         missing_bytes=max(0, lacking.bytes_per_chip - lacking.chip_bytes) if lacking else 0,
-        method=_method(finding, compiler),
+        method=_method(selection, compiler),
         compiles=compiler.compiles,
         programs=programs,
-        advice=(*remarks, *advice(finding, figures, filled)) if finding.fits else (),
+        advice=(*remarks, *advice(selection, figures, filled)) if selection.fits else (),
         alternatives=others,
-        comparison=tuple(map(outlook, compared)),
+        comparison=tuple(map(estimate_of, compared)),
         prices_dated=prices.price_list()["dated"],
     )
 
@@ -93,22 +95,22 @@ def settings_for(settings: Settings, plan: Plan) -> Settings:
     return settings_from(settings.model_dump(), chosen.items())
 
 
-def _named(settings: Settings, workload: Workload) -> Finding:
-    if not (finding := search.estimate(settings, workload)):
+def _named(settings: Settings, workload: Workload) -> Selection:
+    if not (selection := search.estimate(settings, workload)):
         batch.check_batch(settings)  # which says why no mesh takes it
-    assert finding
-    return finding
+    assert selection
+    return selection
 
 
 def _chosen(
-    settings: Settings, workload: Workload, target: str, checked: Callable[[Finding], Finding]
-) -> Finding:
+    settings: Settings, workload: Workload, target: str, checked: Callable[[Selection], Selection]
+) -> Selection:
     """The cheapest, or if none meets the deadline, the fastest.
 
     Where the compiler refuses one, or allows only a slower step, larger ones take its place.
     """
     availability.check_any_offered(settings, target)
-    tried: list[Finding] = []
+    tried: list[Selection] = []
     while len(tried) < SLICES_COMPILED:
         too_few = {f.settings.hardware.chip.name: f.settings.hardware.chips for f in tried}
         found = slices.best_of_each(
@@ -116,8 +118,10 @@ def _chosen(
         )
         if not (estimated := min(found, key=slices.preference, default=None)):
             break
-        tried.append(finding := checked(estimated))
-        if finding.fits and (_objection(settings, estimated) or not _objection(settings, finding)):
+        tried.append(selection := checked(estimated))
+        if selection.fits and (
+            _objection(settings, estimated) or not _objection(settings, selection)
+        ):
             break
     if not tried:
         raise InputError(
@@ -127,31 +131,32 @@ def _chosen(
     return min(tried, key=lambda f: (not f.fits, bool(_objection(settings, f))))
 
 
-def _objection(settings: Settings, finding: Finding) -> str:
-    name, limit = finding.settings.hardware.name, slices.deadline(settings)
-    if settings.is_open and finding.hours > limit:
+def _objection(settings: Settings, selection: Selection) -> str:
+    name, limit = selection.settings.hardware.name, slices.deadline(settings)
+    if settings.is_open and selection.hours > limit:
         return (
-            f"deadline_hours: the fastest choice, {name}, would take about {amount(finding.hours)} "
-            f"hours, and the limit is {limit:g}. Raise it, raise train.batch_size, or train less."
+            f"deadline_hours: the fastest choice, {name}, would take about "
+            f"{amount(selection.hours)} hours, and the limit is {limit:g}. Raise it, raise "
+            "train.batch_size, or train less."
         )
-    if settings.max_cost_usd and cost(finding) > settings.max_cost_usd:
+    if settings.max_cost_usd and cost(selection) > settings.max_cost_usd:
         return (
-            f"max_cost_usd: training on {name} would cost about ${amount(cost(finding))}, and the "
-            f"limit is ${amount(settings.max_cost_usd)}. Raise it, lower train.steps, or choose a "
-            "cheaper accelerator or launch.capacity."
+            f"max_cost_usd: training on {name} would cost about ${amount(cost(selection))}, and "
+            f"the limit is ${amount(settings.max_cost_usd)}. Raise it, lower train.steps, or choose "
+            "a cheaper accelerator or launch.capacity."
         )
     return ""
 
 
-def _later_programs(finding: Finding, compiler: Compiler, predicts: bool) -> Iterator[Program]:
-    settings = search.with_choice(finding.settings, finding.candidate.choice)
+def _later_programs(selection: Selection, compiler: Compiler, predicts: bool) -> Iterator[Program]:
+    settings = search.with_choice(selection.settings, selection.candidate.choice)
     predict = settings.predict.model_copy(update={"batch_size": None})
     jobs: dict[str, tuple[ProgramName, Settings, float]] = {
         # While it validates, training keeps the optimizer's state on the chips.
         "validate": (
             "evaluate",
             settings.model_copy(update={"predict": predict}),
-            finding.candidate.memory["optimizer"],
+            selection.candidate.memory["optimizer"],
         ),
         "evaluate": ("evaluate", settings.for_job("evaluate"), 0),
         "predict": ("predict", settings.for_job("predict"), 0),
@@ -159,8 +164,8 @@ def _later_programs(finding: Finding, compiler: Compiler, predicts: bool) -> Ite
     if not predicts:
         del jobs["predict"]
     for name, (program, job, resident) in jobs.items():
-        slice_, workload = job.hardware, finding.workload
-        answer = compiler.ask(program, job, workload) if finding.answer else None
+        slice_, workload = job.hardware, selection.workload
+        answer = compiler.ask(program, job, workload) if selection.answer else None
         if not answer:
             weights = LEAST_WEIGHT_BYTES * workload.parameters * slice_.slices / slice_.devices
             if weights <= traits.room(slice_):
@@ -177,8 +182,8 @@ def _later_programs(finding: Finding, compiler: Compiler, predicts: bool) -> Ite
         )
 
 
-def _shortage(need: Outlook | Program, finding: Finding) -> str:
-    name, fault = "train", finding.answer.fault if finding.answer else ""
+def _shortage(need: Estimate | Program, selection: Selection) -> str:
+    name, fault = "train", selection.answer.fault if selection.answer else ""
     if isinstance(need, Program):
         name, fault = need.name, need.fault
     if fault:
@@ -186,8 +191,8 @@ def _shortage(need: Outlook | Program, finding: Finding) -> str:
     text = f"accelerator: the step that would {name} does not fit {need.accelerator}."
     if (missing := need.bytes_per_chip - need.chip_bytes) > 0:
         text += (
-            f" It needs {'about ' * (not finding.answer)}{gibibytes(need.bytes_per_chip)} on each "
-            f"chip, which has {gibibytes(need.chip_bytes)}: {gibibytes(missing)} are missing."
+            f" It needs {'about ' * (not selection.answer)}{gibibytes(need.bytes_per_chip)} on "
+            f"each chip, which has {gibibytes(need.chip_bytes)}: {gibibytes(missing)} are missing."
         )
     fixes = {"train": "", "validate": " Raise train.accumulation, or choose a larger accelerator."}
     return text + fixes.get(
@@ -195,10 +200,10 @@ def _shortage(need: Outlook | Program, finding: Finding) -> str:
     )
 
 
-def _method(finding: Finding, compiler: Compiler) -> str:
-    if finding.answer:
+def _method(selection: Selection, compiler: Compiler) -> str:
+    if selection.answer:
         return f"Memory is the TPU compiler's own figure (libtpu {compiler.version})."
     why = compiler.trouble or "the answer is plain without the compiler; --confirm asks it"
-    if finding.settings.hardware.platform != "tpu":
+    if selection.settings.hardware.platform != "tpu":
         why = "only for a TPU can the compiler be asked"
-    return f"Memory is an estimate by the cheap model: {why}."
+    return f"Memory is an analytic estimate: {why}."

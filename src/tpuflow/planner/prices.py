@@ -17,6 +17,6 @@ def price_list() -> dict[str, Any]:
 def hourly(settings: Settings, capacity: str) -> float | None:
     """Return the price of all its chips, where one is known."""
     slice_, key = settings.hardware, capacity.replace("-", "_")
-    own = getattr(settings.prices.get(slice_.chip.name), key, None)
-    price = own or price_list()["chips"].get(slice_.chip.name, {}).get(key)
+    given = getattr(settings.prices.get(slice_.chip.name), key, None)
+    price = given or price_list()["chips"].get(slice_.chip.name, {}).get(key)
     return price * slice_.chips if price else None

@@ -11,17 +11,17 @@ from tpuflow.planner.memory import STATE, memory_by_kind, value_bytes
 from tpuflow.planner.speed import Speed, step_speed
 from tpuflow.planner.workload import Choice, MeshShape, Workload
 
-# Shares of a device's memory, by the cheap model. Between the two the compiler may yet squeeze a
-# step in, by recomputing more than it was asked to.
+# Shares of a device's memory, by the analytic estimate. Between the two the compiler may yet
+# squeeze a step in, by recomputing more than it was asked to.
 COMFORTABLE, HOPELESS = 0.93, 1.5
 DOUBTFUL = 1.15
-PLAIN_BONUS = 1.03  # by which anything must beat plain FSDP in one part, to be preferred
+PLAIN_BONUS = 1.03  # by which anything must beat FSDP without microbatches, to be preferred
 MAX_REFUSALS, LAST_RESORTS = 4, 3
 
 
 class Candidate(NamedTuple):
     choice: Choice
-    memory: dict[str, float]  # on each device, by the cheap model
+    memory: dict[str, float]  # on each device, by the analytic estimate
     speed: Speed
 
     @property
@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
         return sum(self.memory[kind] for kind in STATE)
 
 
-class Finding(NamedTuple):
+class Selection(NamedTuple):
     """The best candidate that fits, or else the one that comes nearest."""
 
     settings: Settings
@@ -53,47 +53,47 @@ def with_choice(settings: Settings, choice: Choice) -> Settings:
     return settings.model_copy(update={"train": settings.train.model_copy(update=chosen)})
 
 
-def estimate(settings: Settings, workload: Workload) -> Finding | None:
-    """By the cheap model alone. Return nothing if no mesh takes the batch."""
+def estimate(settings: Settings, workload: Workload) -> Selection | None:
+    """By the analytic estimate alone. Return nothing if no mesh takes the batch."""
     room = traits.room(settings.hardware)
     if not (ranked := candidates(settings, workload)):
         return None
     best = next((c for c in ranked if c.bytes <= COMFORTABLE * room), None)
     best = best or min(ranked, key=lambda c: c.bytes)
-    return Finding(settings, workload, best, fits=best.bytes <= room)
+    return Selection(settings, workload, best, fits=best.bytes <= room)
 
 
-def is_comfortable(finding: Finding) -> bool:
-    return finding.candidate.bytes <= COMFORTABLE * traits.room(finding.settings.hardware)
+def is_comfortable(selection: Selection) -> bool:
+    return selection.candidate.bytes <= COMFORTABLE * traits.room(selection.settings.hardware)
 
 
-def is_hopeless(finding: Finding) -> bool:
-    candidate, room = finding.candidate, traits.room(finding.settings.hardware)
-    is_far = candidate.bytes > HOPELESS * room and not finding.workload.demand.is_rough
+def is_hopeless(selection: Selection) -> bool:
+    candidate, room = selection.candidate, traits.room(selection.settings.hardware)
+    is_far = candidate.bytes > HOPELESS * room and not selection.workload.cost_model.is_rough
     return is_far or candidate.state_bytes > room
 
 
-def may_yet_fit(finding: Finding) -> bool:
-    """Whether only the cheap model says no, and by less than it may be wrong."""
-    is_near = finding.candidate.bytes <= DOUBTFUL * traits.room(finding.settings.hardware)
-    is_doubtful = is_near or finding.workload.demand.is_rough
-    return is_doubtful and not finding.answer and not is_hopeless(finding)
+def may_yet_fit(selection: Selection) -> bool:
+    """Whether only the analytic estimate says no, and by less than it may be wrong."""
+    is_near = selection.candidate.bytes <= DOUBTFUL * traits.room(selection.settings.hardware)
+    is_doubtful = is_near or selection.workload.cost_model.is_rough
+    return is_doubtful and not selection.answer and not is_hopeless(selection)
 
 
-def confirm(estimated: Finding, compiler: Compiler) -> Finding:
+def confirm(estimated: Selection, compiler: Compiler) -> Selection:
     """Let the compiler decide. Refusals come in seconds, and successes in minutes: two at most."""
     settings, workload = estimated.settings, estimated.workload
     ranked, room = candidates(settings, workload), traits.room(settings.hardware)
-    tried: dict[Choice, Finding] = {}
+    tried: dict[Choice, Selection] = {}
 
-    def attempt(candidate: Candidate) -> Finding | None:
+    def attempt(candidate: Candidate) -> Selection | None:
         if not (answer := compiler.ask("train", with_choice(settings, candidate.choice), workload)):
             return None
-        tried[candidate.choice] = Finding(settings, workload, candidate, answer.fits, answer)
+        tried[candidate.choice] = Selection(settings, workload, candidate, answer.fits, answer)
         return tried[candidate.choice]
 
     def fastest(error: float) -> Candidate | None:
-        """`error` scales what the cheap model does not know exactly."""
+        """`error` scales what the analytic estimate does not know exactly."""
         return next(
             (
                 c
@@ -111,7 +111,7 @@ def confirm(estimated: Finding, compiler: Compiler) -> Finding:
         if not candidate:
             return min(tried.values(), key=lambda f: (f.answer and f.answer.bytes) or math.inf)
         if not (found := attempt(candidate)):
-            return Finding(settings, workload, candidate, fits=candidate.bytes <= room)
+            return Selection(settings, workload, candidate, fits=candidate.bytes <= room)
         if found.fits:
             break
         error = max(error, _error(found))
@@ -121,7 +121,7 @@ def confirm(estimated: Finding, compiler: Compiler) -> Finding:
     return second if second and second.fits else found
 
 
-def _error(found: Finding) -> float:
+def _error(found: Selection) -> float:
     assert found.answer
     state = found.candidate.state_bytes
     return max(0, found.answer.bytes - state) / (found.candidate.bytes - state)
@@ -131,26 +131,30 @@ def candidates(settings: Settings, workload: Workload) -> list[Candidate]:
     """Every combination that the settings leave open and that may be the best, fastest first."""
     slice_, train, size = settings.hardware, settings.train, value_bytes(settings)
     room, found = traits.room(slice_), []
-    policies = list(workload.demand.kept) if train.remat == "auto" else [train.remat]
+    policies = list(workload.cost_model.kept) if train.remat == "auto" else [train.remat]
     for mesh in _meshes(settings, workload):
         rows, rest = divmod(train.global_batch, mesh.data * mesh.fsdp)
         counts = [train.accumulation] if train.accumulation else _divisors(rows)
         for remat in policies if not rest else ():
-            own = []
-            for choice in (Choice(mesh, remat, parts) for parts in counts if rows % parts == 0):
-                own.append((choice, memory_by_kind(workload, train.global_batch, size, choice)))
-                if sum(own[-1][1].values()) < room / 4 and not workload.demand.is_rough:
-                    break  # more parts would only be slower
-            found += own
+            fitting = []
+            for choice in (
+                Choice(mesh, remat, microbatches)
+                for microbatches in counts
+                if rows % microbatches == 0
+            ):
+                fitting.append((choice, memory_by_kind(workload, train.global_batch, size, choice)))
+                if sum(fitting[-1][1].values()) < room / 4 and not workload.cost_model.is_rough:
+                    break  # more microbatches would only be slower
+            found += fitting
     if any(memory["weights"] < room for _, memory in found):  # to spare the time of the rest
         least = min(sum(memory.values()) for _, memory in found)
-        limit = max(least * HOPELESS, room * (4 if workload.demand.is_rough else HOPELESS))
+        limit = max(least * HOPELESS, room * (4 if workload.cost_model.is_rough else HOPELESS))
         found = [pair for pair in found if sum(pair[1].values()) <= limit]
 
     def rank(candidate: Candidate) -> float:
-        mesh, _, parts = candidate.choice
+        mesh, _, microbatches = candidate.choice
         is_plain = (mesh.data, mesh.tensor) == (slice_.slices, 1)
-        return candidate.speed.seconds / PLAIN_BONUS ** (is_plain + (parts == 1))
+        return candidate.speed.seconds / PLAIN_BONUS ** (is_plain + (microbatches == 1))
 
     timed = (
         Candidate(choice, memory, step_speed(workload, slice_, train.global_batch, size, choice))
@@ -166,7 +170,7 @@ def _meshes(settings: Settings, workload: Workload) -> Iterator[MeshShape]:
         return
     within = slice_.devices // slice_.slices
     reach = within if slice_.platform == "tpu" else slice_.devices_per_host
-    for tensor in (ways for ways in workload.demand.tensor_ways if reach % ways == 0):
+    for tensor in (ways for ways in workload.cost_model.tensor_ways if reach % ways == 0):
         for copies in _divisors(within // tensor):
             yield MeshShape(slice_.slices * copies, within // tensor // copies, tensor)
 

@@ -1,4 +1,4 @@
-"""Looks through the sizes of each chip for those that take a job, by the cheap model."""
+"""Looks through the sizes of each chip for those that take a job, by the analytic estimate."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -7,7 +7,7 @@ from tpuflow.config.hardware import Chip
 from tpuflow.config.settings import Settings
 from tpuflow.planner import search, traits
 from tpuflow.planner.estimate import HIGH, cost
-from tpuflow.planner.search import Finding
+from tpuflow.planner.search import Selection
 from tpuflow.planner.workload import MeshShape, Workload
 
 START_HOURS = 0.1  # that every chip of a slice is paid for, before the first step
@@ -19,33 +19,33 @@ def deadline(settings: Settings) -> float:
 
 def on_each_size(
     settings: Settings, workload: Workload, chip: Chip, target: str
-) -> Iterator[Finding]:
+) -> Iterator[Selection]:
     """Smallest first, of those that the target offers and that could hold the state."""
     trained, frozen = workload.share(MeshShape(1, 1, 1))
     dense = (4 + workload.optimizer_bytes) * trained + 4 * frozen
     for name in hardware.sizes(chip):
-        own = availability.moved(settings, name)
-        slice_ = own.hardware
+        sized = availability.moved(settings, name)
+        slice_ = sized.hardware
         state = dense * slice_.slices + 8 * workload.table_share(MeshShape(1, 1, 1))
         holds = state < traits.room(slice_) * slice_.devices
-        is_possible = holds and not availability.obstacle(own, target)
-        if is_possible and (found := search.estimate(own, workload)):
+        is_possible = holds and not availability.obstacle(sized, target)
+        if is_possible and (found := search.estimate(sized, workload)):
             yield found
 
 
 def best_size(
     settings: Settings, workload: Workload, chip: Chip, target: str, too_few: int = 0
-) -> Finding | None:
+) -> Selection | None:
     """The cheapest that meets the deadline, or if none does, the fastest."""
 
-    def with_its_start(finding: Finding) -> tuple[float, float]:
-        lateness, price = preference(finding)
-        return lateness, price * (1 + START_HOURS / finding.hours)
+    def with_its_start(selection: Selection) -> tuple[float, float]:
+        lateness, price = preference(selection)
+        return lateness, price * (1 + START_HOURS / selection.hours)
 
-    found: list[Finding] = []
-    for finding in filter(search.is_comfortable, on_each_size(settings, workload, chip, target)):
-        if finding.settings.hardware.chips > too_few:
-            found.append(finding)
+    found: list[Selection] = []
+    for selection in filter(search.is_comfortable, on_each_size(settings, workload, chip, target)):
+        if selection.settings.hardware.chips > too_few:
+            found.append(selection)
         if len(found) > 2 and with_its_start(found[-3]) < min(map(with_its_start, found[-2:])):
             break  # larger ones would only waste more
     return min(found, key=with_its_start, default=None)
@@ -57,14 +57,14 @@ def best_of_each(
     chips: Iterable[Chip],
     target: str,
     too_few: Mapping[str, int] = {},
-) -> list[Finding]:
+) -> list[Selection]:
     """`too_few` has, by a chip's name, the largest number of them that is known not to do."""
     found = (best_size(settings, workload, c, target, too_few.get(c.name, 0)) for c in chips)
     return list(filter(None, found))
 
 
-def preference(finding: Finding) -> tuple[float, float]:
+def preference(selection: Selection) -> tuple[float, float]:
     """`launch.max_hours` ends a job, so there the slow end of the range should be in time."""
-    settings = finding.settings
+    settings = selection.settings
     aim = settings.deadline_hours or settings.launch.max_hours / HIGH
-    return max(finding.hours, aim), cost(finding)
+    return max(selection.hours, aim), cost(selection)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from tpuflow.config.hardware import Accelerator
-from tpuflow.models.cost import Product
+from tpuflow.models.cost import Matmul
 from tpuflow.planner.memory import policy
 from tpuflow.planner.traits import TRAITS, rates
 from tpuflow.planner.workload import Choice, Workload
@@ -15,7 +15,7 @@ BANDWIDTH_SHARE = 0.8
 OVERLAP = 3  # the three times add up by this power: nearly as their maximum, but not quite
 EXPOSED_SHARE = 0.5  # of the tensor axis' sums, which the next product has to wait for
 UPDATE_BYTES = 32  # that AdamW moves for each weight
-PART_SECONDS = 1e-3  # to start a program, and for its collectives to meet
+MICROBATCH_SECONDS = 1e-3  # to start a program, and for its collectives to meet
 SUBLANES = 8
 
 
@@ -31,56 +31,56 @@ def step_speed(
 ) -> Speed:
     """`size` is that of a value in the compute type."""
     traits, (peak, bandwidth) = TRAITS[slice_.chip.name], rates(slice_)
-    mesh, parts, rows = choice.mesh, choice.accumulation, choice.rows(batch_size)
+    mesh, microbatches, rows = choice.mesh, choice.accumulation, choice.rows(batch_size)
     remat = policy(workload, choice.remat)
     useful = done = padded = matrix = moved = 0.0
-    for whole in workload.demand.products:
-        own, passes = _on_device(whole, rows, mesh.tensor), 1 + whole.backward
-        useful += parts * passes * own.flops
-        passes = parts * (passes + (remat in own.redone))
-        tiled = passes * _tiled(own, traits.tile).flops
-        done, padded = done + passes * own.flops, padded + tiled
-        matrix += tiled / (ATTENTION_SHARE if own.is_fused else 1)
-        moved += passes * size * _values_moved(own)
+    for whole in workload.cost_model.matmuls:
+        local, passes = _on_device(whole, rows, mesh.tensor), 1 + whole.backward
+        useful += microbatches * passes * local.flops
+        passes = microbatches * (passes + (remat in local.redone))
+        tiled = passes * _tiled(local, traits.tile).flops
+        done, padded = done + passes * local.flops, padded + tiled
+        matrix += tiled / (ATTENTION_SHARE if local.is_fused else 1)
+        moved += passes * size * _values_moved(local)
     moved += UPDATE_BYTES * workload.share(mesh).trained
-    moved += UPDATE_BYTES * batch_size * workload.demand.looked_up
+    moved += UPDATE_BYTES * batch_size * workload.cost_model.looked_up
     beside, exposed = _link_seconds(workload, slice_, rows, size, choice)
     if slice_.devices > 1:  # vectors come in float32, and their gradients go back
-        exposed += 8 * batch_size * workload.demand.looked_up / _bandwidths(slice_, 1)[1]
+        exposed += 8 * batch_size * workload.cost_model.looked_up / _bandwidths(slice_, 1)[1]
     times: dict[Bound, float] = {
         "matrix units": matrix / (peak * traits.efficiency),
         "memory bandwidth": moved / (bandwidth * BANDWIDTH_SHARE),
         "interconnect": beside,
     }
     seconds = sum(time**OVERLAP for time in times.values()) ** (1 / OVERLAP)
-    seconds += exposed + parts * PART_SECONDS
+    seconds += exposed + microbatches * MICROBATCH_SECONDS
     times["interconnect"] += exposed
     bound = max(times, key=times.__getitem__)
     return Speed(seconds, bound, useful / peak / seconds, 1 - done / padded if padded else 0)
 
 
-def _on_device(product: Product, rows: int, ways: int) -> Product:
-    if not product.with_weights:
-        return product._replace(times=product.times * rows / ways)
-    side = "width" if product.width >= product.depth else "depth"
-    cut = {side: math.ceil(getattr(product, side) / ways)}
-    return product._replace(height=product.height * rows, **cut)
+def _on_device(matmul: Matmul, rows: int, ways: int) -> Matmul:
+    if not matmul.with_weights:
+        return matmul._replace(times=matmul.times * rows / ways)
+    side = "width" if matmul.width >= matmul.depth else "depth"
+    cut = {side: math.ceil(getattr(matmul, side) / ways)}
+    return matmul._replace(height=matmul.height * rows, **cut)
 
 
-def _tiled(product: Product, tile: int) -> Product:
-    height, depth, width = product[:3]
-    return product._replace(
+def _tiled(matmul: Matmul, tile: int) -> Matmul:
+    height, depth, width = matmul[:3]
+    return matmul._replace(
         height=SUBLANES * math.ceil(height / SUBLANES),
         depth=tile * math.ceil(depth / tile),
         width=tile * math.ceil(width / tile),
     )
 
 
-def _values_moved(product: Product) -> float:
-    height, depth, width = product[:3]
-    if product.is_fused:
-        return product.times * (height + max(depth, width)) * min(depth, width)
-    return product.times * (height * depth + depth * width + height * width)
+def _values_moved(matmul: Matmul) -> float:
+    height, depth, width = matmul[:3]
+    if matmul.is_fused:
+        return matmul.times * (height + max(depth, width)) * min(depth, width)
+    return matmul.times * (height * depth + depth * width + height * width)
 
 
 def _link_seconds(
@@ -96,7 +96,7 @@ def _link_seconds(
         trained, slice_.slices
     ) / network
     passes = 2 if choice.remat in ("none", "projections") else 2.5
-    exchange = _summed(passes * rows * workload.demand.exchanged, mesh.tensor) / near
+    exchange = _summed(passes * rows * workload.cost_model.exchanged, mesh.tensor) / near
     each = size * choice.accumulation
     return each * (seconds + (1 - EXPOSED_SHARE) * exchange), each * EXPOSED_SHARE * exchange
 

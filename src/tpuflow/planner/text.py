@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from tpuflow.runs.plan import OVERHEAD_HOURS, Alternative, Outlook, Plan
+from tpuflow.runs.plan import OVERHEAD_HOURS, Alternative, Estimate, Plan
 
 
 class Section(NamedTuple):
@@ -66,7 +66,7 @@ def sections(plan: Plan) -> list[Section]:
         found.append(Section("Advice", notes=plan.advice))
     if plan.comparison:
         rows = [("", "of a chip", "s a step", "hours", "$ on demand", "$ spot", "kWh", "bound by")]
-        note = "The cheapest size of each chip that meets any deadline_hours, by the cheap model."
+        note = "The cheapest size of each chip that meets any deadline_hours, as estimated."
         found.append(
             Section("The same job elsewhere", [*rows, *map(_row, plan.comparison)], [note])
         )
@@ -102,13 +102,13 @@ def _estimates(plan: Plan) -> Section:
     return Section("Estimates", rows, [f"{note} List prices are of {plan.prices_dated}.", caveat])
 
 
-def _row(o: Outlook) -> tuple[str, ...]:
+def _row(o: Estimate) -> tuple[str, ...]:
     figures = o.step_seconds, o.hours, o.on_demand_usd, o.spot_usd, o.energy_kwh
     shown = ("" if figure is None else amount(figure) for figure in figures)
     return o.accelerator, f"{o.bytes_per_chip / o.chip_bytes:.0%}", *shown, o.bound
 
 
-def _how(o: Outlook) -> str:
+def _how(o: Estimate) -> str:
     mesh = " x ".join(f"{axis} {size}" for axis, size in o.mesh.items())
     return f"the mesh {mesh}, remat {o.remat} and accumulation {o.accumulation}"
 

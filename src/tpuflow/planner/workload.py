@@ -1,4 +1,4 @@
-"""A model's training as the estimates see it: its weights, and what each row demands."""
+"""A model's training as the estimates see it: its weights, and what each row costs."""
 
 import collections
 import functools
@@ -11,7 +11,7 @@ from tpuflow.config.settings import TrainSettings
 from tpuflow.engine.network import on_one_cpu
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
-from tpuflow.planner.tracing import traced_demand
+from tpuflow.planner.tracing import traced_cost_model
 from tpuflow.training.optimizers import optimizer_for
 
 
@@ -42,7 +42,9 @@ class Workload:
     def __init__(self, spec: ModelSpec, train: TrainSettings | None = None) -> None:
         network = on_one_cpu(spec, "bfloat16", "full")
         self.spec = spec
-        self.demand = spec.make_config().demand(network.task.signature) or traced_demand(network)
+        self.cost_model = spec.make_config().cost_model(
+            network.task.signature
+        ) or traced_cost_model(network)
         self.row_bytes = sum(column.row_bytes for column in spec.preprocessing.row.inputs.values())
         self._weights = collections.Counter(
             (shape.shape, network.axes[name], name in network.trainable)

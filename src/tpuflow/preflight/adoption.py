@@ -1,7 +1,7 @@
 """Lets a Hugging Face model predict as it is, by giving it a manifest that points at its files."""
 
 from tpuflow.checkpoints.pretrained import staging
-from tpuflow.checkpoints.pretrained.finding import find_origin
+from tpuflow.checkpoints.pretrained.finding import find_pretrained
 from tpuflow.config.settings import ModelSettings, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import storage
@@ -15,7 +15,7 @@ from tpuflow.data.text.layouts import row_for
 from tpuflow.data.text.tokenizer_files import store_tokenizer
 from tpuflow.models import catalogue
 from tpuflow.models.spec import specify
-from tpuflow.runs.artifacts import Origin
+from tpuflow.runs.artifacts import Pretrained
 from tpuflow.runs.registry import MODEL_FILE, TOKENIZER_FOLDER, ModelManifest
 
 
@@ -31,44 +31,47 @@ def adopt(settings: Settings, named: str, key: str) -> str:
 
 
 def _adopt(settings: Settings, named: str, key: str) -> str:
-    origin, layout = find_origin(settings, named, key), Layout(settings.storage)
-    task, options = origin.task, origin.options
-    if origin.unusable_head and settings.predict.output != "embedding":
+    pretrained, layout = find_pretrained(settings, named, key), Layout(settings.storage)
+    task, options = pretrained.task, pretrained.options
+    if pretrained.unusable_head and settings.predict.output != "embedding":
         raise InputError(
-            f"{key}: the head of {named}, {origin.unusable_head}, is not implemented. Train "
+            f"{key}: the head of {named}, {pretrained.unusable_head}, is not implemented. Train "
             "another with model.init_from, or set predict.output to embedding."
         )
-    if origin.unpooled and settings.predict.output == "embedding":
+    if pretrained.unpooled and settings.predict.output == "embedding":
         raise InputError(
             f"{key}: the pooling in the modules.json of {named} is implemented only for bert. "
             "Choose such a model."
         )
     if not task and "headless" in options:
         task, options = "masked", options | {"headless": True}
-    if task not in catalogue.model_entry(origin.model).tasks:
+    if task not in catalogue.model_entry(pretrained.model).tasks:
         raise InputError(
             f"{key}: {named} has no head that tpuflow can use. Train one, with model.init_from."
         )
-    model = ModelSettings(name=origin.model)
+    model = ModelSettings(name=pretrained.model)
     alone = settings.model_copy(update={"task": task, "model": model})
-    row = _row(alone, origin)
+    row = _row(alone, pretrained)
     preprocessing = Preprocessing(
         row=row,
-        classes=origin.classes,
+        classes=pretrained.classes,
         target=staging.UNSCALED if task == "regress" else None,
-        generation=origin.generation,
+        generation=pretrained.generation,
         is_published=True,
     )
     spec = specify(alone, preprocessing, options)
-    name = fingerprint(origin, spec)
+    name = fingerprint(pretrained, spec)
     uri = layout.imported(name)
     if not storage.is_file(storage.join(uri, MODEL_FILE)):
-        staging.stage(layout, origin, spec)
+        staging.stage(layout, pretrained, spec)
         if row.tokenizer:
             storage.copy_folder(
                 layout.tokenizer(row.tokenizer), storage.join(uri, TOKENIZER_FOLDER)
             )
-        folder, checksums = staging.weights_folder(layout, origin), {"files": int(name[:13], 16)}
+        folder, checksums = (
+            staging.weights_folder(layout, pretrained),
+            {"files": int(name[:13], 16)},
+        )
         folder = folder.removeprefix(layout.imported(""))  # so that the storage may move
         manifest = ModelManifest(
             spec=spec, checksums=checksums, run_id="", step=0, safetensors=folder
@@ -77,17 +80,18 @@ def _adopt(settings: Settings, named: str, key: str) -> str:
     return uri
 
 
-def _row(settings: Settings, origin: Origin) -> Schema:
+def _row(settings: Settings, pretrained: Pretrained) -> Schema:
     form, data = catalogue.form_of(settings.model.name, settings.task), settings.data
     if not form.tokenizer:
-        side = data.image_size or origin.options["image_size"]
-        shape = side, side, origin.options["channels"]
-        return Schema(inputs={"image": Column(kind="image", shape=shape, framing=origin.framing)})  # type: ignore[arg-type]
-    tokenizer = store_tokenizer(origin.location, Layout(settings.storage))
+        side = data.image_size or pretrained.options["image_size"]
+        shape = side, side, pretrained.options["channels"]
+        image = Column(kind="image", shape=shape, framing=pretrained.framing)  # type: ignore[arg-type]
+        return Schema(inputs={"image": image})
+    tokenizer = store_tokenizer(pretrained.location, Layout(settings.storage))
     usual = (
         form.longest if form.is_table else form.length
     )  # so that no text is cut that it can read
-    length = data.length or min(usual, int(str(origin.options.get("max_length") or usual)))
+    length = data.length or min(usual, int(str(pretrained.options.get("max_length") or usual)))
     settings = settings_from(settings.model_dump(), [("data.length", length)])
     row = row_for(Request.to_train(settings, tokenizer))
     names = tuple(map(plain_name, data.input or (data.text or TEXT,))) if form.is_table else ()

@@ -17,13 +17,13 @@ def chosen_for(run: Run, rows: int) -> dict[str, int]:
     steps = train.steps or (saved[0].planned_steps if saved else 0)
     if settings.data.source == "synthetic":  # which is as long as one likes
         rows, steps = USUAL_STEPS * USUAL_BATCH, steps or USUAL_STEPS
-    if not batch and not steps and (run.origin or packs):
+    if not batch and not steps and (run.pretrained or packs):
         devices = 8 if settings.is_open else settings.hardware.devices
         fitting = 1 << max(0, (rows // STEPS_AN_EPOCH).bit_length() - 1)
         batch = min(USUAL_BATCH, max(fitting, devices * (train.accumulation or 1)))
     batch = batch or USUAL_BATCH
     epoch = rows / batch
-    steps = steps or max(1, round(_steps(epoch, bool(run.origin), packs)))
+    steps = steps or max(1, round(_steps(epoch, bool(run.pretrained), packs)))
     every = min(USUAL_INTERVAL, max(LEAST_INTERVAL, round(epoch), steps // VALIDATIONS))
     every = min(every, max(LEAST_INTERVAL, steps // 4))
     chosen = {

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tpuflow.checkpoints.pretrained.finding import find_origin
+from tpuflow.checkpoints.pretrained.finding import find_pretrained
 from tpuflow.config import hub, locations
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
 from tpuflow.config.settings_file import settings_from
@@ -14,7 +14,7 @@ from tpuflow.data.text import tokenizer_files
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
 from tpuflow.preflight import checks
-from tpuflow.runs.artifacts import Origin, Run
+from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import TOKENIZER_FOLDER, open_model
 
 FORM_KEYS = ("text", "tokenizer", "length", "target_length", "user", "item")
@@ -23,7 +23,7 @@ HARSH_RATE = 1e-3
 
 class Inheritance(NamedTuple):
     settings: Settings
-    origin: Origin | None = None
+    pretrained: Pretrained | None = None
     tokenizer: str = ""
     longest: int = 0  # that rows may grow to
 
@@ -31,19 +31,19 @@ class Inheritance(NamedTuple):
 def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     """A run that has `begun` keeps what it found then, though the Hub or the champion moves on."""
     settings = settings.with_derived_defaults()
-    model, data, origin = settings.model, settings.data, None
+    model, data, pretrained = settings.model, settings.data, None
     if begun and begun.settings.model.init_from != model.init_from:
         begun = None
     if model.init_from:
-        origin = begun.origin if begun else find_origin(settings, model.init_from)
-    if origin and model.name not in ("", origin.model):
-        raise InputError(f"model.name: model.init_from is a {origin.model}. Remove the name.")
-    if origin and not model.lora.rank and settings.train.peak_rate >= HARSH_RATE:
+        pretrained = begun.pretrained if begun else find_pretrained(settings, model.init_from)
+    if pretrained and model.name not in ("", pretrained.model):
+        raise InputError(f"model.name: model.init_from is a {pretrained.model}. Remove the name.")
+    if pretrained and not model.lora.rank and settings.train.peak_rate >= HARSH_RATE:
         progress.warn(
             f"train.learning_rate {settings.train.peak_rate:g} may wipe out what "
             f"model.init_from knows. {FINE_TUNING_RATE:g} is usual."
         )
-    name = origin.model if origin else model.name
+    name = pretrained.model if pretrained else model.name
     task = catalogue.task_for(name, settings.task)
     settings = settings_from(settings.model_dump(), [("model.name", name), ("task", task)])
     checks.check_task_options(settings)
@@ -54,33 +54,35 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
             f"of: {', '.join(_readers_of(unused[0]))}."
         )
     is_own = user_code.is_reference(name)
-    if form.tokenizer or origin or is_own or model.size or model.options or model.lora.rank:
-        config = model_config(settings.model, origin.options if origin else None)  # it imports JAX
+    if form.tokenizer or pretrained or is_own or model.size or model.options or model.lora.rank:
+        config = model_config(
+            settings.model, pretrained.options if pretrained else None
+        )  # it imports JAX
     if (
         is_own
         and settings.predict.output == "embedding"
         and not hasattr(catalogue.model_class(name), "embedding")
     ):
         raise InputError(f"predict.output: {name} has no method `embedding`. Add one.")
-    if origin and origin.format == "hf" and not data.image_size:
-        side = origin.options.get("image_size")
+    if pretrained and pretrained.format == "hf" and not data.image_size:
+        side = pretrained.options.get("image_size")
         settings = settings_from(settings.model_dump(), [("data.image_size", side)])
     if not form.tokenizer:
-        return Inheritance(settings, origin)
+        return Inheritance(settings, pretrained)
     if begun and begun.tokenizer and begun.settings.data.tokenizer == data.tokenizer:
         tokenizer = begun.tokenizer
     else:
-        tokenizer = _tokenizer(settings, origin, form)
+        tokenizer = _tokenizer(settings, pretrained, form)
     longest = min(form.longest or form.length, getattr(config, "max_length", 0) or MAX_LENGTH)
     length = data.length or min(form.length, longest)
     settings = settings_from(settings.model_dump(), [("data.length", length)])
-    return Inheritance(settings, origin, tokenizer, 0 if data.length else longest)
+    return Inheritance(settings, pretrained, tokenizer, 0 if data.length else longest)
 
 
 def for_predicting(settings: Settings, model_uri: str) -> Inheritance:
     spec, tokenizer = open_model(model_uri).spec, adopt_tokenizer(settings, model_uri)
-    own = {"task": spec.task, "model": settings.model.model_copy(update={"name": spec.name})}
-    return Inheritance(settings.model_copy(update=own), None, tokenizer)
+    changes = {"task": spec.task, "model": settings.model.model_copy(update={"name": spec.name})}
+    return Inheritance(settings.model_copy(update=changes), None, tokenizer)
 
 
 def adopt_tokenizer(settings: Settings, model_uri: str) -> str:
@@ -99,32 +101,34 @@ def _readers_of(key: str) -> list[str]:
     ]
 
 
-def _tokenizer(settings: Settings, origin: Origin | None, form: catalogue.Form) -> str:
+def _tokenizer(settings: Settings, pretrained: Pretrained | None, form: catalogue.Form) -> str:
     named = settings.data.tokenizer
-    if origin and not named and origin.format == "tpuflow":
-        return adopt_tokenizer(settings, origin.location)
+    if pretrained and not named and pretrained.format == "tpuflow":
+        return adopt_tokenizer(settings, pretrained.location)
     is_protein = formats.format_name(settings.data.source) == formats.FASTA
     usual = locations.PROTEIN if is_protein else form.tokenizer
-    location = named or (origin.location if origin else usual)
+    location = named or (pretrained.location if pretrained else usual)
     name = tokenizer_files.store_tokenizer(location, Layout(settings.storage))
-    if origin and named:
-        _check_same_tokens(settings, origin, name)
+    if pretrained and named:
+        _check_same_tokens(settings, pretrained, name)
     return name
 
 
-def _check_same_tokens(settings: Settings, origin: Origin, name: str) -> None:
+def _check_same_tokens(settings: Settings, pretrained: Pretrained, name: str) -> None:
     """Another tokenizer may bring a template or further tokens, but no other numbering."""
-    folder = origin.location
-    if origin.format == "tpuflow":
+    folder = pretrained.location
+    if pretrained.format == "tpuflow":
         folder = storage.join(folder, TOKENIZER_FOLDER)
     elif folder.startswith(locations.HUB):
         folder = hub.describe("model.init_from", folder)[0]
     given = tokenizer_files.vocabulary_in(Layout(settings.storage).tokenizer(name))
-    if own := tokenizer_files.vocabulary_in(folder):
+    if vocabulary := tokenizer_files.vocabulary_in(folder):
         # Chat models give names to the tokens that their base only reserves.
-        fits = sum(given.get(token) == number for token, number in own.items()) > 0.99 * len(own)
+        fits = sum(given.get(token) == number for token, number in vocabulary.items()) > 0.99 * len(
+            vocabulary
+        )
     else:
-        fits = 4 * len(given) > int(str(origin.options.get("vocabulary") or 0))
+        fits = 4 * len(given) > int(str(pretrained.options.get("vocabulary") or 0))
     if not fits:
         raise InputError(
             "data.tokenizer: the weights of model.init_from belong to another tokenizer, so every "

@@ -11,7 +11,7 @@ from tpuflow.core.schema import KEPT, MOLECULE, Preprocessing
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.history import met_before, seen_by
 from tpuflow.data.prediction_rows import row_to_predict
-from tpuflow.data.preparing import NoTestRows, Order, prepare_dataset
+from tpuflow.data.preparing import DatasetOrder, NoTestRows, prepare_dataset
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.splitting.rule import Moves
 from tpuflow.inference.ledger import seen_files
@@ -23,25 +23,25 @@ from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.registry import Model, open_model
 
 
-def main_order(run: Run) -> Order:
+def main_order(run: Run) -> DatasetOrder:
     """The data to train on, or in the predict pipeline the data to predict."""
     model = open_model(run.model) if run.pipeline == "predict" else None
     if model and run.predict_snapshot:
         return incoming_order(run, model.spec, seen_files(run, model))
     wanted = model.spec.preprocessing if model else _inherited(run)
-    return _claimed(run, _as_begun(run, Order(_to_train(run), run.data_snapshot, wanted)))
+    return _claimed(run, _as_begun(run, DatasetOrder(_to_train(run), run.data_snapshot, wanted)))
 
 
-def unseen_order(run: Run) -> tuple[Order, bool]:
+def unseen_order(run: Run) -> tuple[DatasetOrder, bool]:
     """Prepare the main order, without the held-out rows that `model.init_from` was trained on.
 
     Return it, and whether it had to be made.
     """
     order = main_order(run)
     made = prepare_dataset(order)
-    if not run.origin or run.origin.format != "tpuflow":
+    if not run.pretrained or run.pretrained.format != "tpuflow":
         return order, made
-    seen = seen_by(run.origin.location)
+    seen = seen_by(run.pretrained.location)
     if not seen.is_complete:
         progress.warn(
             "model.init_from has no record of all that it was trained on. If test rows are among "
@@ -60,13 +60,15 @@ def unseen_order(run: Run) -> tuple[Order, bool]:
         ) from None
 
 
-def incoming_order(run: Run, spec: ModelSpec, seen: str) -> Order:
+def incoming_order(run: Run, spec: ModelSpec, seen: str) -> DatasetOrder:
     _check_reads(run, spec)
     request = replace(Request.to_predict(run.settings, run.tokenizer), task=spec.task, seen=seen)
     wanted = spec.preprocessing.model_copy(
         update={"row": row_to_predict(run.settings.predict, spec)}
     )
-    return _claimed(run, Order(replace(request, layout=run.layout), run.predict_snapshot, wanted))
+    return _claimed(
+        run, DatasetOrder(replace(request, layout=run.layout), run.predict_snapshot, wanted)
+    )
 
 
 def dataset_for(run: Run, dataset: str, model: Model) -> str:
@@ -94,11 +96,11 @@ def _to_train(run: Run) -> Request:
         layout=run.layout,
         longest=run.longest,
         liked_above=run.settings.task_options.liked_above,
-        framing=run.origin.framing if run.origin else None,
+        framing=run.pretrained.framing if run.pretrained else None,
     )
 
 
-def _as_begun(run: Run, order: Order) -> Order:
+def _as_begun(run: Run, order: DatasetOrder) -> DatasetOrder:
     """A run that another version began keeps its rows and splits, which this one might change."""
     claimed = storage.children(run.uri(claims.CLAIMS_FOLDER)) if run.run_id else []
     if not claimed or order.name in claimed or not (saved := checkpoints(run)):
@@ -117,7 +119,7 @@ def _as_begun(run: Run, order: Order) -> Order:
     return order
 
 
-def _claimed(run: Run, order: Order) -> Order:
+def _claimed(run: Run, order: DatasetOrder) -> DatasetOrder:
     claims.claim(run, order.name)
     return order
 
@@ -130,9 +132,9 @@ def _check_reads(run: Run, spec: ModelSpec) -> None:
 
 def _inherited(run: Run) -> Preprocessing | None:
     """Text and molecules may come in rows of any length, but other inputs must keep their shape."""
-    if not run.origin or run.origin.format != "tpuflow":
+    if not run.pretrained or run.pretrained.format != "tpuflow":
         return None
-    earlier = open_model(run.origin.location).spec.preprocessing
+    earlier = open_model(run.pretrained.location).spec.preprocessing
     if (molecule := earlier.row.inputs.get(MOLECULE)) and not molecule.vocabulary:  # no stereo
         return earlier
     return earlier if Request.to_train(run.settings).form == TABLE else None

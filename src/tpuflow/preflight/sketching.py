@@ -27,13 +27,15 @@ from tpuflow.runs.registry import Registry
 def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
     """Unlabelled text is not read at all, if the settings give the length of training."""
     checks.check_settings(settings, "train")
-    settings, origin, tokenizer, longest = inheritance.for_training(_working_here(settings), None)
+    settings, pretrained, tokenizer, longest = inheritance.for_training(
+        _working_here(settings), None
+    )
     run = Run(
         run_id="",
         execution="",
         pipeline="train",
         settings=settings,
-        origin=origin,
+        pretrained=pretrained,
         tokenizer=tokenizer,
         longest=longest,
     )

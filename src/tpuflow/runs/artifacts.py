@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import JsonValue
+from pydantic import ConfigDict, Field, JsonValue
 
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership
@@ -22,7 +22,7 @@ def status(ran: bool) -> Status:
     return "ran" if ran else "reused"
 
 
-class Origin(Record):
+class Pretrained(Record):
     """What `model.init_from` turned out to be."""
 
     format: Literal["hf", "tpuflow"]
@@ -41,6 +41,7 @@ class Origin(Record):
 
 class Run(Manifest):
     FORMAT = "run"
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
 
     run_id: str
     execution: str  # differs each time that the run is started
@@ -49,7 +50,9 @@ class Run(Manifest):
     data_snapshot: str = ""
     predict_snapshot: str = ""
     model: str = ""  # the URI of the stored model that predicts, where that is settled
-    origin: Origin | None = None
+    pretrained: Pretrained | None = Field(
+        default=None, validation_alias="origin", serialization_alias="origin"
+    )
     tokenizer: str = ""  # its fingerprint, where the task reads text
     longest: int = 0  # the tokens that rows may grow to, where data.length was left to the data
     code: str = ""  # the fingerprint of tpuflow and of its libraries

@@ -17,14 +17,14 @@ from tpuflow.runs import listing, reuse
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.claims import ACTIVITY_FILE, CLAIMS_FOLDER, Activity
 from tpuflow.runs.dataset import Dataset, dataset_uri
-from tpuflow.runs.job import COMMAND, PULSE_FILE
+from tpuflow.runs.job import COMMAND, PROGRESS_FILE
 from tpuflow.runs.lock import is_held
-from tpuflow.runs.progress_watchdog import Pulse
+from tpuflow.runs.progress_watchdog import ProgressRecord
 from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
 from tpuflow.runs.sweep_space import trial_stem
 
 DAY = 24 * 3600
-LIVE_DAYS = 3  # since an unfinished run last stirred. Between its steps, it holds no lock
+LIVE_DAYS = 3  # since an unfinished run was last active. Between its steps, it holds no lock
 Kind = Literal["run", "unfinished run", "dataset", "shards", "listings"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,7 +50,7 @@ class Unused(NamedTuple):
         return self.folder.uri
 
 
-class Survey(NamedTuple):
+class Inventory(NamedTuple):
     unused: list[Unused]  # in the order to remove them: what is named comes after what names it
     kept: dict[str, str]  # what might have been expected to go, with the reason
 
@@ -69,7 +69,7 @@ class _Seen(NamedTuple):
         return trial_stem(self.run_id.rpartition("-trial")[0] if is_trial else self.run_id)
 
 
-def survey(registry: Registry, days: float) -> Survey:
+def survey(registry: Registry, days: float) -> Inventory:
     layout, families = registry.layout, collections.defaultdict[str, list[_Seen]](list)
     for seen in _each("looking at runs", lambda name: _see(layout, name), _names(layout.runs())):
         families[seen.family].append(seen)
@@ -89,9 +89,9 @@ def survey(registry: Registry, days: float) -> Survey:
                 Unused(kind, Owned(ownership.RUN, layout.run(member.run_id))) for member in members
             ]
             continue
-        own = {dataset for member in members for dataset in member.datasets}
-        claimed |= own
-        awaited |= own if is_live else set()
+        datasets = {dataset for member in members for dataset in member.datasets}
+        claimed |= datasets
+        awaited |= datasets if is_live else set()
         is_any_live |= is_live
     # A dataset that a run has named is tpuflow's, even if it was refused and has no manifest.
     named = {name for members in families.values() for seen in members for name in seen.datasets}
@@ -109,7 +109,7 @@ def survey(registry: Registry, days: float) -> Survey:
         old += [Unused("shards", Owned(ownership.SHARDS, layout.shards(name))) for name in spare]
     if old and not is_any_live:
         old.append(Unused("listings", Listings(ownership.LISTINGS, layout.findings(), True)))
-    return Survey([found for found in _each("measuring", _measured, old) if found], kept)
+    return Inventory([found for found in _each("measuring", _measured, old) if found], kept)
 
 
 def _protection(layout: Layout, members: list[_Seen], champions_run: str, is_live: bool) -> str:
@@ -128,14 +128,16 @@ def _see(layout: Layout, run_id: str) -> _Seen:
         run = Run.find(layout.run(run_id, "run.json"))
         activity = Activity.find(layout.run(run_id, ACTIVITY_FILE))
         jobs = _names(layout.run(run_id, "jobs"))
-        pulses = [Pulse.find(layout.run(run_id, "jobs", job, PULSE_FILE)) for job in jobs]
+        records = [
+            ProgressRecord.find(layout.run(run_id, "jobs", job, PROGRESS_FILE)) for job in jobs
+        ]
     except (DamagedManifest, NotADirectoryError):
         run = activity = None
     if not activity and not Owned(ownership.RUN, layout.run(run_id)).is_ours():
         return _Seen(run_id, None, LIVE_DAYS, True, [])
     if not activity:
         return _Seen(run_id, None, LIVE_DAYS, False, datasets)
-    latest = max(sign.time for sign in (activity, *pulses) if sign)
+    latest = max(sign.time for sign in (activity, *records) if sign)
     return _Seen(run_id, run, max(0, time.time() - latest) / DAY, activity.is_finished, datasets)
 
 

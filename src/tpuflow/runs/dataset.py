@@ -62,8 +62,8 @@ class Dataset(Manifest):
         return self.counts.get(split, {}).get("documents", self.rows(split))
 
     def shard_folders(self) -> set[str]:
-        own = (shard.path.split("/")[0] for each in self.splits.values() for shard in each)
-        return {*own, *self.drafts}
+        folders = (shard.path.split("/")[0] for each in self.splits.values() for shard in each)
+        return {*folders, *self.drafts}
 
     def identity(self, split: str) -> str:
         return fingerprint([shard.path for shard in self.splits.get(split, ())])

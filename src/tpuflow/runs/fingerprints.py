@@ -12,8 +12,11 @@ from tpuflow.core import user_code
 
 READERS = ("core", "config", "runs", "data")
 # The others only hand a pipeline to a platform, or start its workers.
-PACKAGES = (*READERS, "parallel", "models", "engine", "checkpoints", "inference", "training")
-PACKAGES += ("planner", "preflight", "components")
+PACKAGES = (
+    *READERS,
+    *("parallel", "models", "engine", "checkpoints", "inference", "training"),
+    *("planner", "preflight", "components"),
+)
 LIBRARIES = ("flax", "jax", "jaxlib", "optax")
 READING_LIBRARIES = ("charset-normalizer", "jinja2", "numpy", "pillow", "pyarrow", "tokenizers")
 READING_EXTRAS = ("gemmi", "rdkit")
@@ -40,7 +43,7 @@ def _fingerprint(packages: tuple[str, ...], libraries: tuple[str, ...]) -> str:
     return digest.hexdigest()[:16]
 
 
-def own_fingerprints(settings: Settings, trains: bool = True) -> dict[str, str]:
+def custom_fingerprints(settings: Settings, trains: bool = True) -> dict[str, str]:
     """Those of the user's own code, by the setting that names it."""
     named = {
         "model.name": settings.model.name,

@@ -16,7 +16,7 @@ from tpuflow.runs.registry import Model
 
 WORKER_MODULE = "tpuflow.launch.worker"
 CHILD_FLAG = "--child"  # the worker outlives its launcher, and reports through storage
-PULSE_FILE = "pulse.json"
+PROGRESS_FILE = "pulse.json"
 COMMAND = "command"  # the kind of job that runs the user's own program
 OUTPUT_FOLDER = "output"  # in the run's, for that program
 ATTEMPT_FOLDER = "attempt"  # in the job's, for what its hosts tell each other
@@ -86,7 +86,7 @@ class Job(Manifest):
 
     def store(self) -> str:
         """Write the job down for new workers, and return the URI to give them."""
-        self.remove("failures", PULSE_FILE, ATTEMPT_FOLDER)
+        self.remove("failures", PROGRESS_FILE, ATTEMPT_FOLDER)
         self.write(self.uri("job.json"))
         return self.uri("job.json")
 

@@ -10,7 +10,7 @@ OVERHEAD_HOURS = 0.25  # to start, compile, validate and save: counted at the hi
 Bound = Literal["matrix units", "memory bandwidth", "interconnect"]
 
 
-class Outlook(Record):
+class Estimate(Record):
     """The job on one accelerator. Times, costs and energy are estimates."""
 
     accelerator: str
@@ -37,7 +37,7 @@ class Outlook(Record):
     ranges: dict[str, tuple[float, float]]
 
 
-class Alternative(Outlook):
+class Alternative(Estimate):
     description: str
     changes: dict[str, JsonValue]  # as for `--set`
 
@@ -53,7 +53,7 @@ class Program(Record):
     fault: str = ""
 
 
-class Plan(Outlook, Manifest):
+class Plan(Estimate, Manifest):
     FORMAT = "plan"
 
     refusal: str  # why the run may not start, or nothing
@@ -63,5 +63,5 @@ class Plan(Outlook, Manifest):
     programs: tuple[Program, ...]
     advice: tuple[str, ...]
     alternatives: tuple[Alternative, ...]
-    comparison: tuple[Outlook, ...]
+    comparison: tuple[Estimate, ...]
     prices_dated: str

@@ -11,10 +11,10 @@ import time
 
 from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
-from tpuflow.runs.job import PULSE_FILE, Job
+from tpuflow.runs.job import PROGRESS_FILE, Job
 
 
-class Pulse(Manifest):
+class ProgressRecord(Manifest):
     FORMAT = "pulse"
 
     time: float
@@ -38,8 +38,10 @@ def start(job: Job, is_leader: bool, is_child: bool) -> None:
             mark, doing = progress.latest()
             if is_leader:
                 with contextlib.suppress(OSError):  # the next one may get through
-                    pulse = Pulse(time=time.time(), mark=mark, doing=doing, is_child=is_child)
-                    pulse.write(job.uri(PULSE_FILE))
+                    record = ProgressRecord(
+                        time=time.time(), mark=mark, doing=doing, is_child=is_child
+                    )
+                    record.write(job.uri(PROGRESS_FILE))
             if mark != shown and time.monotonic() - mark > 0.8 * _limit(job):
                 shown = mark
                 faulthandler.dump_traceback(sys.stderr)  # so that the log says where it stands
@@ -51,14 +53,14 @@ def start(job: Job, is_leader: bool, is_child: bool) -> None:
 
 def child_is_alive(job: Job) -> bool:
     """Whether a job on a platform is at this work, though its launcher may be gone."""
-    pulse = Pulse.find(job.uri(PULSE_FILE))
-    return bool(pulse and pulse.is_child and time.time() - pulse.time < 3 * _interval(job))
+    record = ProgressRecord.find(job.uri(PROGRESS_FILE))
+    return bool(record and record.is_child and time.time() - record.time < 3 * _interval(job))
 
 
 class Watchdog:
     def __init__(self, job: Job, join_seconds: float) -> None:
         self._job, self._join_seconds = job, join_seconds
-        self._pulse: Pulse | None = None
+        self._record: ProgressRecord | None = None
         self._moved = self._looked = time.monotonic()
 
     def finding(self) -> str:
@@ -70,15 +72,15 @@ class Watchdog:
             self._moved = now
         self._looked = now
         try:
-            pulse = Pulse.find(self._job.uri(PULSE_FILE))
+            record = ProgressRecord.find(self._job.uri(PROGRESS_FILE))
         except OSError:  # which hides the workers' progress too
             self._moved = now
             return ""
-        if pulse and (not self._pulse or pulse.mark != self._pulse.mark):
-            self._pulse, self._moved = pulse, now
-        if now - self._moved <= limit + (0 if self._pulse else self._join_seconds):
+        if record and (not self._record or record.mark != self._record.mark):
+            self._record, self._moved = record, now
+        if now - self._moved <= limit + (0 if self._record else self._join_seconds):
             return ""
-        last = f"after {self._pulse.doing!r}" if self._pulse else "since they started"
+        last = f"after {self._record.doing!r}" if self._record else "since they started"
         return (
             f"A host is dead or stuck: the workers got no further for {limit / 60:g} minutes "
             f"{last}. If that work takes so long, raise launch.stall_minutes."

@@ -16,9 +16,9 @@ _BILINEAR, _BICUBIC = 2, 3
 def generation_of(key: str, folder: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """As in `transformers`, config.json counts where there is no generation_config.json."""
     given = read_object(key, storage.join(folder, "generation_config.json"))
-    own = given or {name: config[name] for name in GENERATION_KEYS if name in config}
-    own = {"eos_token_id": config.get("eos_token_id")} | own
-    return {name: value for name, value in own.items() if value is not None}
+    chosen = given or {name: config[name] for name in GENERATION_KEYS if name in config}
+    chosen = {"eos_token_id": config.get("eos_token_id")} | chosen
+    return {name: value for name, value in chosen.items() if value is not None}
 
 
 def dtype_of(config: Mapping[str, Any]) -> str:
@@ -71,7 +71,7 @@ def framing_of(key: str, given: Mapping[str, Any], side: int) -> Framing | None:
         given.get("size", side),
         given.get("crop_size") if given.get("do_center_crop") else None,
     )
-    sides = {own for own in (size.values() if isinstance(size, dict) else [size]) if own}
+    sides = {length for length in (size.values() if isinstance(size, dict) else [size]) if length}
     wrong = {
         "do_resize": given.get("do_resize") is False,
         "do_rescale": given.get("do_rescale") is False,

@@ -15,5 +15,5 @@ def keep_warnings(run: Run) -> None:
 def warnings_of(run: Run) -> list[str]:
     keep_warnings(run)
     names = storage.children(folder := run.uri("warnings", run.execution))
-    own = (storage.join(folder, name) for name in names if len(name) == len(fingerprint()))
-    return sorted(storage.read(uri).decode() for uri in own)
+    files = (storage.join(folder, name) for name in names if len(name) == len(fingerprint()))
+    return sorted(storage.read(uri).decode() for uri in files)

@@ -26,7 +26,7 @@ class Fitted(NamedTuple):
 
 
 def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None = None) -> Fitted:
-    """Compile the step in the fewest parts that fit. Every host comes to the same answer."""
+    """Compile the step in the fewest microbatches that fit. Every host comes to the same answer."""
     train, platform = settings.train, platform_of(mesh)
     remat: str = train.remat
     if remat == "auto" and plan:
@@ -34,7 +34,7 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
     elif remat == "auto":
         remat = "full" if platform != "cpu" and spec.form.tokenizer else "none"
     rows = train.global_batch // (mesh.shape["data"] * mesh.shape["fsdp"])
-    parts, room = (
+    microbatches, room = (
         train.accumulation or (plan.accumulation if plan else 1),
         device_room(settings, mesh),
     )
@@ -43,27 +43,32 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
         network = Network(spec, mesh, settings.compute_dtype, remat, train.quantize)
         try:
             step = train_step.compile_step(
-                network, train.model_copy(update={"accumulation": parts})
+                network, train.model_copy(update={"accumulation": microbatches})
             )
             excess, refusal = _excess(step, room), ""
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             excess, refusal = 2, str(error).partition("\n")[0]
-        finer = [n for n in range(parts + 1, rows + 1) if rows % n == 0 and not train.accumulation]
+        finer = [
+            n for n in range(microbatches + 1, rows + 1) if rows % n == 0 and not train.accumulation
+        ]
         if excess <= 1:
-            return Fitted(step, remat, parts)
+            return Fitted(step, remat, microbatches)
         if finer:
-            parts = next((count for count in finer if count >= parts * excess), finer[-1])
+            microbatches = next(
+                (count for count in finer if count >= microbatches * excess), finer[-1]
+            )
         elif train.remat == "auto" and remat != "full":
             remat = "full"
         elif not refusal:
-            return Fitted(step, remat, parts)  # tight, but the compiler has not refused it
+            return Fitted(step, remat, microbatches)  # tight, but the compiler has not refused it
         else:
             raise InputError(
                 f"accelerator: the step does not fit {settings.accelerator}, with train.remat "
-                f"{remat} and train.accumulation {parts}. Choose a larger one, leave those two on "
-                f"auto, or make the model or its rows smaller. ({refusal:.300})"
+                f"{remat} and train.accumulation {microbatches}. Choose a larger one, leave "
+                "those two on auto, or make the model or its rows smaller. "
+                f"({refusal:.300})"
             )
 
 

@@ -15,14 +15,14 @@ from tpuflow.checkpoints.pretrained.loading import inherited_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.core import progress
 from tpuflow.core.errors import Interrupted
-from tpuflow.data.batch_order import Order
+from tpuflow.data.batch_order import BatchOrder
 from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prefetch import in_background, prefetch
 from tpuflow.engine import compilations, hosts, interruption
 from tpuflow.engine.network import Network
 from tpuflow.engine.placement import Placement
-from tpuflow.inference.evaluator import Measurer
+from tpuflow.inference.evaluator import Evaluator
 from tpuflow.parallel import sharding
 from tpuflow.runs.artifacts import Run, Trained
 from tpuflow.runs.dataset import Dataset
@@ -75,7 +75,7 @@ def _is_due(run: Run, step: int) -> bool:
 def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arrays.Groups]:
     train = run.settings.train
     if not (restored := saving.restore(run, train_step.state_shapes(network, train))):
-        given = inherited_weights(run, run.origin, network) if run.origin else None
+        given = inherited_weights(run, run.pretrained, network) if run.pretrained else None
         return None, train_step.initial_state(network, train.seed, given, train)
     checkpoint, state = restored
     progress.note(f"Resuming from step {checkpoint.step:,}")
@@ -91,14 +91,14 @@ def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arra
 
 def _validator(run: Run, dataset: Dataset, network: Network) -> Validator:
     blocks = Blocks(run.layout, dataset.splits.get("validation", ()))
-    measurer = Measurer(network, run.settings.train.rows_at_once)
+    evaluator = Evaluator(network, run.settings.train.rows_at_once)
     length = dataset.preprocessing.row.length
     limit = min(MAX_VALIDATION_ROWS, MAX_VALIDATION_TOKENS // (length or 1))
 
     def validate(step: int, state: arrays.Groups) -> dict[str, float]:
         if not blocks.rows:
             return {}
-        metrics = measurer.measure(state["weights"], blocks, limit).metrics
+        metrics = evaluator.measure(state["weights"], blocks, limit).metrics
         shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         progress.note(f"Step {step:,} on validation: {shown}")
         return metrics
@@ -118,16 +118,18 @@ def _run_steps(
     train = run.settings.train
     blocks = Blocks(run.layout, dataset.splits["train"])
     placement = Placement(sharding.batch_sharding(network.mesh), train.global_batch)
-    order = Order(blocks.sizes, train.global_batch, train.seed)
+    order = BatchOrder(blocks.sizes, train.global_batch, train.seed)
     rows = host_batches(
         blocks, network.task, order, placement.slots, range(start, train.total_steps)
     )
-    train_step, remat, parts = fitted
-    if parts > 1 and not train.accumulation:
-        progress.note(f"To fit in memory, each batch is done in {parts} parts, with remat {remat}")
+    train_step, remat, microbatches = fitted
+    if microbatches > 1 and not train.accumulation:
+        progress.note(
+            f"To fit in memory, each batch is {microbatches} microbatches, with remat {remat}"
+        )
     saver, profiler = saving.Saver(run, network.spec, network.mesh), Profiler(run)
     log = MetricsLog(run, start, writes=hosts.is_leader())
-    times = throughput.Pace(run.settings, network.spec, log.earlier, start)
+    times = throughput.Throughput(run.settings, network.spec, log.earlier, start)
     monitor = Monitor(train, log, times, start)
     clock = SaveClock(run.settings.checkpoint.every_minutes, start)
 
@@ -147,8 +149,8 @@ def _run_steps(
         for step, batch in enumerate(times.waiting_for(batches), start + 1):
             profiler.before(step, state)
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
-                state, readings = train_step(state, batch, np.int32(step - 1))
-            monitor.add(step, readings)
+                state, metrics = train_step(state, batch, np.int32(step - 1))
+            monitor.add(step, metrics)
             saver.check()
             due, leaving = _is_due(run, step), must_leave() and step < train.total_steps
             profiler.after(step, state, is_last=leaving or step == train.total_steps)

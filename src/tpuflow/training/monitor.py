@@ -10,21 +10,21 @@ from tpuflow.core.errors import TpuflowError
 from tpuflow.core.progress import Progress
 from tpuflow.models.contracts import Arrays
 from tpuflow.runs.metrics_log import MetricsLog
-from tpuflow.training.throughput import Pace
+from tpuflow.training.throughput import Throughput
 
 LAG = 2
 
 
 class Monitor:
     def __init__(
-        self, train: TrainSettings, log: MetricsLog, pace: Pace, resumed_from: int
+        self, train: TrainSettings, log: MetricsLog, pace: Throughput, resumed_from: int
     ) -> None:
-        self._train, self._log, self._pace = train, log, pace
+        self._train, self._log, self._throughput = train, log, pace
         self._progress = Progress("step", train.total_steps, resumed_from)
         self._pending: collections.deque[tuple[int, Arrays]] = collections.deque()
 
-    def add(self, step: int, readings: Arrays) -> None:
-        self._pending.append((step, readings))
+    def add(self, step: int, metrics: Arrays) -> None:
+        self._pending.append((step, metrics))
         if len(self._pending) > LAG:
             self._read_next()
 
@@ -34,17 +34,17 @@ class Monitor:
 
     def _read_next(self) -> None:
         step, on_device = self._pending.popleft()
-        readings = {name: float(value) for name, value in jax.device_get(on_device).items()}
+        metrics = {name: float(value) for name, value in jax.device_get(on_device).items()}
         for name in ("loss", "gradient_norm"):
-            if not math.isfinite(readings[name]):
+            if not math.isfinite(metrics[name]):
                 self._log.flush()
                 raise TpuflowError(
                     f"Training diverged: the {name.replace('_', ' ')} is "
-                    f"{'NaN' if math.isnan(readings[name]) else 'infinite'} at step {step}. "
+                    f"{'NaN' if math.isnan(metrics[name]) else 'infinite'} at step {step}. "
                     f"Nothing was promoted. Lower train.learning_rate (it is "
                     f"{self._train.peak_rate:g}) and start a new run."
                 )
-        self._pace.count(readings.pop("tokens"))
+        self._throughput.count(metrics.pop("tokens"))
         if step in (1, self._train.total_steps) or step % self._train.log_every == 0:
-            self._log.add(step, readings | self._pace.since_last(step))
-        self._progress.advance(detail=f"loss {readings['loss']:.4f}")
+            self._log.add(step, metrics | self._throughput.since_last(step))
+        self._progress.advance(detail=f"loss {metrics['loss']:.4f}")

@@ -17,7 +17,7 @@ INPUT, CHECKPOINT = "input_wait_seconds", "checkpoint_stall_seconds"
 VALIDATION = "validation_seconds"
 
 
-class Pace:
+class Throughput:
     def __init__(
         self, settings: Settings, spec: ModelSpec, earlier: Sequence[Mapping[str, Any]], step: int
     ) -> None:

@@ -19,7 +19,7 @@ from tpuflow.training.optimizers import learning_rate, optimizer_for
 
 FIRST_SQUARES = 0.1  # that Adagrad starts a table's sums from
 _DROPOUT_STREAM = 0xD20  # keeps a step's random key apart from those that made the weights
-_IMAGES, _SALT = 2**31, 2**31 + 1  # and these keys apart from those of a batch's parts
+_IMAGES, _SALT = 2**31, 2**31 + 1  # and these keys apart from those of the microbatches
 _LEVEL = "xla_backend_optimization_level"
 _ADAMW = TrainSettings()
 
@@ -52,7 +52,7 @@ def initial_state(
 
 
 def compile_step(network: Network, train: TrainSettings) -> jax.stages.Compiled:
-    """Compile `(state, batch, step) -> (state, readings)`. The mesh's devices need not exist."""
+    """Compile `(state, batch, step) -> (state, metrics)`. The mesh's devices need not exist."""
     return traced_step(network, train).lower().compile()
 
 
@@ -62,14 +62,14 @@ def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
 
     def train_step(state: Groups, batch: Arrays, step: jax.Array) -> tuple[Groups, Arrays]:
         stream = jax.random.fold_in(jax.random.key(jnp.uint32(train.seed)), _DROPOUT_STREAM)
-        key, parts = jax.random.fold_in(stream, step), train.accumulation or 1
+        key, microbatches = jax.random.fold_in(stream, step), train.accumulation or 1
         batch = batch | _varied_images(
             network, train.augment, batch, jax.random.fold_in(key, _IMAGES)
         )
         batch[SALT] = jax.random.bits(jax.random.fold_in(key, _SALT), (train.global_batch,))
         batch = network.with_vectors(state["weights"], batch)
         loss, gradients, of_vectors, weights = mean_gradients(
-            network, state["weights"], batch, key, parts
+            network, state["weights"], batch, key, microbatches
         )
         rate, norm = learning_rate(train, step), jnp.float32(optax.tree.norm(gradients))
         gradients = optax.tree.scale(
@@ -78,15 +78,17 @@ def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
         params = {name: weights[name] for name in network.trainable}
         params, after = optimizer.apply(state, params, gradients, step, rate)
         after |= {"weights": weights | params, "squares": {}}
-        for name, rows, own in zip(
+        for name, rows, vector_gradients in zip(
             network.tables, network.task.lookups(batch), of_vectors, strict=True
         ):
             before = weights[name], state["squares"][name]
-            changed = embedding_tables.adagrad(network.mesh, *before, rows, own, rate * table_share)
+            changed = embedding_tables.adagrad(
+                network.mesh, *before, rows, vector_gradients, rate * table_share
+            )
             after["weights"][name], after["squares"][name] = changed
-        readings = {"loss": loss, "learning_rate": rate, "gradient_norm": norm}
-        readings["tokens"] = network.task.tokens(batch)
-        return _stored(after), readings
+        metrics = {"loss": loss, "learning_rate": rate, "gradient_norm": norm}
+        metrics["tokens"] = network.task.tokens(batch)
+        return _stored(after), metrics
 
     shapes, everywhere = state_shapes(network, train), sharding.replicated(network.mesh)
     jitted = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings_of(shapes), everywhere))

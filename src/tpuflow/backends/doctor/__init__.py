@@ -37,12 +37,12 @@ def diagnose(settings: Settings, pipeline: str, target: str) -> dict[str, Findin
         return "They are of a kind that steps can reach."
 
     # Submitting finds these by itself.
-    own: Checks = {
+    of_target: Checks = {
         "credentials": functools.partial(_credentials, settings, target),
         "image": functools.partial(check_images, settings, pipeline, target),
         "locations": functools.partial(_unless_refused, places),
     }
-    return examine({**own, **_quick_checks(settings, pipeline, target)}, THOROUGH_SECONDS)
+    return examine({**of_target, **_quick_checks(settings, pipeline, target)}, THOROUGH_SECONDS)
 
 
 def check_model(settings: Settings, pipeline: str) -> None:
@@ -75,11 +75,11 @@ def _quick_checks(settings: Settings, pipeline: str, target: str) -> Checks:
     if overlong := targets.overlong(target, settings.launch.max_hours):
         found["duration"] = lambda: Finding("warning", f"launch.max_hours: {overlong}")
     for job in jobs:
-        own: Checks = {"accelerator": functools.partial(_offered, job, target)}
+        of_job: Checks = {"accelerator": functools.partial(_offered, job, target)}
         if not job.is_open:
-            own = {**own, **module.job_checks(job)}
+            of_job = {**of_job, **module.job_checks(job)}
         suffix = f" ({job.accelerator})" if len(jobs) > 1 else ""
-        found |= {name + suffix: check for name, check in own.items()}
+        found |= {name + suffix: check for name, check in of_job.items()}
     return found
 
 

@@ -18,8 +18,8 @@ def check_can_end(tokenizer: Tokenizer, head: Tensor) -> None:
     for token in tokenizer.turn_ends if tokenizer.has_template else ():
         first = max(0, token - NEIGHBOURS)
         near = head.read(first, min(rows, token + NEIGHBOURS)).astype(np.float32)
-        own, others = near[token - first], np.delete(near, token - first, 0)
-        distance = min(np.linalg.norm(own), np.linalg.norm(others - own, axis=1).min())
+        row, others = near[token - first], np.delete(near, token - first, 0)
+        distance = min(np.linalg.norm(row), np.linalg.norm(others - row, axis=1).min())
         if distance < ALIKE * np.median(usual):
             raise InputError(
                 f"model.lora: the chat template ends answers with {tokenizer.name_of(token)}, "

@@ -10,14 +10,14 @@ from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.runs import corrections, published_files
-from tpuflow.runs.artifacts import Origin
+from tpuflow.runs.artifacts import Pretrained
 from tpuflow.runs.listing import take_listing
 from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry, open_model
 
 KEY = "model.init_from"
 
 
-def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
+def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretrained:
     if named.startswith(locations.HUB):
         folder, location = hub.describe(key, named)
     else:
@@ -26,7 +26,7 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         spec, content = (stored := open_model(folder)).spec, stored.identity
         # Its adapters are merged into its weights as it is loaded.
         options = {key: value for key, value in spec.options.items() if "lora_" not in key}
-        return Origin(
+        return Pretrained(
             format="tpuflow",
             location=location,
             model=spec.name,
@@ -59,7 +59,7 @@ def find_origin(settings: Settings, named: str, key: str = KEY) -> Origin:
         content = take_listing(
             folder, Layout(settings.storage), lambda p: p.endswith(".safetensors")
         )[0]
-    return Origin(
+    return Pretrained(
         format="hf",
         location=location,
         model=model,

@@ -10,7 +10,7 @@ from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.core import progress
 from tpuflow.engine.network import Network, Weights
 from tpuflow.models import catalogue
-from tpuflow.runs.artifacts import Origin, Run
+from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import open_model
 
 _NEW_HEAD = "model.init_from has another task or other classes, so the head starts anew"
@@ -18,7 +18,7 @@ _NEW_HEAD = "model.init_from has another task or other classes, so the head star
 
 def starting_weights(run: Run, network: Network) -> Weights:
     """Those that training begins with."""
-    given = inherited_weights(run, run.origin, network) if run.origin else {}
+    given = inherited_weights(run, run.pretrained, network) if run.pretrained else {}
     new = {name: shape.sharding for name, shape in network.shapes.items() if name not in given}
 
     def create() -> Weights:
@@ -28,13 +28,13 @@ def starting_weights(run: Run, network: Network) -> Weights:
     return given | jax.jit(create, out_shardings=new)() if new else given
 
 
-def inherited_weights(run: Run, origin: Origin, network: Network) -> Weights:
-    if origin.format == "tpuflow":
-        return _from_model(origin.location, network)
-    with_head = staging.keeps_head(origin.task, origin.classes, network.spec)
+def inherited_weights(run: Run, pretrained: Pretrained, network: Network) -> Weights:
+    if pretrained.format == "tpuflow":
+        return _from_model(pretrained.location, network)
+    with_head = staging.keeps_head(pretrained.task, pretrained.classes, network.spec)
     if not with_head:
         progress.note(_NEW_HEAD)
-    return from_safetensors(staging.weights_folder(run.layout, origin), network, with_head)
+    return from_safetensors(staging.weights_folder(run.layout, pretrained), network, with_head)
 
 
 def _from_model(uri: str, network: Network) -> Weights:

@@ -19,7 +19,7 @@ from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.engine.network import weight_shapes
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec, specify
-from tpuflow.runs.artifacts import Origin, Run
+from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import open_model
 
 COMPARED_ROWS = 1024
@@ -28,9 +28,9 @@ UNSCALED = Scale(mean=(0,), deviation=(1,))
 
 def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
     """Return the model that the run trains on data of this kind."""
-    origin = run.origin
-    if origin and origin.format == "tpuflow":
-        model = open_model(origin.location)
+    pretrained = run.pretrained
+    if pretrained and pretrained.format == "tpuflow":
+        model = open_model(pretrained.location)
         earlier, lookups = (
             model.spec.preprocessing,
             preprocessing.lookups,
@@ -42,13 +42,15 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
         kept = ["scales", "quantiles", "vocabularies"]
         kept += ["target", "loss"] if earlier.target and preprocessing.target else []
         preprocessing = preprocessing.model_copy(update={k: getattr(earlier, k) for k in kept})
-    elif origin and origin.task == "regress" == run.settings.task:  # whose head is kept
+    elif pretrained and pretrained.task == "regress" == run.settings.task:  # whose head is kept
         preprocessing = preprocessing.model_copy(update={"target": UNSCALED, "loss": "squared"})
-    elif origin and sorted(origin.classes) == sorted(preprocessing.classes):
-        preprocessing = preprocessing.model_copy(update={"classes": origin.classes})
-    chosen = {"generation": origin.generation if origin else {}} | _options(run, preprocessing)
+    elif pretrained and sorted(pretrained.classes) == sorted(preprocessing.classes):
+        preprocessing = preprocessing.model_copy(update={"classes": pretrained.classes})
+    chosen = {"generation": pretrained.generation if pretrained else {}} | _options(
+        run, preprocessing
+    )
     preprocessing = preprocessing.model_copy(update=chosen)
-    return specify(run.settings, preprocessing, origin.options if origin else None)
+    return specify(run.settings, preprocessing, pretrained.options if pretrained else None)
 
 
 def _options(run: Run, learnt: Preprocessing) -> dict[str, Any]:
@@ -62,9 +64,9 @@ def _options(run: Run, learnt: Preprocessing) -> dict[str, Any]:
 
 def starts_whole(run: Run, spec: ModelSpec) -> bool:
     """Whether `model.init_from` can do the task as it is."""
-    if not (origin := run.origin) or origin.format == "hf":
-        return bool(origin and keeps_head(origin.task, origin.classes, spec))
-    earlier = open_model(origin.location).spec
+    if not (pretrained := run.pretrained) or pretrained.format == "hf":
+        return bool(pretrained and keeps_head(pretrained.task, pretrained.classes, spec))
+    earlier = open_model(pretrained.location).spec
     return keeps_head(earlier.task, earlier.preprocessing.classes, spec)
 
 
@@ -76,15 +78,15 @@ def keeps_head(task: str, classes: tuple[str, ...], spec: ModelSpec) -> bool:
     return before == now and classes == spec.preprocessing.classes
 
 
-def stage(layout: Layout, origin: Origin, spec: ModelSpec) -> None:
-    if origin.format == "tpuflow":
-        inherited_names(open_model(origin.location).spec, spec)
+def stage(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> None:
+    if pretrained.format == "tpuflow":
+        inherited_names(open_model(pretrained.location).spec, spec)
         return
-    folder = weights_folder(layout, origin)
-    if folder != origin.location:
-        _download(origin.location, folder)
+    folder = weights_folder(layout, pretrained)
+    if folder != pretrained.location:
+        _download(pretrained.location, folder)
     terms, tensors = catalogue.hub_terms(spec.name), listed_tensors(spec, folder)
-    found = tensors_of(spec, tensors, keeps_head(origin.task, origin.classes, spec))
+    found = tensors_of(spec, tensors, keeps_head(pretrained.task, pretrained.classes, spec))
     for name in sorted(tensors.keys() - {name for names in found.values() for name in names}):
         is_copy = name in terms.COPIES and _equal(tensors[name], tensors[terms.COPIES[name]])
         if not is_copy and not re.fullmatch(terms.UNUSED, name):
@@ -97,14 +99,14 @@ def stage(layout: Layout, origin: Origin, spec: ModelSpec) -> None:
         check_can_end(Tokenizer(layout, spec.preprocessing.row.tokenizer), head)
 
 
-def weights_folder(layout: Layout, origin: Origin) -> str:
-    is_remote = origin.location.startswith(locations.HUB)
-    return layout.imported(fingerprint(origin.location)) if is_remote else origin.location
+def weights_folder(layout: Layout, pretrained: Pretrained) -> str:
+    is_remote = pretrained.location.startswith(locations.HUB)
+    return layout.imported(fingerprint(pretrained.location)) if is_remote else pretrained.location
 
 
 def listed_tensors(spec: ModelSpec, folder: str) -> dict[str, Tensor]:
     terms = catalogue.hub_terms(spec.name)
-    tensors = {terms.own_name(name): t for name, t in safetensors.list_tensors(folder).items()}
+    tensors = {terms.bare_name(name): t for name, t in safetensors.list_tensors(folder).items()}
     stand_ins = getattr(terms, "STAND_INS", {}).items()
     return {name: tensors[other] for name, other in stand_ins if other in tensors} | tensors
 

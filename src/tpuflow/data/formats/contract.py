@@ -24,7 +24,7 @@ class BadRow(Exception):
     """Says why one row cannot be used."""
 
 
-class Cut(NamedTuple):
+class ByteRange(NamedTuple):
     """Some whole rows of a file."""
 
     start: int  # in bytes, or in the format's own units
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
 class Opened:
     file: Any  # binary, and still compressed
     encoding: str = ""  # of text that is not Unicode
-    cut: Cut | None = None
+    cut: ByteRange | None = None
     columns: tuple[tuple[str, ...], ...] = ()  # the names that a file without a header may have
 
     @property
@@ -66,9 +66,9 @@ class Batch:
     def pieces(self, size: int) -> Iterator["Batch"]:
         for start in range(0, len(self), size):
             rows, span = self.content, slice(start, start + size)
-            own = rows[span] if isinstance(rows, list) else {n: c[span] for n, c in rows.items()}
+            piece = rows[span] if isinstance(rows, list) else {n: c[span] for n, c in rows.items()}
             errors = {at - start: why for at, why in self.errors.items() if 0 <= at - start < size}
-            yield Batch(self.first + start, own, errors, self.separator)
+            yield Batch(self.first + start, piece, errors, self.separator)
 
     def records(self) -> list[Any]:
         if isinstance(self.content, list):
@@ -101,7 +101,7 @@ class Format(Protocol):
 
     def batches(self, opened: Opened) -> Iterator[Batch]: ...
 
-    def cuts(self, opened: Opened, size: int) -> Iterator[Cut]:
+    def cuts(self, opened: Opened, size: int) -> Iterator[ByteRange]:
         """Cut a file into pieces of about `size` bytes. Yield nothing where it cannot be cut."""
 
 
@@ -178,8 +178,8 @@ def _array(values: list[Any]) -> pa.Array:
         ):  # a misfit, as an empty list, spoils its own row
             return pa.array(
                 [
-                    None if v is None else list(map(float, own))
-                    for v, own in zip(values, lists, strict=True)
+                    None if v is None else list(map(float, is_list))
+                    for v, is_list in zip(values, lists, strict=True)
                 ]
             )
         has_commas = any(isinstance(value, str) and "," in value for value in values)

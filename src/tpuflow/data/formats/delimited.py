@@ -16,7 +16,7 @@ from tpuflow.data.formats.contract import (
     BATCH_ROWS,
     MAX_ROW_SIZE,
     Batch,
-    Cut,
+    ByteRange,
     Opened,
     by_name,
 )
@@ -46,7 +46,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
         first += len(rows)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     if not (dialect := _dialect(opened, unpacking.encoding_of(opened))):
         return
 
@@ -114,14 +114,14 @@ def _parsed(rows: pa.Array, dialect: Dialect) -> tuple[list[pa.Array], dict[int,
         wider = collections.defaultdict[int, list[int]](list)
         for at, count in misfits.items():
             wider[count] += [at] * (width < count <= 2 * width + 256 and "cells" in errors[at])
-        for count, own in ((count, own) for count, own in wider.items() if own):
-            found = _table(rows.take(own), count, dialect)[0]
+        for count, indices in ((count, indices) for count, indices in wider.items() if indices):
+            found = _table(rows.take(indices), count, dialect)[0]
             extra = pc.binary_join_element_wise(*found.columns[width:], "")
-            for at, said in zip(own, extra.to_pylist(), strict=True):
+            for at, said in zip(indices, extra.to_pylist(), strict=True):
                 if not said.strip():  # separators at the end of a row
                     del errors[at]
             tables.append(found.select(range(width)))
-            places += own
+            places += indices
         order = np.zeros(len(rows), int)
         order[places] = np.arange(len(places))
         order[list(errors)] = len(places)

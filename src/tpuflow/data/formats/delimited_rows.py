@@ -55,7 +55,7 @@ class RowFinder:
             return False
         is_edge = np.zeros(256, bool)
         is_edge[list(f'"\n{self._dialect.separator}'.encode())] = True
-        # Before the first byte comes the last, which ends a line.
+        # Index -1 wraps around to the last byte, which ends a line.
         return bool(
             is_edge[content[quotes[::2] - 1]].all() and is_edge[content[quotes[1::2] + 1]].all()
         )
@@ -108,9 +108,9 @@ class RowFinder:
         has_data = first_bytes != 10
         suspects = np.flatnonzero(np.isin(first_bytes, list(starts)) | (first_bytes > 127))
         if len(suspects):
-            own = rows.take(suspects)
-            is_header = pc.equal(pc.utf8_lower(pc.utf8_trim(own, "\ufeff\n")), header)
-            is_void = pc.or_(is_header, pc.match_substring_regex(own, self._blank))
+            suspect_rows = rows.take(suspects)
+            is_header = pc.equal(pc.utf8_lower(pc.utf8_trim(suspect_rows, "\ufeff\n")), header)
+            is_void = pc.or_(is_header, pc.match_substring_regex(suspect_rows, self._blank))
             has_data[suspects] = ~is_void.to_numpy(False)
         return rows if has_data.all() else rows.filter(has_data)
 

@@ -9,7 +9,7 @@ from tpuflow.data.formats.contract import (
     BadFile,
     BadRow,
     Batch,
-    Cut,
+    ByteRange,
     Opened,
     gathered,
 )
@@ -23,7 +23,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
     return gathered(_records(lines), opened.first)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     def whole_rows(piece: bytes, text: Iterator[bytes], _: bool) -> tuple[int, int]:
         starts = [found.start() for found in _HEADER.finditer(piece)]
         if len(piece) < size:  # the file's end

@@ -14,7 +14,7 @@ from tpuflow.data.formats.contract import (
     BadFile,
     BadRow,
     Batch,
-    Cut,
+    ByteRange,
     Opened,
     gathered,
 )
@@ -37,7 +37,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
     return gathered(((_parsed(line), len(line) + 1) for line in lines), opened.first)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     def whole_rows(piece: bytes, text: Iterator[bytes], _: bool) -> tuple[int, int]:
         return len(piece), sum(1 for _ in unpacking.filled_lines(text))
 

@@ -16,7 +16,7 @@ from tpuflow.data.formats.contract import (
     BATCH_ROWS,
     BadFile,
     Batch,
-    Cut,
+    ByteRange,
     Opened,
     by_name,
 )
@@ -34,7 +34,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
         parquet = pq.ParquetFile(
             file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
-        cut, first = opened.cut or Cut(0, parquet.num_row_groups, 1), opened.first
+        cut, first = opened.cut or ByteRange(0, parquet.num_row_groups, 1), opened.first
         for index in range(cut.start, cut.stop):
             size = _batch_rows(file, parquet, index)
             for rows in parquet.iter_batches(size, [index], use_threads=False):
@@ -77,7 +77,7 @@ def _lengths(values: pa.Array) -> Iterator[pa.Array]:
         yield from _lengths(values.values)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     if unpacking.is_packed(opened.file):
         return
     metadata = pq.ParquetFile(opened.file).metadata
@@ -86,5 +86,5 @@ def cuts(opened: Opened, size: int) -> Iterator[Cut]:
         group = metadata.row_group(stop - 1)
         rows, held = rows + group.num_rows, held + group.total_byte_size
         if held >= size or stop == metadata.num_row_groups:
-            yield Cut(start, stop, first)
+            yield ByteRange(start, stop, first)
             start, first, rows, held = stop, first + rows, 0, 0

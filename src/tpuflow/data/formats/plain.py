@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from tpuflow.data.formats import unpacking
-from tpuflow.data.formats.contract import BadRow, Batch, Cut, Opened, gathered
+from tpuflow.data.formats.contract import BadRow, Batch, ByteRange, Opened, gathered
 
 _FILLED_LINES = re.compile(r"(?m)^(?:[^\S\n]*+\S.*\n)+")
 
@@ -19,7 +19,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
         line += text.count("\n", counted)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     return unpacking.cuts_at_lines(
         opened, size, lambda piece, text, _: (len(piece), sum(b.count(b"\n") for b in text))
     )

@@ -8,7 +8,14 @@ import numpy as np
 
 from tpuflow.core.extras import imported
 from tpuflow.data.formats import unpacking
-from tpuflow.data.formats.contract import MAX_RECORD_BYTES, BadFile, Batch, Cut, Opened, gathered
+from tpuflow.data.formats.contract import (
+    MAX_RECORD_BYTES,
+    BadFile,
+    Batch,
+    ByteRange,
+    Opened,
+    gathered,
+)
 
 MIN_RESIDUES = 10  # a shorter chain is a bound peptide, with no fold of its own
 MAX_BOND = 4.3  # angstroms between alpha carbons that are neighbours in a chain
@@ -35,7 +42,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
     return gathered(((c, 0) for c in chains if distinct.get(c["sequence"]) is c), 1)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     return iter(())
 
 

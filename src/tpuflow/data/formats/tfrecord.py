@@ -13,7 +13,7 @@ from tpuflow.data.formats.contract import (
     BadFile,
     BadRow,
     Batch,
-    Cut,
+    ByteRange,
     Opened,
     gathered,
 )
@@ -34,7 +34,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
     return gathered(map(parsed, records(unpacking.unpacked(opened.file))), 1)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     return iter(())
 
 

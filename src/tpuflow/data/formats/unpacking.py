@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from tpuflow.core import decoding
-from tpuflow.data.formats.contract import MAX_ROW_SIZE, BadFile, Cut, Opened
+from tpuflow.data.formats.contract import MAX_ROW_SIZE, BadFile, ByteRange, Opened
 
 DAMAGE = (
     *(EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError),
@@ -104,8 +104,8 @@ def decoded(content: Any, encoding: str) -> Iterator[bytes]:
                 f"line {line:,} has the byte 0x{error.object[error.start]:02x}, which is not "
                 f"{codecs.lookup(encoding).name} (save it as UTF-8, or set data.encoding)"
             ) from None
-        yield (own := (text.removeprefix("\ufeff") if is_first else text).encode())
-        line, is_first = line + int(np.count_nonzero(np.frombuffer(own, np.uint8) == 10)), False
+        yield (encoded := (text.removeprefix("\ufeff") if is_first else text).encode())
+        line, is_first = line + int(np.count_nonzero(np.frombuffer(encoded, np.uint8) == 10)), False
         if not block:
             return
 
@@ -140,7 +140,7 @@ def text_of(opened: Opened) -> TextIO:
 
 def cuts_at_lines(
     opened: Opened, size: int, whole_rows: Callable[[bytes, Iterator[bytes], bool], tuple[int, int]]
-) -> Iterator[Cut]:
+) -> Iterator[ByteRange]:
     """`whole_rows` gives the bytes and the rows that are whole in a piece.
 
     It gets the piece, the piece's text in blocks, and whether it is the first.
@@ -160,7 +160,7 @@ def cuts_at_lines(
         text = list(decoded(io.BytesIO(piece), encoding))
         length, rows = whole_rows(piece, iter(text), not start)
         digest = hashlib.sha256(memoryview(piece)[:length]).hexdigest()[:32]
-        yield Cut(start, start + length, first, f"{digest} {encoding}")
+        yield ByteRange(start, start + length, first, f"{digest} {encoding}")
         start, first = start + length, first + rows
 
 

@@ -17,7 +17,7 @@ from tpuflow.data.formats.contract import (
     BadFile,
     BadRow,
     Batch,
-    Cut,
+    ByteRange,
     Opened,
     gathered,
 )
@@ -32,7 +32,7 @@ def batches(opened: Opened) -> Iterator[Batch]:
     return gathered((_row(key, list(members)) for key, members in samples), 1)
 
 
-def cuts(opened: Opened, size: int) -> Iterator[Cut]:
+def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
     return iter(())
 
 

@@ -13,7 +13,7 @@ from tpuflow.data.sources.contract import Request, Source
 SOURCES = {
     r"tfds:.*": ("tfds", "table"),
     r"synthetic": ("synthetic", "documents"),
-    user_code.REFERENCE: ("own", ""),
+    user_code.REFERENCE: ("custom", ""),
     r".*": ("files", ""),
 }
 

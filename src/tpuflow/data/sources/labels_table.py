@@ -14,7 +14,7 @@ import pyarrow as pa
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import ColumnSchema, TableSchema
 from tpuflow.data import file_parts, formats, images
-from tpuflow.data.file_parts import Stretch
+from tpuflow.data.file_parts import FileSplit
 from tpuflow.data.formats.contract import Opened, plain_name
 from tpuflow.data.sources.contract import Facts, Request, Row
 from tpuflow.data.splitting.names import usual_split
@@ -69,9 +69,9 @@ def _labels(
     paths, by_path = _spellings(pictures), dict[str, Labelled]()
     rejected, used, roles = list[Row](), 0, dict[Roles, list[str]]()
     for table in tables:
-        stretch = Stretch(table, table.size)
-        reader = functools.partial(_rows, request, stretch, paths, roles, facts)
-        rows = list(file_parts.read(request, stretch, reader))
+        file_split = FileSplit(table, table.size)
+        reader = functools.partial(_rows, request, file_split, paths, roles, facts)
+        rows = list(file_parts.read(request, file_split, reader))
         if all(isinstance(row, Row) and row.lost_bytes for row in rows) and not request.data.label:
             continue
         used += bool(rows)
@@ -104,14 +104,17 @@ def _plain(name: str) -> str:
 
 def _rows(
     request: Request,
-    stretch: Stretch,
+    file_split: FileSplit,
     paths: dict[str, str],
     found_roles: dict[Roles, list[str]],
     of_times: Facts,
     opened: Opened,
 ) -> Iterator[tuple[str, str, Labelled] | Row]:
     """Yield each row's place, image and label. Nothing, where the table is about other things."""
-    beside, stem = posixpath.dirname(stretch.name), posixpath.basename(stretch.name).split(".")[0]
+    beside, stem = (
+        posixpath.dirname(file_split.name),
+        posixpath.basename(file_split.name).split(".")[0],
+    )
 
     def image(name: str | None) -> str | None:
         names = _plain(name or "").split("/")
@@ -127,7 +130,7 @@ def _rows(
         )
 
     column = label = ""
-    for batch in file_parts.batches(request, stretch, opened):
+    for batch in file_parts.batches(request, file_split, opened):
         cells = collections.defaultdict[str, Cells](functools.partial(Cells, pa.nulls(len(batch))))
         cells |= cells_of(
             batch, TableSchema(missing=request.data.missing, is_typed=not batch.separator)
@@ -147,12 +150,12 @@ def _rows(
             found_roles[roles] = [name for name in others if name not in (label, SPLIT)]
             if named and not request.predicting:
                 choice.known_column("data.id", named, cells)
-            facts = _facts_of(request, stretch, label) if request.learns_numbers else {}
+            facts = _facts_of(request, file_split, label) if request.learns_numbers else {}
         labels = cells[label].classes.to_pylist()
         if request.learns_numbers:
             mark, doubt = decimals.decide(label, facts, [], ColumnSchema())
             if doubt:
-                raise InputError(f"{stretch.name}: {doubt}")
+                raise InputError(f"{file_split.name}: {doubt}")
             numbers = Cells(cells[label].values, ColumnSchema(decimal=mark)).numbers
             labels = [
                 repr(n) if n == n and said else None
@@ -165,23 +168,25 @@ def _rows(
             cells[column].text.to_pylist(), labels, cells[SPLIT].text.to_pylist(), told, strict=True
         )
         for at, (name, said, split, more) in enumerate(rows):
-            place, path = f"{stretch.name}:{batch.first + at}", image(name)
+            place, path = f"{file_split.name}:{batch.first + at}", image(name)
             why = f"{'no' if path is None else 'more than one'} image is called {name!r:.80}"
             if path and at not in errors:
-                split = _split(split, place) or usual_split(stretch.name)
+                split = _split(split, place) or usual_split(file_split.name)
                 yield place, path, Labelled(said, split, ids[at], *more)
             else:
                 yield Row(place, None, error=errors.get(at, why))
 
 
-def _facts_of(request: Request, stretch: Stretch, label: str) -> dict[str, str]:
+def _facts_of(request: Request, file_split: FileSplit, label: str) -> dict[str, str]:
     """All of the column decides what a label such as 1,125 means."""
 
     def each(opened: Opened) -> Iterator[dict[str, str]]:
-        for batch in file_parts.batches(request, stretch, opened):
+        for batch in file_parts.batches(request, file_split, opened):
             yield cells_of(batch).get(label, Cells(pa.nulls(0))).facts(batch.separator)
 
-    found = (facts for facts in file_parts.read(request, stretch, each) if isinstance(facts, dict))
+    found = (
+        facts for facts in file_parts.read(request, file_split, each) if isinstance(facts, dict)
+    )
     return {fact: cell for facts in found for fact, cell in facts.items()}
 
 

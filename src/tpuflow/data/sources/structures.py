@@ -11,7 +11,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import PLACES, TEXT, Schema
 from tpuflow.data import file_parts, formats
-from tpuflow.data.file_parts import Stretch
+from tpuflow.data.file_parts import FileSplit
 from tpuflow.data.file_splits import by_split
 from tpuflow.data.formats.contract import BadRow, Opened
 from tpuflow.data.formats.fasta import residues_in
@@ -36,10 +36,10 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     parts = [
         Part(
             fingerprint(
-                [stretch.identity for stretch in part], request.data.encoding, request.data.id
+                [file_split.identity for file_split in part], request.data.encoding, request.data.id
             ),
             split,
-            sum(stretch.size for stretch in part),
+            sum(file_split.size for file_split in part),
             functools.partial(_read, request, part, row),
         )
         for split, found in splits.items()
@@ -48,14 +48,14 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     return Contents(row, parts, files=sum(map(len, splits.values())), key_kind="family")
 
 
-def _read(request: Request, part: list[Stretch], row: Schema) -> Iterator[Row]:
+def _read(request: Request, part: list[FileSplit], row: Schema) -> Iterator[Row]:
     tokenizer = Tokenizer(request.layout, row.tokenizer)
 
-    def rows(stretch: Stretch, opened: Opened) -> Iterator[Row]:
-        for batch in file_parts.batches(request, stretch, opened):
+    def rows(file_split: FileSplit, opened: Opened) -> Iterator[Row]:
+        for batch in file_parts.batches(request, file_split, opened):
             for at, record in enumerate(batch.records()):
                 record = record if isinstance(record, dict) else {}
-                name = f"{stretch.name}:{record.get('chain') or batch.first + at}"
+                name = f"{file_split.name}:{record.get('chain') or batch.first + at}"
                 name = str(record.get(request.data.id) or name)
                 try:
                     if at in batch.errors or not isinstance(record.get("sequence"), str):
@@ -70,8 +70,8 @@ def _read(request: Request, part: list[Stretch], row: Schema) -> Iterator[Row]:
                 except BadRow as error:
                     yield Row(name, None, error=str(error))
 
-    for stretch in part:
-        yield from file_parts.read(request, stretch, functools.partial(rows, stretch))
+    for file_split in part:
+        yield from file_parts.read(request, file_split, functools.partial(rows, file_split))
 
 
 def _windows(name: str, record: dict[str, Any], tokenizer: Tokenizer, length: int) -> Iterator[Row]:
@@ -89,9 +89,9 @@ def _windows(name: str, record: dict[str, Any], tokenizer: Tokenizer, length: in
         tokens, places = np.zeros((2, length), np.int32), np.full((length, 3), np.nan)
         tokens[0, : len(piece) + 2] = [*before, *residues[piece], *after]
         tokens[1, : len(piece) + 2], places[1 : len(piece) + 1] = 1, known[piece]
-        own = f"{name}#{number}" if number > 1 else name
+        window_id = f"{name}#{number}" if number > 1 else name
         key = Key(family, hash_of(sequence[piece[0] : piece[-1] + 1].encode()))
-        yield Row(own, None, key, {TEXT: tokens, PLACES: places})
+        yield Row(window_id, None, key, {TEXT: tokens, PLACES: places})
 
 
 def _family(sequence: str) -> bytes:

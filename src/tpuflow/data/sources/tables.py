@@ -10,7 +10,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema, TableSchema
 from tpuflow.data import file_parts, images
-from tpuflow.data.file_parts import Stretch
+from tpuflow.data.file_parts import FileSplit
 from tpuflow.data.file_splits import by_split
 from tpuflow.data.formats.contract import Opened, plain_name
 from tpuflow.data.sources.contract import Contents, Part, Request, Row, Rows, join_facts
@@ -38,7 +38,7 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     if wanted and not any(divided.values()):
         return Contents(wanted, (), table=request.table)
     main = divided.get("train") or [part for parts in divided.values() for part in parts]
-    surveyed = survey(request, [stretch for part in main for stretch in part])
+    surveyed = survey(request, [file_split for part in main for file_split in part])
     if not surveyed.columns and not request.allows_none:
         hint = f" {_NO_HEADER}" * ("columns are called" in surveyed.problem)
         said = f"no row of {request.location} can be read. {surveyed.problem or _EMPTY}{hint}"
@@ -58,9 +58,11 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         if why == NOT_IN_EVERY_FILE
     ]
     for split in {"validation", "test"} & divided.keys() if processor.label else ():
-        own = survey(request, [stretch for part in divided[split] for stretch in part]).columns
-        is_unlabelled = processor.label not in own or own[processor.label].unfit == "empty"
-        if is_unlabelled and own.keys() & set(processor.needed):
+        columns = survey(
+            request, [file_split for part in divided[split] for file_split in part]
+        ).columns
+        is_unlabelled = processor.label not in columns or columns[processor.label].unfit == "empty"
+        if is_unlabelled and columns.keys() & set(processor.needed):
             if getattr(request.data.splits, split):
                 raise InputError(f"data.splits.{split}: its rows have no {processor.label}.")
             names = ", ".join(listing.as_text(file.path) for file in splits.pop(split)[:3])
@@ -69,9 +71,9 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     how = request.reading, processor.key(surveyed.has_records), request.learns_numbers
     parts = [
         Part(
-            fingerprint([stretch.identity for stretch in part], how),
+            fingerprint([file_split.identity for file_split in part], how),
             split,
-            sum(stretch.size for stretch in part),
+            sum(file_split.size for file_split in part),
             functools.partial(_read, request, part, processor),
         )
         for split, parts in divided.items()
@@ -174,16 +176,16 @@ def _refuse_if_headerless(request: Request, surveyed: Survey) -> None:
         raise InputError(f"{request.key}: the first row is {first:.200}. {_NO_HEADER}") from None
 
 
-def _read(request: Request, part: list[Stretch], processor: Processor) -> Iterator[Rows | Row]:
+def _read(request: Request, part: list[FileSplit], processor: Processor) -> Iterator[Rows | Row]:
     inputs = processor.row.inputs
     special = {name: column for name, column in inputs.items() if column.kind not in PLAIN_KINDS}
     encoders = {name: table_form(request).encoder(request, c) for name, c in special.items()}
     pixels = sum(column.row_bytes for column in inputs.values() if column.kind == "image")
 
-    def rows(stretch: Stretch, opened: Opened) -> Iterator[Rows]:
-        for batch in file_parts.batches(request, stretch, opened):
+    def rows(file_split: FileSplit, opened: Opened) -> Iterator[Rows]:
+        for batch in file_parts.batches(request, file_split, opened):
             for piece in batch.pieces(DECODED_BYTES // pixels or 1) if pixels else [batch]:
-                yield processor.rows(piece, stretch.name, encoders)
+                yield processor.rows(piece, file_split.name, encoders)
 
-    for stretch in part:
-        yield from file_parts.read(request, stretch, functools.partial(rows, stretch))
+    for file_split in part:
+        yield from file_parts.read(request, file_split, functools.partial(rows, file_split))

@@ -11,7 +11,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, TOKEN_LISTS, Schema
 from tpuflow.data import file_parts, formats
-from tpuflow.data.file_parts import Stretch
+from tpuflow.data.file_parts import FileSplit
 from tpuflow.data.file_splits import by_split
 from tpuflow.data.formats.contract import BadRow, Opened, plain_name
 from tpuflow.data.sources.contract import Contents, Facts, Part, Request, Row, Rows
@@ -52,9 +52,9 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     how = data.text, data.label, data.id, data.ignore, request.reading, roles
     parts = [
         Part(
-            fingerprint([stretch.identity for stretch in part], how),
+            fingerprint([file_split.identity for file_split in part], how),
             split,
-            sum(stretch.size for stretch in part),
+            sum(file_split.size for file_split in part),
             functools.partial(_prompts, request, part, row, kept)
             if are_prompts
             else functools.partial(_read, request, roles, part),
@@ -72,9 +72,9 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
     )
 
 
-def _refuse_if_hopeless(request: Request, roles: Roles, sample: list[Stretch]) -> None:
+def _refuse_if_hopeless(request: Request, roles: Roles, sample: list[FileSplit]) -> None:
     """So that a wrong field name does not take a whole corpus to show."""
-    starts = (_read(request, roles, [stretch]) for stretch in sample)
+    starts = (_read(request, roles, [file_split]) for file_split in sample)
     errors = []
     for found in (found for start in starts for found in itertools.islice(start, HOPELESS_ROWS)):
         if isinstance(found, Document):
@@ -87,28 +87,28 @@ def _refuse_if_hopeless(request: Request, roles: Roles, sample: list[Stretch]) -
         )
 
 
-def _read(request: Request, roles: Roles, part: list[Stretch]) -> Iterator[Document | Row]:
-    for stretch in part:
-        reader = functools.partial(_documents, request, roles, stretch)
-        yield from file_parts.read(request, stretch, reader)
+def _read(request: Request, roles: Roles, part: list[FileSplit]) -> Iterator[Document | Row]:
+    for file_split in part:
+        reader = functools.partial(_documents, request, roles, file_split)
+        yield from file_parts.read(request, file_split, reader)
 
 
 def _documents(
-    request: Request, roles: Roles, stretch: Stretch, opened: Opened
+    request: Request, roles: Roles, file_split: FileSplit, opened: Opened
 ) -> Iterator[Document | Row]:
-    if file_parts.format_name(request, stretch, opened) == formats.PLAIN:
-        why = f"names a field, and {stretch.name} is plain text. Remove it."
+    if file_parts.format_name(request, file_split, opened) == formats.PLAIN:
+        why = f"names a field, and {file_split.name} is plain text. Remove it."
         request.refuse_roles(why, "group", "time", "id")
-        yield from passages(opened, stretch.name)
+        yield from passages(opened, file_split.name)
         return
-    for batch in file_parts.batches(request, stretch, opened):
+    for batch in file_parts.batches(request, file_split, opened):
         records, errors, facts = batch.records(), dict(batch.errors), Facts()
         fields = list(map(fields_of, records)) if roles.columns else []
         told = list(told_by(roles, fields, errors, facts))
         if facts:
             yield Row("", None, facts=facts, only_tells=True)
         for at, record in enumerate(records):
-            place = f"{stretch.name}:{batch.first + at}"
+            place = f"{file_split.name}:{batch.first + at}"
             try:
                 if at in errors:
                     raise BadRow(errors[at])
@@ -126,13 +126,15 @@ def _documents(
 
 
 def _prompts(
-    request: Request, part: list[Stretch], row: Schema, kept: pa.Schema
+    request: Request, part: list[FileSplit], row: Schema, kept: pa.Schema
 ) -> Iterator[Rows | Row]:
     tokenizer = Tokenizer(request.layout, row.tokenizer)
 
-    def rows(stretch: Stretch, opened: Opened) -> Iterator[Rows]:
-        for batch in file_parts.batches(request, stretch, opened):
-            yield prompt_rows(batch, stretch.name, request.data, tokenizer, row.inputs[TEXT], kept)
+    def rows(file_split: FileSplit, opened: Opened) -> Iterator[Rows]:
+        for batch in file_parts.batches(request, file_split, opened):
+            yield prompt_rows(
+                batch, file_split.name, request.data, tokenizer, row.inputs[TEXT], kept
+            )
 
-    for stretch in part:
-        yield from file_parts.read(request, stretch, functools.partial(rows, stretch))
+    for file_split in part:
+        yield from file_parts.read(request, file_split, functools.partial(rows, file_split))

@@ -84,10 +84,10 @@ def _generated_folder(request: Request, snapshot: str) -> str:
         if folder := whole():
             return folder
         # Each attempt has a folder of its own. Of runs that generate it at once, the first wins.
-        own = storage.join(root, secrets.token_hex(4))
-        builder = _builder(request, own if storage.is_local(root) else stage)
+        draft = storage.join(root, secrets.token_hex(4))
+        builder = _builder(request, draft if storage.is_local(root) else stage)
         _generate(request, builder, stage)
-        folder, stamps = storage.join(own, builder.info.full_name), {}
+        folder, stamps = storage.join(draft, builder.info.full_name), {}
         if not storage.is_local(root):
             storage.copy_folder(builder.data_dir, folder)
         for file in storage.walk(folder):

@@ -32,9 +32,11 @@ def repeat_by_chance(row: Schema, rows: Blocks) -> bool:
         return disagree and alike * rows.rows > MOST_RATERS
     if disagree and alike * rows.rows >= 1:
         return True
-    expected = np.prod([_alike(own) for own in cells])
+    expected = np.prod([_alike(cells_of) for cells_of in cells])
     # The share of all possible rows that are there.
-    filled = len(firsts) * np.prod([_alike(own[firsts], with_itself=True) for own in cells])
+    filled = len(firsts) * np.prod(
+        [_alike(cells_of[firsts], with_itself=True) for cells_of in cells]
+    )
     is_expected = expected * rows.rows >= 1 and alike <= CORRELATION * expected
     return bool(len(firsts) <= FEW_KINDS or filled >= 0.5 or is_expected)
 
@@ -51,8 +53,8 @@ def _cells(row: Schema, table: pa.Table) -> list[np.ndarray]:
 
 def _alike(values: np.ndarray, with_itself: bool = False) -> float:
     """The probability that two rows have one value."""
-    counts, own = np.unique(values, return_counts=True)[1], int(not with_itself)
-    return float(counts @ (counts - own) / max(1, len(values) * (len(values) - own)))
+    counts, self_pairs = np.unique(values, return_counts=True)[1], int(not with_itself)
+    return float(counts @ (counts - self_pairs) / max(1, len(values) * (len(values) - self_pairs)))
 
 
 def _is_measured(values: np.ndarray) -> bool:

@@ -113,8 +113,8 @@ def _buckets(entries: Iterable[np.ndarray], rows: int) -> Iterator[np.ndarray]:
             numbers = (some["hash"] % np.uint64(count)).astype(np.uint16)
             ordered = some.take(np.argsort(numbers, kind="stable"))
             ends = np.bincount(numbers, minlength=count).cumsum()
-            for file, own in zip(files, np.split(ordered, ends[:-1]), strict=True):
-                file.write(own.data)
+            for file, bucket in zip(files, np.split(ordered, ends[:-1]), strict=True):
+                file.write(bucket.data)
         for file in files:
             file.seek(0)
             yield np.frombuffer(file.read(), _ENTRY)
@@ -137,8 +137,8 @@ def _strays(entries: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]
     np.minimum.at(homes, which[~may_move], splits[~may_move])
     strays = np.flatnonzero(splits != homes[which])
     parts, starts = np.unique(entries["part"][strays], return_index=True)
-    for part, own in zip(parts.tolist(), np.split(which[strays], starts[1:]), strict=False):
-        yield part, hashes[own], homes[own]
+    for part, stray_rows in zip(parts.tolist(), np.split(which[strays], starts[1:]), strict=False):
+        yield part, hashes[stray_rows], homes[stray_rows]
 
 
 def _ids_are_shared(drafts: Sequence[Draft], rows: int) -> bool:
@@ -146,7 +146,7 @@ def _ids_are_shared(drafts: Sequence[Draft], rows: int) -> bool:
     sampled = np.uint64(min(2**64 - 1, 2**64 * BUCKET_ROWS // max(1, rows)))
     cut = [draft for draft in drafts if draft.rule.given == "train"]
     some = [keys.take(keys.key <= sampled) for keys, _ in _each(cut)] or [Keys.of(())]
-    ids, contents = (np.concatenate(own) for own in list(zip(*some, strict=True))[:2])
+    ids, contents = (np.concatenate(column) for column in list(zip(*some, strict=True))[:2])
     return len(np.unique(ids)) < len(np.unique(ids ^ (contents >> np.uint64(1))))
 
 

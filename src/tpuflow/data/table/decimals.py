@@ -100,8 +100,8 @@ def _mark_for(
 
 
 def _marks(kind: str, facts: Mapping[str, str], separator: str | None = None) -> set[str]:
-    own = (fact.removeprefix(f"{kind} ") for fact in facts if fact.startswith(f"{kind} "))
-    return {fact[0] for fact in own if separator in (None, fact[1:])}
+    marks_of = (fact.removeprefix(f"{kind} ") for fact in facts if fact.startswith(f"{kind} "))
+    return {fact[0] for fact in marks_of if separator in (None, fact[1:])}
 
 
 def has_thousands(facts: Mapping[str, str], mark: str) -> bool:

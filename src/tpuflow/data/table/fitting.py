@@ -49,22 +49,25 @@ def with_marks(
 ) -> dict[str, ColumnSchema]:
     """Return each column's schema, with the decimal mark that this source shows for it."""
     columns = dict(table.columns)
-    telling = {name: own for name, own in facts.items() if name in numeric}
-    for name, own in facts.items():
+    telling = {name: column_facts for name, column_facts in facts.items() if name in numeric}
+    for name, column_facts in facts.items():
         stored, others = (
             columns.get(name, ColumnSchema(unit=None)),
             [telling[n] for n in telling if n != name],
         )
-        mark, doubt = decimals.decide(name, own, others, stored)
+        mark, doubt = decimals.decide(name, column_facts, others, stored)
         # A sample may leave open what the rest of the source tells.
         if doubt and name in used and request.facts is not None:
             raise InputError(f"{request.key}: {doubt}")
-        if name in used and stored.unit == "" and len(units := _units(own)) > 1:
+        if name in used and stored.unit == "" and len(units := _units(column_facts)) > 1:
             raise InputError(
                 f"{request.key}: the column {name} has amounts in {' and in '.join(units)}. "
                 "Convert them to one unit."
             )
-        found = {"decimal": mark, "has_thousands": bool(mark) and decimals.has_thousands(own, mark)}
+        found = {
+            "decimal": mark,
+            "has_thousands": bool(mark) and decimals.has_thousands(column_facts, mark),
+        }
         if name in columns or mark == ",":
             columns[name] = stored.model_copy(update=found)
     return columns
@@ -77,7 +80,9 @@ def table_of(preprocessing: Preprocessing) -> TableSchema | None:
         return preprocessing.table
     names = inputs[CATEGORIES].names if CATEGORIES in inputs else ()
     found = dict(zip(names, map(_spellings, preprocessing.vocabularies), strict=True))
-    return TableSchema(columns={n: ColumnSchema(unit=None, **own) for n, own in found.items()})
+    return TableSchema(
+        columns={n: ColumnSchema(unit=None, **fields) for n, fields in found.items()}
+    )
 
 
 def _units(facts: Mapping[str, str]) -> list[str]:

@@ -90,17 +90,17 @@ def _further(
             profile = profile.model_copy(update={"kind": "numbers", "unfit": why})
         profiles[name] = profile
     data = request.data
-    own = {
+    settled = {
         key: tuple(n for n in getattr(data, key) if plain_name(n) in others)
         for key in ("input", "categories")
     }
-    for key in own:
+    for key in settled:
         for name in getattr(data, key):
             choice.known_column(f"data.{key}", name, survey.columns)
-    is_any_fit = any(not profile.unfit for profile in profiles.values()) or own["categories"]
-    if not (own["input"] if data.input else is_any_fit):
+    is_any_fit = any(not profile.unfit for profile in profiles.values()) or settled["categories"]
+    if not (settled["input"] if data.input else is_any_fit):
         return {}, {} if data.input else {name: profile.unfit for name, profile in profiles.items()}
     narrowed = survey.model_copy(update={"columns": profiles | {label: survey.columns[label]}})
-    data = data.model_copy(update=own | {"label": label, "ignore": ()})
+    data = data.model_copy(update=settled | {"label": label, "ignore": ()})
     row, left_out = choice.choose(dataclasses.replace(request, data=data), narrowed)
     return row.inputs, left_out

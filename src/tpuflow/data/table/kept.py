@@ -38,8 +38,8 @@ def kept_columns(
     kept = {}
     for field in schema:
         name = plain_name(field.name.removeprefix(KEPT))
-        values, own = columns.get(name, pa.nulls(rows)), facts.setdefault(KEPT + name, {})
-        own[_PRESENT if name in columns else _ABSENT] = ""
+        values, column_facts = columns.get(name, pa.nulls(rows)), facts.setdefault(KEPT + name, {})
+        column_facts[_PRESENT if name in columns else _ABSENT] = ""
         is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
         try:
             # Arrow would turn the text 007 into 7, and 2 into true.
@@ -52,6 +52,8 @@ def kept_columns(
             if field.type == pa.string():
                 kept[field.name] = Cells(values).text
                 continue
-            own[_FRACTIONS if is_number and pa.types.is_integer(field.type) else _OTHER] = ""
+            column_facts[
+                _FRACTIONS if is_number and pa.types.is_integer(field.type) else _OTHER
+            ] = ""
             kept[field.name] = pa.nulls(rows, field.type)
     return kept

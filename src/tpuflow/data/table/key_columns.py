@@ -22,7 +22,9 @@ def key_columns(request: Request, survey: Survey, label: str, others: Collection
     """
     folder = request.layout.result("key-columns", fingerprint(label))
     found = (reuse.find(KeyColumns, storage.join(folder, n)) for n in storage.children(folder))
-    earlier = [own.names for own in found if own and set(own.names) <= survey.columns.keys()]
+    earlier = [
+        record.names for record in found if record and set(record.names) <= survey.columns.keys()
+    ]
     if earlier:
         return list(sorted(earlier, key=len)[-1])
     names = sorted(

@@ -55,7 +55,9 @@ def encoder(request: Request, column: Column) -> Encoder:
                 except BadRow as error:
                     errors[at] = str(error)
                     families.append(None)
-        hashes = (hashing.of_values(pa.array(own, "string")) for own in (families, canonical))
+        hashes = (
+            hashing.of_values(pa.array(strings, "string")) for strings in (families, canonical)
+        )
         return Encoded(from_numpy(rows, column), errors, next(hashes), next(hashes))
 
     return encode

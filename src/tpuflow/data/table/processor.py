@@ -94,7 +94,7 @@ class Processor:
         for name, column in self.row.inputs.items():
             sources = {source: cells.get(source, nothing) for source in self.sources[name]}
             if column.kind == "image":
-                [files] = (own.values.to_pylist() for own in sources.values())
+                [files] = (column_values.values.to_pylist() for column_values in sources.values())
                 found = [self._image(c, column, at, errors, facts) for at, c in enumerate(files)]
                 table[input_column(name)] = arrow.to_arrow(found, column)
             elif column.kind in PLAIN_KINDS:
@@ -127,7 +127,11 @@ class Processor:
             else pa.nulls(count, pa.string())
         )
         hashed = self._keys(cells, keys, contents, times)
-        return Rows(pa.table(table), hashed, {name: own for name, own in facts.items() if own})
+        return Rows(
+            pa.table(table),
+            hashed,
+            {name: column_values for name, column_values in facts.items() if column_values},
+        )
 
     def _keys(
         self,
@@ -169,10 +173,10 @@ class Processor:
         for name in (n for n in self.needed if n in cells and cells[n].values.null_count):
             has_it = cells[name].values.is_valid().to_numpy(False)
             is_complete = name in self.table.columns and self.table.columns[name].is_complete
-            for other, own in cells.items():
+            for other, column_cells in cells.items():
                 is_stranger = is_complete and other not in self.table.columns
                 if is_stranger or other.startswith(f"{name}."):
-                    has_other = own.values.is_valid().to_numpy(False)
+                    has_other = column_cells.values.is_valid().to_numpy(False)
                     if not (has_it & has_other).any():
                         yield name, other, has_other
 

@@ -51,10 +51,14 @@ class Roles(NamedTuple):
         return {self.group, self.time, self.weight} - {""}
 
     def groups(self, cells: Mapping[str, Cells], rows: int, reject: Reject) -> np.ndarray:
-        own = cells.get(self.group) or Cells(pa.nulls(rows))
+        column_cells = cells.get(self.group) or Cells(pa.nulls(rows))
         # 007, 7 and 7.0 are one patient, as programs spell a number differently.
-        names = pc.replace_substring_regex(Cells(own.values).categories, r"^0+(\d+)$", r"\1")
-        reject(names.is_null().to_numpy(False), own, f"it has no {self.group} (data.group)")
+        names = pc.replace_substring_regex(
+            Cells(column_cells.values).categories, r"^0+(\d+)$", r"\1"
+        )
+        reject(
+            names.is_null().to_numpy(False), column_cells, f"it has no {self.group} (data.group)"
+        )
         return hashing.splitmix(hashing.of_values(names))
 
     def times(
@@ -62,17 +66,19 @@ class Roles(NamedTuple):
     ) -> np.ndarray:
         if not self.time:
             return np.full(rows, np.nan)
-        own = cells.get(self.time) or Cells(pa.nulls(rows))
-        seconds = times.seconds(own, self.day_first, facts.setdefault(times.FACTS, {}))
+        column_cells = cells.get(self.time) or Cells(pa.nulls(rows))
+        seconds = times.seconds(column_cells, self.day_first, facts.setdefault(times.FACTS, {}))
         why = f"its {self.time} is {{}}, which is no date or time (data.time)"
-        reject(~np.isfinite(seconds), own, why)
+        reject(~np.isfinite(seconds), column_cells, why)
         return seconds
 
     def weights(self, cells: Mapping[str, Cells], rows: int, reject: Reject) -> np.ndarray:
-        own = cells.get(self.weight) or Cells(pa.nulls(rows))
-        is_fit = (own.numbers >= 0) & (own.numbers < MAX_WEIGHT)
-        reject(~is_fit, own, f"its {self.weight} is {{}}, and a weight is a number from 0 up")
-        return np.where(is_fit, own.numbers, 0).astype(np.float32)
+        column_cells = cells.get(self.weight) or Cells(pa.nulls(rows))
+        is_fit = (column_cells.numbers >= 0) & (column_cells.numbers < MAX_WEIGHT)
+        reject(
+            ~is_fit, column_cells, f"its {self.weight} is {{}}, and a weight is a number from 0 up"
+        )
+        return np.where(is_fit, column_cells.numbers, 0).astype(np.float32)
 
 
 def told_by(

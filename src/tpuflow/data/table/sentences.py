@@ -50,7 +50,9 @@ def encoder(request: Request, column: Column) -> Encoder:
     def encode(sources: Sequence[Cells]) -> Encoded:
         texts = list(zip(*(cells.text.fill_null("").to_pylist() for cells in sources), strict=True))
         errors = {
-            at: f"it has no {column.names[0]}" for at, own in enumerate(texts) if not any(own)
+            at: f"it has no {column.names[0]}"
+            for at, sentence in enumerate(texts)
+            if not any(sentence)
         }
         rows, lengths = tokenizer.sentences(texts, column.shape[1])
         # Every row is as long as the longest, so a rare one is cut rather than slow all down.

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from tpuflow.core.manifests import Manifest, Record
 from tpuflow.core.schema import ColumnSchema, TableSchema
 from tpuflow.data import file_parts, images
-from tpuflow.data.file_parts import Stretch
+from tpuflow.data.file_parts import FileSplit
 from tpuflow.data.file_splits import SPLIT_KEYS
 from tpuflow.data.formats.contract import Opened
 from tpuflow.data.memo import remembered
@@ -61,21 +61,21 @@ class Survey(Manifest):
         return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.columns[name].stored_as)))[0].type
 
 
-def survey(request: Request, every: Sequence[Stretch]) -> Survey:
+def survey(request: Request, every: Sequence[FileSplit]) -> Survey:
     places = np.unique(np.linspace(0, len(every) - 1, min(PLACES, len(every))).round().astype(int))
     chosen = [every[place] for place in places]
-    about = [stretch.identity for stretch in chosen], request.reading, request.data.missing
+    about = [file_split.identity for file_split in chosen], request.reading, request.data.missing
     return remembered(request.layout, Survey, about, lambda: _survey(request, chosen))
 
 
-def _survey(request: Request, chosen: list[Stretch]) -> Survey:
+def _survey(request: Request, chosen: list[FileSplit]) -> Survey:
     samples = collections.defaultdict[str, list[Cells]](list)
     headers, problems, separators = list[set[str]](), list[str](), set[str]()
     facts, kinds, table = Facts(), set[bool](), TableSchema(missing=request.data.missing)
 
-    def sample(stretch: Stretch, opened: Opened) -> Iterator[None]:
+    def sample(file_split: FileSplit, opened: Opened) -> Iterator[None]:
         rows, size = SAMPLE_ROWS // len(chosen), SAMPLE_BYTES // len(chosen)
-        for batch in file_parts.batches(request, stretch, opened):
+        for batch in file_parts.batches(request, file_split, opened):
             for name, cells in (columns := cells_of(batch, table)).items():
                 join_facts(facts, {name: cells.facts(batch.separator)})
                 samples[name].append(cells)
@@ -84,15 +84,17 @@ def _survey(request: Request, chosen: list[Stretch]) -> Survey:
             kinds.add(batch.has_header)
             separators.add(batch.separator)
             errors = list(batch.errors.items())[:1]
-            problems.extend(f"{stretch.name}:{batch.first + at}: {why}" for at, why in errors)
+            problems.extend(f"{file_split.name}:{batch.first + at}: {why}" for at, why in errors)
             if (rows := rows - len(batch)) <= 0 or size <= 0:
                 return
             yield
 
-    for stretch in chosen:
-        found = file_parts.read(request, stretch, functools.partial(sample, stretch))
+    for file_split in chosen:
+        found = file_parts.read(request, file_split, functools.partial(sample, file_split))
         problems += [f"{row.id}: {row.error}" for row in found if isinstance(row, Row)]
-    rows = max((sum(len(cells.values) for cells in own) for own in samples.values()), default=0)
+    rows = max(
+        (sum(len(cells.values) for cells in of_column) for of_column in samples.values()), default=0
+    )
     is_typed = separators == {""}
     table = table.model_copy(update={"is_typed": is_typed})
     columns = {name: _profile(name, sampled, table, rows) for name, sampled in samples.items()}
@@ -114,7 +116,7 @@ def _survey(request: Request, chosen: list[Stretch]) -> Survey:
         problem=next(iter(problems), ""),
         has_records=False in kinds,
         is_typed=is_typed,
-        facts={name: own for name, own in facts.items() if own},
+        facts={name: of_column for name, of_column in facts.items() if of_column},
     )
 
 

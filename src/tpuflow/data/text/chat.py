@@ -101,23 +101,23 @@ class Chat:
         return messages
 
     def _message(self, message: Message) -> Message:
-        own, role = dict(message), message["role"]
+        copied, role = dict(message), message["role"]
         if (names := _SAME_ROLES.get(role)) and role not in self._words:
-            own["role"] = next((name for name in names if name in self._words), names[-1])
-        if REASONING in own:
+            copied["role"] = next((name for name in names if name in self._words), names[-1])
+        if REASONING in copied:
             name = next((name for name in _REASONING_NAMES if name in self._fields), "")
-            reasoning = own.pop(REASONING)
+            reasoning = copied.pop(REASONING)
             if name:
-                own[name] = reasoning
+                copied[name] = reasoning
             elif "think" in self._words:  # as for DeepSeek-R1, which has it within the content
-                own["content"] = f"<think>\n{reasoning}\n</think>\n\n{own['content']}"
+                copied["content"] = f"<think>\n{reasoning}\n</think>\n\n{copied['content']}"
             else:
                 raise BadRow("it has reasoning, for which the chat template has no place")
-        if "tool_calls" not in self._words and (written := own.pop("written_call", None)):
+        if "tool_calls" not in self._words and (written := copied.pop("written_call", None)):
             return {"role": "assistant", "content": written}
-        if "tool_calls" in own and "tool_calls" not in self._words:
+        if "tool_calls" in copied and "tool_calls" not in self._words:
             raise BadRow("it has tool_calls, for which the chat template has no place")
-        return own
+        return copied
 
     def _render(
         self, messages: Sequence[Message], options: Mapping[str, Any], is_prompt: bool = False

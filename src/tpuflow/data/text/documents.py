@@ -103,7 +103,7 @@ def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = F
 def _key(content: dict[str, Any]) -> Key:
     """Conversations that go on from one long opening are copies, as when each turn is a row."""
     if "text" in content:
-        return Key(own := hash_of(json.dumps(content, ensure_ascii=False).encode()), own)
+        return Key(digest := hash_of(json.dumps(content, ensure_ascii=False).encode()), digest)
     json.dumps([content["messages"], content["options"]], ensure_ascii=False, default=str).encode()
     opening, size = [], 0
     for message in content["messages"]:

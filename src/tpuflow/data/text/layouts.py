@@ -6,7 +6,7 @@ from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.models import catalogue
 
 DEFAULT_TARGET_LENGTH, MAX_TARGET_LENGTH = 128, 2048
-# That rows grow to. The attention kernel takes multiples of 128.
+# The lengths that rows grow to. The attention kernel takes multiples of 128.
 _LENGTHS = sorted([*(2**n for n in range(7, 21)), *(3 * 2**n for n in range(7, 19))])
 
 

@@ -25,7 +25,7 @@ def passages(opened: Opened, path: str) -> Iterator[Document | Row]:
         elif current.strip():
             yield Document(
                 name,
-                Key(own := hash_of(current.encode()), own),
+                Key(content := hash_of(current.encode()), content),
                 current,
                 is_cut_short=bool(following),
             )

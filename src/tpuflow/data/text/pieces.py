@@ -58,9 +58,9 @@ def _maskable(
     batch: Sequence[Document], tokenizer: Tokenizer, row: Schema
 ) -> Iterator[Pieces | BadRow]:
     texts = [d.text or "\n\n".join(message["content"] for message in d.messages) for d in batch]
-    for before, own, after in tokenizer.framed(texts):
+    for before, body, after in tokenizer.framed(texts):
         room = _room(row.length, len(before) + len(after), "length")
-        cuts = np.array_split(own, -(-len(own) // room)) if len(own) else []
+        cuts = np.array_split(body, -(-len(body) // room)) if len(body) else []
         edges = [NO_TARGET] * len(before), [NO_TARGET] * len(after)
         planes = [np.concatenate([[before, edges[0]], [c, c], [after, edges[1]]], 1) for c in cuts]
         yield Pieces([{TEXT: each} for each in planes]) if cuts else BadRow("it has no token")

@@ -83,8 +83,8 @@ class Tokenizer:
     def framed(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray, list[int]]]:
         """Return each text's own tokens, between those that open and close it."""
         probe = self._inner.encode("A")
-        own = np.flatnonzero(np.array(probe.special_tokens_mask) == 0)
-        before, after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :] or [self._end]
+        places = np.flatnonzero(np.array(probe.special_tokens_mask) == 0)
+        before, after = probe.ids[: places[0]], probe.ids[places[-1] + 1 :] or [self._end]
         if isinstance(self._inner.model, tokenizers.models.Unigram):  # as SentencePiece does
             texts = [text.strip() for text in texts]
         encoded = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -100,7 +100,7 @@ class Tokenizer:
     ) -> tuple[np.ndarray, list[int]]:
         """Return a `sentence` for each text or pair, and its whole length. The longer of a pair is
         cut first."""
-        given = [own[0] if len(own) == 1 else tuple(own) for own in texts]
+        given = [pair[0] if len(pair) == 1 else tuple(pair) for pair in texts]
         encoded = self._inner.encode_batch_fast(given)
         lengths = list(map(len, encoded))
         self._inner.enable_truncation(length)
@@ -168,9 +168,9 @@ class Tokenizer:
 
     def passage(self, document: Document, length: int = 0) -> list[int]:
         """The tokens of a whole text, or of all before a response, cut at `length` if given."""
-        [(before, own, after)] = self.framed([document.text or source_of(document)])
-        own = own[: length - len(before) - len(after)] if length else own
-        return [*before, *own.tolist(), *after] if len(own) else []
+        [(before, body, after)] = self.framed([document.text or source_of(document)])
+        body = body[: length - len(before) - len(after)] if length else body
+        return [*before, *body.tolist(), *after] if len(body) else []
 
     def text_of(self, tokens: Sequence[int], before: Sequence[int]) -> str:
         """Whether a first token starts with a space can depend on those `before` it."""
@@ -183,9 +183,9 @@ class Tokenizer:
 
     def end_tokens(self, model: Preprocessing) -> list[int]:
         """Those that the published model stops at, and those that training has taught."""
-        own = (model.generation or self._generation).get("eos_token_id")
-        ends = list(own) if isinstance(own, list) else [own]
-        if not model.is_published or own is None:
+        end_ids = (model.generation or self._generation).get("eos_token_id")
+        ends = list(end_ids) if isinstance(end_ids, list) else [end_ids]
+        if not model.is_published or end_ids is None:
             ends.append(self._end)
         if not model.is_published and self.has_template:
             ends += self.turn_ends

@@ -16,7 +16,7 @@ from tpuflow.runs.job import OUTPUT_FOLDER
 def environment_for(run: Run, meeting: Meeting) -> dict[str, str]:
     slice_ = run.settings.hardware
     platform = slice_.platform if os.environ["JAX_PLATFORMS"] != "cpu" else "cpu"  # if rehearsed
-    own = {
+    variables = {
         "TPUFLOW_RUN_ID": run.run_id,
         "TPUFLOW_STORAGE": run.settings.storage,
         "TPUFLOW_OUTPUT": run.uri(OUTPUT_FOLDER),
@@ -27,10 +27,10 @@ def environment_for(run: Run, meeting: Meeting) -> dict[str, str]:
         "PYTHONUNBUFFERED": 1,
     }
     for framework in (_jax, _pytorch, _tensorflow):
-        own |= framework(slice_, platform, meeting)
+        variables |= framework(slice_, platform, meeting)
     inner = ("TPUFLOW_", "PYTHONSAFEPATH")  # which would keep a script from its neighbours
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(inner)}
-    return inherited | {name: str(value) for name, value in own.items()}
+    return inherited | {name: str(value) for name, value in variables.items()}
 
 
 def _jax(slice_: Accelerator, platform: str, meeting: Meeting) -> dict[str, object]:

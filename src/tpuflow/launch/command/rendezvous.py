@@ -43,8 +43,10 @@ def meet(job: Job, peers: Peers | None) -> Meeting:
     )
     # Where the platform has not numbered the hosts, each takes the first number that is free.
     numbers = [peers.host] if peers else range(count)
-    own = next((number for number in numbers if storage.create(uris[number], me.to_bytes())), None)
-    if own is None:
+    index = next(
+        (number for number in numbers if storage.create(uris[number], me.to_bytes())), None
+    )
+    if index is None:
         storage.write(job.uri(ATTEMPT_FOLDER, RESTARTED_FILE), b"")
         raise Interrupted("This worker was restarted alone, so the whole job must start again.")
     seconds = int(os.environ.get(JOIN_SECONDS_VARIABLE, JOIN_SECONDS))
@@ -54,7 +56,7 @@ def meet(job: Job, peers: Peers | None) -> Meeting:
             raise Interrupted(f"Only {present} of {count} hosts had started after {seconds} s.")
         _pause(waited)
     with ThreadPoolExecutor(16) as pool:
-        return Meeting(list(pool.map(Host.read, uris)), own)
+        return Meeting(list(pool.map(Host.read, uris)), index)
 
 
 def part(job: Job, meeting: Meeting, is_stopped: Callable[[], bool]) -> bool:

@@ -11,7 +11,7 @@ from tpuflow.core.labels import JOB_LABEL
 from tpuflow.launch.kubernetes import manifests
 from tpuflow.launch.kubernetes.cluster import Cluster, Object
 from tpuflow.launch.kubernetes.diagnosis import diagnose, seconds_since
-from tpuflow.launch.platforms import Sighting
+from tpuflow.launch.platforms import JobStatus
 from tpuflow.runs.job import Job
 
 
@@ -24,7 +24,7 @@ class ChildJob:
         self._kinds = ("jobsets", "jobs") if self._cluster.has_job_sets else ("jobs",)
         self._has_service = False
 
-    def look(self) -> Sighting | None:
+    def look(self) -> JobStatus | None:
         pods = self._pods()  # first, so that a job that is deleted meanwhile is seen as gone
         found = next(filter(None, (self._cluster.get(k, self._name) for k in self._kinds)), None)
         if not found or "deletionTimestamp" in found["metadata"]:
@@ -74,13 +74,13 @@ class ChildJob:
                 return
             time.sleep(1)
 
-    def _admission(self) -> Sighting | None:
+    def _admission(self) -> JobStatus | None:
         """What becomes of the job if the cluster does not admit its pods."""
         objection = self._cluster.objection_to(manifests.trial_pod(self._job, self._identity))
         if "exceeded quota" in objection:  # until other pods end
-            return Sighting("waiting", objection)
+            return JobStatus("waiting", objection)
         refusal = f"The cluster refuses the workers' pods. {objection}"
-        return Sighting("failed", refusal) if objection else None
+        return JobStatus("failed", refusal) if objection else None
 
     def _pods(self) -> list[Object]:
         return self._cluster.pods(f"{JOB_LABEL}={self._name}")
@@ -97,8 +97,8 @@ class ChildJob:
     def _identity(self) -> manifests.Identity:
         """The step's own account and user, so that workers can reach what it can."""
         account = self._job.run.settings.kubeflow.service_account
-        if not account and (own := self._cluster.own_pod()):
-            account = own["spec"].get("serviceAccountName", "")
+        if not account and (pod := self._cluster.own_pod()):
+            account = pod["spec"].get("serviceAccountName", "")
         if not os.getuid():
             return manifests.Identity(account)
         return manifests.Identity(account, os.getuid(), os.getgid())

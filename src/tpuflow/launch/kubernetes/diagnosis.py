@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from tpuflow.launch.kubernetes.manifests import CONTAINER, QUEUE_LABEL
-from tpuflow.launch.platforms import Sighting
+from tpuflow.launch.platforms import JobStatus
 from tpuflow.runs.job import is_fault
 
 Object = dict[str, Any]
@@ -14,30 +14,30 @@ STUCK_REASONS = ("ImagePullBackOff", "CreateContainerConfigError", "CreateContai
 STUCK_SECONDS, CREATING_SECONDS = 600, 1800
 
 
-def diagnose(job: Object, pods: list[Object], hosts: int) -> Sighting:
+def diagnose(job: Object, pods: list[Object], hosts: int) -> JobStatus:
     conditions = _conditions(job, "True")
     if conditions.keys() & {"Complete", "Completed"}:
-        return Sighting("succeeded")
+        return JobStatus("succeeded")
     if job["spec"].get("suspend"):
         queue = job["metadata"]["labels"].get(QUEUE_LABEL)
         why = f"the Kueue queue {queue} has not admitted the job; see `kubectl get workloads`"
-        return Sighting("waiting", why if queue else "the job is suspended")
+        return JobStatus("waiting", why if queue else "the job is suspended")
     if disruption := next(filter(None, map(_disruption, pods)), None):
         if "low on resource" in disruption:
-            return Sighting("failed", disruption)
-        return Sighting("lost", disruption, preempted=True)
+            return JobStatus("failed", disruption)
+        return JobStatus("lost", disruption, preempted=True)
     if fault := next(filter(None, map(_fault, pods)), None):
-        return Sighting("failed", fault)
+        return JobStatus("failed", fault)
     if ended := conditions.get("Failed") or conditions.get("FailureTarget"):
-        return Sighting("lost", next(filter(None, map(_loss, pods)), ended.get("message", "")))
+        return JobStatus("lost", next(filter(None, map(_loss, pods)), ended.get("message", "")))
     started = [pod for pod in pods if pod["status"].get("phase") != "Pending"]
     if len(started) >= hosts:
-        return Sighting("running")
+        return JobStatus("running")
     otherwise = "the pods are starting"
     if len(pods) < hosts:
         otherwise = "pods are yet to be created; if that lasts, `kubectl describe job` says why"
     why = next(filter(None, map(_delay, pods)), otherwise)
-    return Sighting("waiting", f"{len(started)} of {hosts} hosts have started: {why}")
+    return JobStatus("waiting", f"{len(started)} of {hosts} hosts have started: {why}")
 
 
 def _conditions(found: Object, status: str) -> dict[str, Object]:

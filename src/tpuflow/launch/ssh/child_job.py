@@ -13,7 +13,7 @@ from tpuflow.core.offline import offline_environment
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
 from tpuflow.launch import log_relay, peers, reaper
 from tpuflow.launch.addresses import with_port
-from tpuflow.launch.platforms import Sighting
+from tpuflow.launch.platforms import JobStatus
 from tpuflow.launch.ssh.connection import LOST, Connection, Unreachable
 from tpuflow.runs.job import COMMAND, Job, is_fault
 
@@ -30,25 +30,25 @@ class SshJob:
         self._silence = min(MAX_SILENCE_SECONDS, 60 * self._launch.heartbeat_minutes)
         self._has_run, self._awaited = False, ""
 
-    def look(self) -> Sighting | None:
+    def look(self) -> JobStatus | None:
         if self._awaited:
             self.create()
         if self._awaited:
-            return Sighting("waiting", self._awaited)
+            return JobStatus("waiting", self._awaited)
         statuses = [connection.status() for connection in self._connections]
         ended = [
             (c, status) for c, status in zip(self._connections, statuses, strict=True) if status
         ]
         if not ended:
-            return Sighting("running" if None in statuses else "succeeded") if statuses else None
+            return JobStatus("running" if None in statuses else "succeeded") if statuses else None
         # The cause first: a lost host makes the others fail, and a fault makes them lose it.
         connection, status = max(ended, key=lambda pair: (pair[1] == LOST, is_fault(pair[1])))
         if status == LOST:
-            return Sighting(
+            return JobStatus(
                 "lost", f"The connection to {connection.host} has ended.", preempted=True
             )
         detail = f"The worker on {connection.host} exited with {status}.\n{connection.tail()}"
-        return Sighting("failed" if is_fault(status) else "lost", detail.strip())
+        return JobStatus("failed" if is_fault(status) else "lost", detail.strip())
 
     def renew(self) -> None:
         pass

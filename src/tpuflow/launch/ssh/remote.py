@@ -23,7 +23,7 @@ TAIL_BYTES = 3000
 def main() -> int:
     print(GREETING + json.dumps(_greeting()), flush=True)
     line = bytearray()
-    while (byte := os.read(0, 1)) not in (b"\n", b""):  # unbuffered, for the keeper reads the rest
+    while (byte := os.read(0, 1)) not in (b"\n", b""):  # unbuffered, for the reaper reads the rest
         line += byte
     if not line.startswith(b"{"):
         return 0

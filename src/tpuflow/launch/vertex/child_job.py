@@ -9,7 +9,7 @@ from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.labels import JOB_LABEL, child_labels
 from tpuflow.core.service_calls import ServiceError
-from tpuflow.launch.platforms import Sighting
+from tpuflow.launch.platforms import JobStatus
 from tpuflow.launch.vertex import manifests
 from tpuflow.launch.vertex.connection import API, Connection, label_filter, message
 from tpuflow.runs.job import Job, is_fault
@@ -33,7 +33,7 @@ class ChildJob:
         self._name = ""
         self._seen_failed: dict[str, float] = {}
 
-    def look(self) -> Sighting | None:
+    def look(self) -> JobStatus | None:
         if self._name:
             found = API.find(lambda: self._jobs.send("get_custom_job", name=self._name))
         else:
@@ -44,7 +44,7 @@ class ChildJob:
         if not found:
             return None
         self._name = found.name
-        awaited = Sighting("waiting", "the job has failed, and Vertex has yet to say why")
+        awaited = JobStatus("waiting", "the job has failed, and Vertex has yet to say why")
         return dataclasses.replace(
             awaited if self._error_is_due(found) else _diagnose(found),
             work=found.labels.get(manifests.WORK_LABEL, ""),
@@ -115,24 +115,26 @@ def _state(found: Any) -> str:
     return found.state.name.removeprefix("JOB_STATE_")
 
 
-def _diagnose(found: Any) -> Sighting:
+def _diagnose(found: Any) -> JobStatus:
     state, text = _state(found), found.error.message
     if state in ("RUNNING", "UPDATING"):
-        return Sighting("running")
+        return JobStatus("running")
     if state == "SUCCEEDED":
-        return Sighting("succeeded")
+        return JobStatus("succeeded")
     if state.startswith("CANCEL"):
-        return Sighting("failed", text or "It was cancelled, or ran past launch.max_hours.")
+        return JobStatus("failed", text or "It was cancelled, or ran past launch.max_hours.")
     if state not in _ENDED:
         why = "quota" if state == "QUEUED" else "machines"
-        return Sighting("waiting", text or f"Vertex has the job {state.lower()}, for want of {why}")
+        return JobStatus(
+            "waiting", text or f"Vertex has the job {state.lower()}, for want of {why}"
+        )
     # Only a lack of quota queues a job. A spot job that has started says STOCKOUT when preempted.
     if _STOCKOUT.search(text) or ("stockout" in text.lower() and not found.start_time):
-        return Sighting("stockout", text)
+        return JobStatus("stockout", text)
     if not text and state == "FAILED":  # a worker that meets a fault leaves a record of it
-        return Sighting("lost", "It failed, and Vertex did not say why.")
+        return JobStatus("lost", "It failed, and Vertex did not say why.")
     if exited := _EXIT.search(text):
         lost = not is_fault(int(exited[1])) and "memory" not in text
     else:
         lost = bool(_PASSING.search(text)) or found.error.code in _PASSING_CODES
-    return Sighting("lost" if lost else "failed", text or state.lower())
+    return JobStatus("lost" if lost else "failed", text or state.lower())

@@ -33,10 +33,10 @@ def custom_job(job: Job) -> dict[str, Any]:
     pools = [
         {"machineSpec": machine, "replicaCount": n, "containerSpec": container} for n in counts
     ]
-    own = {WORK_LABEL: job.work, EXECUTION_LABEL: job.run.execution}
+    labels = {WORK_LABEL: job.work, EXECUTION_LABEL: job.run.execution}
     return {
         "displayName": job.child_name,
-        "labels": vertex.labels | job.labels | own,
+        "labels": vertex.labels | job.labels | labels,
         "jobSpec": {"workerPoolSpecs": pools, "scheduling": scheduling, **identity(vertex)},
         **encryption(vertex),
     }

@@ -22,7 +22,7 @@ def checks(settings: Settings, jobs: Sequence[Settings]) -> Checks:
         found["volumes and secrets"] = looking(settings, steps.mounts, kubeflow)
     if "gs" in map(storage.scheme, locations.places(settings).values()):
         found["Workload Identity"] = looking(settings, steps.identity, settings)
-    keys = {key for own in kubeflow.secrets.values() for key in own}
+    keys = {key for names in kubeflow.secrets.values() for key in names}
     uses_s3 = "s3" in map(storage.scheme, locations.places(settings).values())
     if uses_s3 and not any(key.startswith("AWS_") for key in keys):
         why = "The steps are given none, which is right only if their account has an AWS role."

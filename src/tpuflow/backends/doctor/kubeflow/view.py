@@ -33,18 +33,21 @@ class View:
     """The cluster of kubectl's context. That it is Kubeflow's shows in the runs' account."""
 
     def __init__(self, settings: Settings) -> None:
-        cluster, own = Cluster(settings.kubeflow.namespace), settings.kubeflow.service_account
+        cluster, named_account = (
+            Cluster(settings.kubeflow.namespace),
+            settings.kubeflow.service_account,
+        )
         self.api, self.namespace = cluster.api, cluster.namespace
         self.core, self.objects = client.CoreV1Api(self.api), client.CustomObjectsApi(self.api)
         read = functools.partial(self.find, self.core.read_namespaced_service_account)
-        names = filter(None, (own, *USUAL_ACCOUNTS))
+        names = filter(None, (named_account, *USUAL_ACCOUNTS))
         if not (account := next(filter(None, (read(n, self.namespace) for n in names)), None)):
             raise TpuflowError(
                 f"The cluster of kubectl's context has no account for runs in the namespace "
                 f"{self.namespace}, so it is not the one that they go to."
             )
         self.account: Object = account
-        self.account_name: str = own or account["metadata"]["name"]
+        self.account_name: str = named_account or account["metadata"]["name"]
 
     def ask(self, method: Any, *arguments: Any, **options: Any) -> Object:
         return _API.once(lambda: parsed(method, *arguments, **options))

@@ -18,7 +18,7 @@ from tpuflow.data.sources.contract import Request
 from tpuflow.preflight import checks, inheritance, run_ids
 from tpuflow.runs import claims, sweep_space
 from tpuflow.runs.artifacts import Run
-from tpuflow.runs.fingerprints import code_fingerprint, own_fingerprints
+from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
 from tpuflow.runs.lock import hold_run_lock
 from tpuflow.runs.registry import Registry
 from tpuflow.runs.warnings import keep_warnings
@@ -57,10 +57,10 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     }
     model = _settled_model(settings, pipeline)
     if pipeline == "predict":
-        settings, origin, tokenizer, longest = inheritance.for_predicting(settings, model)
+        settings, pretrained, tokenizer, longest = inheritance.for_predicting(settings, model)
     else:
         begun = _begun(settings, run_id)
-        settings, origin, tokenizer, longest = inheritance.for_training(settings, begun)
+        settings, pretrained, tokenizer, longest = inheritance.for_training(settings, begun)
         checks.check_promotion(settings, settings.task)
     checks.check_prediction(settings)
     checks.check_quantize(settings, trains=pipeline != "predict")
@@ -80,14 +80,14 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         found = {
             "settings": settings,
             "model": model,
-            "origin": origin,
+            "pretrained": pretrained,
             "tokenizer": tokenizer,
             "longest": longest,
             "data_snapshot": snapshot(Request.to_train(settings, tokenizer)),
             "predict_snapshot": snapshot(Request.to_predict(settings, tokenizer)),
             "snapshots": run.uri("snapshots", run.execution),
             "code": code_fingerprint(),
-            "own_code": own_fingerprints(settings, trains=pipeline != "predict"),
+            "own_code": custom_fingerprints(settings, trains=pipeline != "predict"),
         }
         run = _recorded(run.model_copy(update=found))
         storage.copy_folder(listings, run.snapshots)
@@ -101,7 +101,7 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
     if target := current_target():
         checks.check_for_target(settings, "sweep", target)
     begun = _begun(settings, run_id)
-    settings, origin, tokenizer, longest = inheritance.for_training(settings, begun)
+    settings, pretrained, tokenizer, longest = inheritance.for_training(settings, begun)
     if tokenizer != sweep.tokenizer:
         raise InputError(
             "Its tokenizer is not that of the other trials, so their losses differ in kind."
@@ -110,9 +110,14 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
         raise InputError(
             "It reads the data in another way than the other trials, with other splits."
         )
-    own = {"run_id": run_id, "pipeline": "trial", "settings": settings, "origin": origin}
-    own |= {"own_code": own_fingerprints(settings), "longest": longest}
-    return _recorded(sweep.model_copy(update=own))
+    changes = {
+        "run_id": run_id,
+        "pipeline": "trial",
+        "settings": settings,
+        "pretrained": pretrained,
+    }
+    changes |= {"own_code": custom_fingerprints(settings), "longest": longest}
+    return _recorded(sweep.model_copy(update=changes))
 
 
 def _recorded(run: Run) -> Run:
@@ -130,9 +135,13 @@ def _begun(settings: Settings, run_id: str) -> Run | None:
     layout = Layout(settings.storage)
     has_saved = storage.children(layout.run(run_id, "checkpoints"))
     begun = Run.find(layout.run(run_id, "run.json")) if has_saved else None
-    if begun and begun.origin and begun.origin.location.startswith(old := begun.layout.models("")):
-        moved = {"location": layout.models("") + begun.origin.location.removeprefix(old)}
-        return begun.model_copy(update={"origin": begun.origin.model_copy(update=moved)})
+    if (
+        begun
+        and begun.pretrained
+        and begun.pretrained.location.startswith(old := begun.layout.models(""))
+    ):
+        moved = {"location": layout.models("") + begun.pretrained.location.removeprefix(old)}
+        return begun.model_copy(update={"pretrained": begun.pretrained.model_copy(update=moved)})
     return begun
 
 

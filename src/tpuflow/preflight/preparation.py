@@ -135,8 +135,8 @@ def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
     _check_champion(run, uri)
     if saved := checkpoints(run):
         _check_same_data(run, saved[-1].spec.preprocessing, spec.preprocessing)
-    elif run.origin:
-        staging.stage(run.layout, run.origin, spec)
+    elif run.pretrained:
+        staging.stage(run.layout, run.pretrained, spec)
     if not dataset.rows("validation"):
         progress.note("There are no validation rows, so the last checkpoint is the model")
     return spec

@@ -90,7 +90,7 @@ def _opened(request: Request) -> Any:
 
 def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress) -> str:
     """Return how its files' paths start. Of runs that read it at once, the first to end wins."""
-    done, own = (
+    done, draft = (
         storage.join(folder, name, f".{stamp}.json"),
         f"{name}/{stamp}{secrets.token_hex(4)}",
     )
@@ -108,8 +108,8 @@ def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress
     stamps = []
     for number, table in enumerate(_tables(request, name, meter)):
         pq.write_table(table, content := io.BytesIO(), compression="zstd")
-        stamps.append(Stamp.written(file(own, number), content))
-    reading = Reading(start=own, stamps=tuple(stamps))
+        stamps.append(Stamp.written(file(draft, number), content))
+    reading = Reading(start=draft, stamps=tuple(stamps))
     if not storage.create(done, reading.to_bytes()) and not whole():
         reading.write(done)
     return Reading.read(done).start

@@ -51,9 +51,12 @@ def build(image: str, target: str) -> Components:
     return Components(**{name: _component(name, image, target) for name in STEPS})
 
 
+def function_of(name: str) -> Any:
+    return pkgutil.resolve_name(f"tpuflow.components.{_HOMES.get(name, name)}.component:{name}")
+
+
 def _component(name: str, image: str, target: str) -> Any:
-    function = pkgutil.resolve_name(f"tpuflow.components.{_HOMES.get(name, name)}.component:{name}")
-    component: Any = dsl.component(function, base_image=image, install_kfp_package=False)
+    component: Any = dsl.component(function_of(name), base_image=image, install_kfp_package=False)
     component.name = component.component_spec.name = TASK_NAMES[name]
     container = component.component_spec.implementation.container
     container.command = ["sh", "-ec", script(component.name, image, target), container.command[-1]]

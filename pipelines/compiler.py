@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,18 @@ def pipeline_name(settings: Settings, pipeline: str) -> str:
     return name if name[0].isalpha() else f"tpuflow-{name}"
 
 
+def graph_of(use: library.Components, settings: Settings, pipeline: str) -> Callable[..., None]:
+    """The function that wires the steps. Its parameters are the run form."""
+    document = run_form.shield(settings.model_dump_json(indent=1))
+    graph = pkgutil.resolve_name(f"tpuflow.pipelines.{pipeline}:graph")
+    return graph(use, settings, document, run_form.defaults(settings, pipeline))
+
+
 def compile_pipeline(settings: Settings, pipeline: str, target: str, path: Path) -> None:
     settings = settings.for_pipeline(pipeline)
     plain = library.build(settings.image or PLACEHOLDER_IMAGE, target)
     components = tasks.configured(plain, settings, target)
-    document = run_form.shield(settings.model_dump_json(indent=1))
-    graph = pkgutil.resolve_name(f"tpuflow.pipelines.{pipeline}:graph")
-    function = graph(components, settings, document, run_form.defaults(settings, pipeline))
+    function = graph_of(components, settings, pipeline)
     built = dsl.pipeline(function, name=pipeline_name(settings, pipeline))
     if target == "vertex":
         tasks.drop_retry_windows(built)

@@ -8,23 +8,19 @@ import jax
 import pyarrow as pa
 import pytest
 
-from tpuflow.checkpoints.export import export
-from tpuflow.components.evaluate.work import evaluate
-from tpuflow.components.predict.work import predict
-from tpuflow.components.promote.work import promote
-from tpuflow.components.report.work import report
+from support import eager
 from tpuflow.config import overrides
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import Interrupted
+from tpuflow.core.layout import Layout
 from tpuflow.data.blocks import Blocks
 from tpuflow.launch import launcher, processes
-from tpuflow.launch.training import train as train_step
 from tpuflow.launch.worker import JOBS
 from tpuflow.parallel.sharding import make_mesh
-from tpuflow.preflight.planning import go_ahead, plan
 from tpuflow.preflight.preparation import prepare
 from tpuflow.preflight.resolution import resolve
 from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.summary import Summary
 from tpuflow.training import loop, monitor, record
 
 SMALL = {
@@ -99,16 +95,12 @@ launched = []  # the kinds of the last `whole_run`'s jobs
 
 
 def whole_run(settings, pipeline="train", run_id="one"):
-    """The steps of a pipeline in this process, and its jobs too unless they have several hosts."""
+    """The pipeline's own graph and components, in this process.
+
+    Its jobs run here too, unless they have several hosts.
+    """
     launched.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launcher, "_launch", launch_here)
-        run = resolve(settings, pipeline, run_id)
-        prepared = prepare(run)
-        if pipeline == "predict":
-            return report(run, prepared, predict(run, prepared, None))
-        go_ahead(run := plan(run, prepared))
-        exported = export(run, trained := train_step(run, prepared))
-        verdict = promote(run, prepared, exported, evaluated := evaluate(run, prepared, exported))
-        predicted = predict(run, prepared, exported, verdict)
-        return report(run, prepared, predicted, trained, exported, evaluated, verdict)
+        eager.run_graph(settings, pipeline, run_id)
+    return Summary.read(Layout(settings.storage).run(run_id, "summary.json"))

@@ -32,6 +32,6 @@ def watch() -> Iterator[Callable[[], bool]]:
             stack.callback(signal.signal, signal.SIGTERM, before)
         progress.tell_runner("saver", pid=os.getpid())
         stack.callback(progress.tell_runner, "saver gone", pid=os.getpid())
-        # JAX needs calls numbered from 1, not steps, or it misses a signal that came before the first.
+        # Calls count from 1, not from the step, or JAX would miss a signal before the first.
         reached = map(multihost_utils.reached_preemption_sync_point, itertools.count(1))
         yield asked.is_set if alone else reached.__next__

@@ -174,7 +174,7 @@ def test_each_remat_policy_keeps_more_and_changes_no_gradient(draw):
 def test_a_batch_that_does_not_fit_is_done_in_parts(losses_with, monkeypatch, capsys):
     monkeypatch.setattr(fitting, "device_room", lambda *_: 20e6)
     assert losses_with("train.seed=0") == pytest.approx(losses_with(), abs=1e-4)
-    assert "To fit in memory, each batch is done in" in capsys.readouterr().err
+    assert "To fit in memory, each batch is" in capsys.readouterr().err
 
 
 def test_stacked_norms_and_biases_do_not_decay():

@@ -7,37 +7,14 @@ import tokenizers
 from typer.testing import CliRunner
 
 import tpuflow
+from support.chats import ANSWER, ASKED, CHATML, write_tokenizer
 from support.command import write_config
 from support.language import DECODER, all_pieces, write_jsonl
 from support.runs import prepared_run, settings_for, whole_run
 from tpuflow.cli.main import app
 from tpuflow.core.errors import InputError
 
-SPECIAL = ["<s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-CHATML = (
-    "{% for m in messages %}{% if m.role in ['system', 'user', 'assistant', 'tool'] %}"
-    "<|im_start|>{{ m.role }}\n{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}"
-    "{{ m.content }}{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
-    "<|im_end|>\n{% endif %}{% endfor %}{{ '/' + mode if mode }}"
-    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
-)
-ASKED, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 CALL = '{"name": "f", "arguments": {"x": 1}}'
-
-
-def write_tokenizer(folder, template=CHATML):
-    """Of letters, with a few merges, a first token of its own, and an end that chats do not use."""
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False)
-    inner.decoder, alphabet = tokenizers.decoders.ByteLevel(), inner.pre_tokenizer.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet)
-    inner.train_from_iterator([" yes assistant user"], trainer)
-    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
-    folder.mkdir()
-    inner.save(str(folder / "tokenizer.json"))
-    config = {"bos_token": "<s>", "eos_token": "<|endoftext|>", "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return inner
 
 
 def read(tmp_path, records, template=CHATML, *changes):

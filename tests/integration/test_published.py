@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_images
-from test_chats import ANSWER, ASKED, write_tokenizer
 from typer.testing import CliRunner
 
 import tpuflow
+from support.chats import ANSWER, ASKED, write_tokenizer
 from support.command import write_config
 from support.language import logits_of, sums, write_jsonl
 from support.runs import mesh_of, prepared_run, settings_for, whole_run

@@ -6,9 +6,10 @@ A step that is cancelled in the Kubeflow UI is killed at once, and cannot remove
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tpuflow.core import storage
+from tpuflow.core.periodic import Periodic
 from tpuflow.runs.job import Job
 
 
@@ -20,24 +21,12 @@ def _interval(job: Job) -> float:
     return min(30, _limit(job) / 10)
 
 
-@contextlib.contextmanager
-def beating(job: Job) -> Iterator[None]:
-    stopped = threading.Event()
-
+def beating(job: Job) -> Periodic:
     def beat() -> None:
         storage.write(job.uri("heartbeat"), str(time.time()).encode())
 
-    def keep_beating() -> None:
-        while not stopped.wait(_interval(job)):
-            with contextlib.suppress(OSError):  # the next one may get through
-                beat()
-
     beat()
-    threading.Thread(target=keep_beating, daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()
+    return Periodic(_interval(job), beat)
 
 
 def is_fresh(job: Job) -> bool:

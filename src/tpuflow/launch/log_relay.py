@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TextIO
 
 from tpuflow.core import progress, storage
+from tpuflow.core.periodic import Periodic
 from tpuflow.runs.job import Job
 
 SEND_SECONDS = 10
@@ -32,7 +33,7 @@ class Sender:
         self._job, self._host = job, host
         self._held, self._lock = "", threading.RLock()
         sys.stdout, sys.stderr = _Copying(sys.stdout, self), _Copying(sys.stderr, self)
-        threading.Thread(target=self._keep_sending, daemon=True).start()
+        Periodic(SEND_SECONDS, self.send)
 
     def hold(self, text: str) -> None:
         with self._lock:
@@ -45,11 +46,6 @@ class Sender:
             with contextlib.suppress(OSError):  # the platform's own log has it too
                 uri = self._job.uri("log", f"{time.time_ns()}-{self._host}")
                 storage.write(uri, text.encode(errors="backslashreplace"))
-
-    def _keep_sending(self) -> None:
-        while True:
-            time.sleep(SEND_SECONDS)
-            self.send()
 
 
 def relay(job: Job, seconds: float = PASS_SECONDS) -> None:

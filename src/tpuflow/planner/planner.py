@@ -142,8 +142,8 @@ def _objection(settings: Settings, selection: Selection) -> str:
     if settings.max_cost_usd and cost(selection) > settings.max_cost_usd:
         return (
             f"max_cost_usd: training on {name} would cost about ${amount(cost(selection))}, and "
-            f"the limit is ${amount(settings.max_cost_usd)}. Raise it, lower train.steps, or choose "
-            "a cheaper accelerator or launch.capacity."
+            f"the limit is ${amount(settings.max_cost_usd)}. Raise it, lower train.steps, or "
+            "choose a cheaper accelerator or launch.capacity."
         )
     return ""
 

@@ -7,13 +7,13 @@ it is going, and then looks at what runs need. So at least one of the two sees t
 import contextlib
 import errno
 import re
-import threading
 import time
 from collections.abc import Iterator
 
 from tpuflow.core import ownership, progress, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
+from tpuflow.core.periodic import Periodic
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Run
 
@@ -54,27 +54,16 @@ def cleaning(layout: Layout) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _announced(uri: str) -> Iterator[None]:
-    stopped = threading.Event()
-
+def _announced(uri: str) -> Periodic:
     def renew() -> None:
-        while not stopped.wait(RENEW_SECONDS):
-            with contextlib.suppress(OSError):  # the next one may get through
-                Activity(time=time.time()).write(uri)
+        Activity(time=time.time()).write(uri)
 
     try:
-        Activity(time=time.time()).write(uri)
+        renew()
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which keeps runs from starting too
             raise
-    renewing = threading.Thread(target=renew, daemon=True)
-    renewing.start()
-    try:
-        yield
-    finally:
-        stopped.set()
-        renewing.join()
+    return Periodic(RENEW_SECONDS, renew)
 
 
 def outwait_cleaning(layout: Layout) -> None:

@@ -5,7 +5,6 @@ import fcntl
 import itertools
 import os
 import secrets
-import threading
 import time
 from collections.abc import Iterator
 
@@ -13,6 +12,7 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
+from tpuflow.core.periodic import Periodic
 from tpuflow.runs.artifacts import Run
 
 RENEW_SECONDS, LEASE_SECONDS = 5, 45
@@ -91,26 +91,21 @@ def _leased(run: Run, folder: str) -> Iterator[None]:
     number = _last_number(folder)
     if number:
         _outwait(run, _uri(folder, number))
-    uri, stopped = _uri(folder, number + 1), threading.Event()
+    uri = _uri(folder, number + 1)
     if not storage.create(uri, _lease(run).to_bytes()):
         raise still_going(run)
 
     def renew() -> None:
-        while not stopped.wait(RENEW_SECONDS):
-            with contextlib.suppress(OSError):  # the next one may get through
-                if storage.is_file(_uri(folder, number + 2)):
-                    # At once, and tidying nothing: the job and its files are the other's now.
-                    progress.emit("failure", str(still_going(run)), exit_status=2)
-                    os._exit(InputError.exit_status)
-                _lease(run).write(uri)
+        if storage.is_file(_uri(folder, number + 2)):
+            # At once, and tidying nothing: the job and its files are the other's now.
+            progress.emit("failure", str(still_going(run)), exit_status=2)
+            os._exit(InputError.exit_status)
+        _lease(run).write(uri)
 
-    renewing = threading.Thread(target=renew, daemon=True)
-    renewing.start()
     try:
-        yield
+        with Periodic(RENEW_SECONDS, renew):
+            yield
     finally:
-        stopped.set()
-        renewing.join()
         with contextlib.suppress(OSError):  # it runs out by itself
             _lease(run).model_copy(update={"stamp": ""}).write(uri)
 

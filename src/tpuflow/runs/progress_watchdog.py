@@ -6,11 +6,11 @@ The launcher judges it, and not the workers, because a frozen process can do not
 import contextlib
 import faulthandler
 import sys
-import threading
 import time
 
 from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
+from tpuflow.core.periodic import Periodic
 from tpuflow.runs.job import PROGRESS_FILE, Job
 
 
@@ -32,23 +32,22 @@ def _interval(job: Job) -> float:
 
 
 def start(job: Job, is_leader: bool, is_child: bool) -> None:
+    shown = 0.0
+
     def beat() -> None:
-        shown = 0.0
-        while True:
-            mark, doing = progress.latest()
-            if is_leader:
-                with contextlib.suppress(OSError):  # the next one may get through
-                    record = ProgressRecord(
-                        time=time.time(), mark=mark, doing=doing, is_child=is_child
-                    )
-                    record.write(job.uri(PROGRESS_FILE))
-            if mark != shown and time.monotonic() - mark > 0.8 * _limit(job):
-                shown = mark
-                faulthandler.dump_traceback(sys.stderr)  # so that the log says where it stands
-            time.sleep(_interval(job))
+        nonlocal shown
+        mark, doing = progress.latest()
+        if mark != shown and time.monotonic() - mark > 0.8 * _limit(job):
+            shown = mark
+            faulthandler.dump_traceback(sys.stderr)  # so that the log says where it stands
+        if is_leader:
+            record = ProgressRecord(time=time.time(), mark=mark, doing=doing, is_child=is_child)
+            record.write(job.uri(PROGRESS_FILE))
 
     progress.emit("progress", "starting")
-    threading.Thread(target=beat, daemon=True).start()
+    with contextlib.suppress(OSError):  # the next one may get through
+        beat()
+    Periodic(_interval(job), beat)
 
 
 def child_is_alive(job: Job) -> bool:

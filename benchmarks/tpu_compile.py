@@ -12,6 +12,7 @@ import sys
 import time
 
 from tpuflow.core.offline import offline_environment
+from tpuflow.parallel.kernels import KERNELS, Kernels
 
 os.environ.update(offline_environment(), JAX_PLATFORMS="cpu", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
 
@@ -23,7 +24,6 @@ from tpuflow.config.settings_file import settings_from
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
 from tpuflow.engine.network import Network
 from tpuflow.models.spec import specify
-from tpuflow.parallel import attention
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.planner.compiling import absent_mesh
 from tpuflow.training.fitting import fit_step
@@ -85,7 +85,8 @@ def _virtual_mesh(settings: Settings) -> jax.sharding.Mesh:
     ) -> jax.Array:
         return query * (key * value).repeat(query.shape[2] // key.shape[2], 2)
 
-    attention.KERNELS["cpu"] = mixed  # whose scores, which a TPU never holds, would hide the rest
+    # Attention's scores, which a TPU never holds, would hide the rest.
+    KERNELS["cpu"] = Kernels(mixed)
     jax.config.update("jax_num_cpu_devices", settings.hardware.devices)
     return make_mesh(settings.mesh_shape, jax.devices())
 

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.parallel import attention, embedding_tables, int8, matmul, sharding
+from tpuflow.parallel import attention, embedding_tables, int8, sharding
+from tpuflow.parallel.kernels import KERNELS, Kernels
 
 # The activations that each policy keeps for the backward pass, by their `checkpoint_name`.
 KEPT = {
@@ -25,8 +26,7 @@ class Runtime:
     mesh: Mesh | None = None
     remat: str = "none"
     quantize: str = "none"
-    # Several CPU devices stand in for a slice, so only a lone one has ways of its own.
-    is_lone_cpu: bool = False
+    kernels: Kernels = KERNELS["cpu"]
 
     def constrain(self, array: jax.Array, *axes: str | None) -> jax.Array:
         """Say what each dimension of an activation is, so that the compiler moves weights to it."""
@@ -37,15 +37,13 @@ class Runtime:
 
     @property
     def attend(self) -> attention.Kernel:
-        if not self.mesh:
-            return attention.plain
-        return attention.on_mesh(attention.KERNELS[sharding.platform_of(self.mesh)], self.mesh)
+        kernel = self.kernels.attend
+        return attention.on_mesh(kernel, self.mesh) if self.mesh else kernel
 
     def matmul(self, x: jax.Array, weight: Any, *, exactly: bool = False) -> jax.Array:
         """See `parallel/matmul.py`. With `exactly`, it is never quantized."""
         if self.quantize == "none" or exactly:
-            multiply = matmul.on_cpu if self.is_lone_cpu else matmul.plain
-            return multiply(x, weight.astype(x.dtype))
+            return self.kernels.multiply(x, weight.astype(x.dtype))
         if isinstance(weight, jax.Array):
             return int8.in_training(x, weight.astype(x.dtype))
         return int8.with_stored(x, weight)

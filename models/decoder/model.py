@@ -95,7 +95,7 @@ class Decoder(nnx.Module):
             mixed = self.runtime.attend(query, key, value, segments, self.config.window)
             return mixed, (key, value) if keeps else None
 
-        is_real = segments > 0 if keeps and self.runtime.is_lone_cpu else None
+        is_real = segments > 0 if keeps else None
         return self._run(inputs["tokens"], transformer.positions_in(segments), attend, is_real)
 
     def _run(
@@ -120,7 +120,7 @@ class Decoder(nnx.Module):
             parts = Layer(config.block, runtime, weights)
             x, kept = parts.attention(x, functools.partial(attend, depth), rotation)
             if is_real is not None:
-                return transformer.without_padding(parts.mlp, x, is_real), kept
+                return runtime.kernels.per_token(parts.mlp, x, is_real), kept
             return parts.mlp(x), kept
 
         x = runtime.constrain(self.embed[...][tokens].astype(self.dtype), "batch")

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from tpuflow.models.runtime import Runtime
 
 MAX_PIECE = 4096  # tokens of the vocabulary that are scored at once
-MAX_WHOLE = 2**25  # logits that a lone CPU keeps, which spares it computing them twice
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Logits:
         return replace(self, hidden=jnp.einsum("rpl,rld->rpd", chosen, self.hidden))
 
     def whole(self) -> jax.Array:
-        logits = self._product(self.hidden, self.table)
+        logits = self._project(self.hidden, self.table)
         return logits if self.bias is None else logits + self.bias
 
     def score(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -35,7 +34,7 @@ class Logits:
         number, which leaves a table that is sharded by token where it lies.
         """
         vocabulary, width = self.table.shape
-        if self.runtime.is_lone_cpu and targets.size * vocabulary <= MAX_WHOLE:
+        if targets.size * vocabulary <= self.runtime.kernels.whole_logits:
             return self._score_whole(targets)
         count = 1 << ((vocabulary - 1) // MAX_PIECE).bit_length()
         table = jnp.pad(self.table.astype(self.hidden.dtype), ((0, -vocabulary % count), (0, 0)))
@@ -45,7 +44,7 @@ class Logits:
         def score_piece(piece: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             first, rows = piece
             tokens = first + count * jnp.arange(len(rows))
-            logits = self._product(hidden.astype(rows.dtype), rows)
+            logits = self._project(hidden.astype(rows.dtype), rows)
             if self.bias is not None:
                 logits += jnp.pad(self.bias, (0, -vocabulary % count)).reshape(-1, count)[:, first]
             if vocabulary % count:
@@ -63,10 +62,6 @@ class Logits:
         picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
         return picked - jax.nn.logsumexp(logits, -1), picked >= logits.max(-1)
 
-    def _product(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
-        if self.runtime.is_lone_cpu and hidden.dtype == jnp.float32:
-            return self.runtime.matmul(hidden, table, exactly=True)
-        logits = jnp.einsum(
-            "rld,vd->rlv", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32
-        )
+    def _project(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
+        logits = self.runtime.kernels.logits(hidden, table.astype(hidden.dtype))
         return self.runtime.constrain(logits, "batch", None, "vocab")

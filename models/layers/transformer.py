@@ -1,6 +1,5 @@
 """The layers that `decoder`, `bert` and `t5` share. Their weights are stacked, and scanned."""
 
-import math
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from tpuflow.models.runtime import Runtime
 from tpuflow.parallel.sharding import STACKED
 
 LANE = 128  # a TPU stores the last dimension in multiples of this
-MAX_TOKENS_AT_ONCE = 256
 LORA_IN, LORA_OUT = "_lora_a", "_lora_b"
 Activation = Literal["silu", "relu", "gelu", "gelu_new"]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -219,20 +217,6 @@ def positions_in(segments: jax.Array) -> jax.Array:
     places = jnp.arange(segments.shape[1])
     starts = jnp.where(segments != jnp.roll(segments, 1, 1), places, 0)
     return places - jax.lax.cummax(starts, 1)
-
-
-def without_padding(
-    part: Callable[[jax.Array], jax.Array], x: jax.Array, is_real: jax.Array
-) -> jax.Array:
-    """Apply what treats each token alone to the real ones, on one device and with no gradient."""
-    flat, order = x.reshape(-1, x.shape[-1]), jnp.argsort(~is_real.ravel())
-    size = math.gcd(len(flat), MAX_TOKENS_AT_ONCE)
-
-    def apply(number: jax.Array, flat: jax.Array) -> jax.Array:
-        places = jax.lax.dynamic_slice_in_dim(order, number * size, size)
-        return flat.at[places].set(part(flat[places][None])[0])
-
-    return jax.lax.fori_loop(0, -(-is_real.sum() // size), apply, flat).reshape(x.shape)
 
 
 def mean_over(hidden: jax.Array, segments: jax.Array) -> jax.Array:

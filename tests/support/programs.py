@@ -8,7 +8,7 @@ import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from support import hlo
-from tpuflow.parallel import attention
+from tpuflow.parallel.kernels import KERNELS, Kernels
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.planner.compiler import Question
 from tpuflow.planner.compiling import traced_program
@@ -39,7 +39,7 @@ def lowered(program, settings, spec):
 def counted(program, settings, spec):
     """What one device computes and sends, with virtual devices for chips, and no attention."""
     mesh = make_mesh(settings.mesh_shape, jax.devices()[: settings.hardware.devices])
-    with mock.patch.dict(attention.KERNELS, cpu=_no_attention):
+    with mock.patch.dict(KERNELS, cpu=Kernels(_no_attention)):
         traced = traced_program(Question(program=program, settings=settings, spec=spec), mesh)
     return partitioned(traced)
 

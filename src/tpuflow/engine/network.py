@@ -17,6 +17,7 @@ from tpuflow.models.layers.transformer import LORA_IN, LORA_OUT
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import embedding_tables, int8, sharding
+from tpuflow.parallel.kernels import kernels_for
 
 Weights = dict[str, Any]
 
@@ -26,8 +27,7 @@ class Network:
         self, spec: ModelSpec, mesh: Mesh, dtype: str, remat: str = "none", quantize: str = "none"
     ) -> None:
         self.spec, self.mesh, self.task = spec, mesh, spec.make_task()
-        is_lone_cpu = mesh.size == 1 and sharding.platform_of(mesh) == "cpu"
-        self.runtime = Runtime(mesh, remat, quantize, is_lone_cpu)
+        self.runtime = Runtime(mesh, remat, quantize, kernels_for(mesh))
         self._dtype = jnp.dtype(dtype)
         self._graph, self._state = _abstract(lambda: self._build(0))
         stored = _stored(self._state)

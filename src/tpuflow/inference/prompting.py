@@ -28,7 +28,6 @@ from tpuflow.models.contracts import MASK, Arrays, embeddings, results
 from tpuflow.models.generation_config import HONOURED
 from tpuflow.parallel import sharding
 
-MAX_CPU_ROWS = 64  # more are no faster there, and bring more padding
 WEIGHTS_SHARE, CACHE_SHARE = 0.4, 0.2  # of a device's memory
 CONTEXT_TOKENS = 4
 
@@ -149,8 +148,8 @@ class Prompted:
             MAX_DEVICE_TOKENS // length,
             int(CACHE_SHARE * self._room / cached),
         )
-        is_capped = self._network.runtime.is_lone_cpu and not self._settings.predict.batch_size
-        return max(1, min(each, MAX_CPU_ROWS) if is_capped else each)
+        enough = self._settings.predict.batch_size or self._network.runtime.kernels.decode_rows
+        return max(1, min(each, enough or each))
 
     def _keys(self, rows: pa.Table) -> np.ndarray:
         """From the id, so that a row's text is the same in any batch and on any host."""

@@ -84,9 +84,6 @@ def splash(
     return mixed[:, :, :length].swapaxes(1, 2)
 
 
-KERNELS: dict[str, Kernel] = {"tpu": splash, "gpu": fused, "cpu": plain}
-
-
 def on_mesh(kernel: Kernel, mesh: Mesh) -> Kernel:
     """Give each device its own rows and heads, because the compiler cannot split a kernel."""
 

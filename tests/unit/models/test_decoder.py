@@ -15,6 +15,7 @@ from tpuflow.engine.network import weight_shapes
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
 from tpuflow.parallel import attention
+from tpuflow.parallel.kernels import KERNELS
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.training import fitting, train_step
 from tpuflow.training.gradients import mean_gradients
@@ -66,7 +67,9 @@ def test_scoring_in_pieces_is_cross_entropy_in_value_and_gradient(vocabulary, wh
     targets[0, :2] = vocabulary - 1, (hidden[0, 1] @ table.T).argmax()
 
     def ours(hidden, table):
-        scores, first = Logits(hidden, table, Runtime(is_lone_cpu=whole)).score(targets)
+        scores, first = Logits(
+            hidden, table, Runtime(kernels=KERNELS["one cpu" if whole else "cpu"])
+        ).score(targets)
         return -scores.sum(), first
 
     def plain(hidden, table):

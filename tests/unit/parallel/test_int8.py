@@ -7,7 +7,7 @@ import tpuflow
 from support.language import DECODER, network_for, sums, write_jsonl
 from support.programs import lowered
 from support.runs import settings_for, whole_run
-from tpuflow.parallel import int8, matmul
+from tpuflow.parallel import cpu, int8
 from tpuflow.preflight.checks import check_settings
 
 
@@ -27,7 +27,7 @@ def error(found, exact):
 
 @pytest.mark.parametrize(("rows", "outputs"), [(3, 96), (40, 16)])
 def test_the_cpus_own_product_is_exact_and_int8_is_near(rows, outputs):
-    assert max(error(*pair) for pair in value_and_gradients(matmul.on_cpu, rows, outputs)) < 1e-5
+    assert max(error(*pair) for pair in value_and_gradients(cpu.multiply, rows, outputs)) < 1e-5
     errors = [error(*pair) for pair in value_and_gradients(int8.in_training, rows, outputs)]
     assert min(errors[:2]) > 1e-3 and max(errors) < 0.03
 

@@ -1,7 +1,7 @@
 """Which slices `accelerator: auto` may choose among, whatever the model."""
 
 from tpuflow.config import hardware, targets
-from tpuflow.config.hardware import Chip
+from tpuflow.config.chips import Chip
 from tpuflow.config.settings import MeshSettings, Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError

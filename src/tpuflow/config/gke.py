@@ -9,27 +9,13 @@ from tpuflow.core.errors import InputError
 
 GKE = "cloud.google.com"
 RESOURCES = {"tpu": "google.com/tpu", "gpu": "nvidia.com/gpu"}
-ACCELERATOR_LABELS = {
-    "v3": "tpu-v3-slice",
-    "v4": "tpu-v4-podslice",
-    "v5e": "tpu-v5-lite-podslice",
-    "v5p": "tpu-v5p-slice",
-    "v6e": "tpu-v6e-slice",
-    "tpu7x": "tpu7x",
-    "l4": "nvidia-l4",
-    "a100": "nvidia-tesla-a100",
-    "a100-80gb": "nvidia-a100-80gb",
-    "h100": "nvidia-h100-80gb",
-    "h200": "nvidia-h200-141gb",
-    "b200": "nvidia-b200",
-}
 MAX_FLEX_START_HOURS = 168
 STEP_HOURS = math.inf
 
 
 def check(settings: Settings) -> None:
     slice_, launch = settings.hardware, settings.launch
-    if slice_.chip.name not in ACCELERATOR_LABELS:
+    if not slice_.chip.gke_label:
         raise InputError(
             f"accelerator: GKE does not offer {slice_.name}. The nearest that it does is "
             f"{slice_.name.replace(slice_.chip.name, 'v3')}."
@@ -58,7 +44,7 @@ def check_place(settings: Settings, key: str, place: str) -> None:
 
 def node_selector(settings: Settings) -> dict[str, str]:
     slice_, launch = settings.hardware, settings.launch
-    kind = "tpu-v3-device" if slice_.name == "v3-8" else ACCELERATOR_LABELS[slice_.chip.name]
+    kind = "tpu-v3-device" if slice_.name == "v3-8" else slice_.chip.gke_label
     if slice_.platform == "tpu":
         labels = {f"{GKE}/gke-tpu-accelerator": kind, f"{GKE}/gke-tpu-topology": slice_.topology}
     else:

@@ -1,7 +1,4 @@
-"""The hardware catalogue: one name gives chips, hosts, topology, memory and peak speed.
-
-Figures are per chip, from the makers' documentation. GPU speeds are dense bfloat16.
-"""
+"""The hardware catalogue: one name gives chips, hosts, topology, memory and peak speed."""
 
 import dataclasses
 import functools
@@ -9,46 +6,13 @@ import itertools
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal
 
+from tpuflow.config.chips import CHIPS, Chip
 from tpuflow.core.errors import InputError, suggest
 
 MAX_CPU_DEVICES = 1024
 MAX_GPUS = 4096
 MAX_SLICES = 256
-
-
-@dataclass(frozen=True)
-class Chip:
-    name: str
-    platform: Literal["cpu", "gpu", "tpu"]
-    memory_gib: int = 0
-    peak_tflops: int = 0
-    memory_gb_per_s: int = 0
-    devices: int = 1  # as JAX sees them
-    cores: int = 1  # what the number in a TPU's name counts
-    largest_slice: int = 0
-    torus: int = 0  # dimensions of the interconnect
-    most_per_host: int = 8
-
-
-_CHIPS = (
-    Chip("v2", "tpu", 16, 46, 716, 2, cores=2, largest_slice=256, torus=2, most_per_host=4),
-    Chip("v3", "tpu", 32, 123, 900, 2, cores=2, largest_slice=1024, torus=2, most_per_host=4),
-    Chip("v4", "tpu", 32, 275, 1200, cores=2, largest_slice=4096, torus=3, most_per_host=4),
-    Chip("v5e", "tpu", 16, 197, 819, largest_slice=256, torus=2),
-    Chip("v5p", "tpu", 95, 459, 2765, cores=2, largest_slice=6144, torus=3, most_per_host=4),
-    Chip("v6e", "tpu", 32, 918, 1638, largest_slice=256, torus=2),
-    Chip("tpu7x", "tpu", 192, 2307, 7380, 2, cores=2, largest_slice=9216, torus=3, most_per_host=4),
-    Chip("l4", "gpu", 24, 121, 300),
-    Chip("a100", "gpu", 40, 312, 1555),
-    Chip("a100-80gb", "gpu", 80, 312, 2039),
-    Chip("h100", "gpu", 80, 989, 3350),
-    Chip("h200", "gpu", 141, 989, 4800),
-    Chip("b200", "gpu", 180, 2250, 8000),
-    Chip("cpu", "cpu"),
-)  # fmt: skip
-CHIPS = {chip.name: chip for chip in _CHIPS}
 _ALIASES = {"v5litepod": "v5e", "v7x": "tpu7x"}
 _NAME = re.compile(r"(?:([0-9]{1,6})x)?([a-z][a-z0-9-]*?)-([0-9]{1,6})(?:x([0-9]{1,6}))?")
 
@@ -84,7 +48,7 @@ class Accelerator:
 
     @property
     def peak_tflops(self) -> int:
-        return self.chip.peak_tflops * self.chips
+        return self.chip.speed.peak_tflops * self.chips
 
 
 @functools.cache
@@ -104,7 +68,7 @@ def topologies(chip: Chip) -> dict[int, tuple[int, ...]]:
 
 
 def tpu_names() -> list[str]:
-    tpus = [chip for chip in _CHIPS if chip.platform == "tpu"]
+    tpus = [chip for chip in CHIPS.values() if chip.platform == "tpu"]
     return [f"{chip.name}-{count * chip.cores}" for chip in tpus for count in topologies(chip)]
 
 
@@ -113,7 +77,7 @@ def left_open(name: str) -> tuple[Chip, ...]:
     kind, _, size = name.strip().lower().rpartition("-")
     if size != "auto":
         return ()
-    rented = {chip.name: chip for chip in _CHIPS if chip.platform != "cpu"}
+    rented = {chip.name: chip for chip in CHIPS.values() if chip.platform != "cpu"}
     if kind and (kind := _ALIASES.get(kind, kind)) not in rented:
         choices = ["auto", *(f"{chip}-auto" for chip in rented)]
         raise InputError(f"accelerator: {name!r:.80} is unknown. {suggest(name, choices)}")

@@ -9,28 +9,8 @@ from tpuflow.config.settings import Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 
-TPU_MACHINES = {"v5e": "ct5lp-hightpu", "v6e": "ct6e-standard", "tpu7x": "tpu7x-standard"}
-OLD_TPUS = {"v2": "TPU_V2", "v3": "TPU_V3"}
-LARGEST_SLICE = {"v2": 256, "v3": 1024, "v5e": 256, "v6e": 256, "tpu7x": 1024}  # in chips
-# As of October 2026. Regions are added often, so one that is missing is a doubt and no refusal.
-TPU_REGIONS = {
-    "v2": "us-central1 europe-west4 asia-east1",
-    "v3": "us-central1 europe-west4 asia-east1",
-    "v5e": "us-central1 us-east1 us-west1 us-west4",
-    "v6e": "us-central1 us-east1 us-east5 us-south1 europe-west4 asia-northeast1 "
-    "southamerica-west1",
-    "tpu7x": "us-central1",
-}
 STEP_HOURS = 168
 SUCCESSORS = {"v4": "v6e", "v5p": "v6e"}
-GPU_MACHINES = {
-    "l4": ("NVIDIA_L4", {n: f"g2-standard-{12 * n}" for n in (1, 2, 4, 8)}),
-    "a100": ("NVIDIA_TESLA_A100", {n: f"a2-highgpu-{n}g" for n in (1, 2, 4, 8)}),
-    "a100-80gb": ("NVIDIA_A100_80GB", {n: f"a2-ultragpu-{n}g" for n in (1, 2, 4, 8)}),
-    "h100": ("NVIDIA_H100_80GB", {n: f"a3-highgpu-{n}g" for n in (1, 2, 4, 8)}),
-    "h200": ("NVIDIA_H200_141GB", {8: "a3-ultragpu-8g"}),
-    "b200": ("NVIDIA_B200", {8: "a4-highgpu-8g"}),
-}
 
 
 def check(settings: Settings) -> None:
@@ -57,11 +37,12 @@ def check(settings: Settings) -> None:
 
 
 def doubt(settings: Settings) -> str:
-    chip, region = settings.hardware.chip.name, settings.vertex.region
-    regions = TPU_REGIONS.get(chip, region).split()
-    if region in regions:
+    chip, region = settings.hardware.chip, settings.vertex.region
+    regions = chip.vertex.regions.split() if chip.vertex else []
+    if not regions or region in regions:
         return ""
-    return f"As of October 2026 Vertex has {chip} in {', '.join(regions)}, but not in {region}."
+    listed = ", ".join(regions)
+    return f"As of October 2026 Vertex has {chip.name} in {listed}, but not in {region}."
 
 
 def check_place(settings: Settings, key: str, place: str) -> None:
@@ -70,24 +51,22 @@ def check_place(settings: Settings, key: str, place: str) -> None:
 
 
 def is_offered(slice_: Accelerator) -> bool:
-    if slice_.platform == "gpu":
-        return slice_.chips_per_host in GPU_MACHINES[slice_.chip.name][1]
-    if slice_.slices > 1 or slice_.chips > LARGEST_SLICE.get(slice_.chip.name, 0):
+    if not (offer := slice_.chip.vertex):
         return False
-    return slice_.chips.bit_count() == 1
+    if slice_.platform == "gpu":
+        return slice_.chips_per_host >= offer.least_per_host
+    is_usual = slice_.slices == 1 and slice_.chips.bit_count() == 1
+    return is_usual and slice_.chips <= offer.largest_slice
 
 
 def machine_spec(slice_: Accelerator) -> dict[str, Any]:
-    chip = slice_.chip.name
-    if slice_.platform == "gpu":
-        kind, machines = GPU_MACHINES[chip]
-        count = slice_.chips_per_host
-        return {"machineType": machines[count], "acceleratorType": kind, "acceleratorCount": count}
-    if chip in OLD_TPUS:
-        kind, cores = OLD_TPUS[chip], slice_.chips * slice_.chip.cores
-        return {"machineType": "cloud-tpu", "acceleratorType": kind, "acceleratorCount": cores}
-    machine = f"{TPU_MACHINES[chip]}-{slice_.chips_per_host}t"
-    return {"machineType": machine, "tpuTopology": slice_.topology}
+    offer, count = slice_.chip.vertex, slice_.chips_per_host
+    assert offer
+    machine = {"machineType": offer.machine.format(chips=count, cpus=12 * count)}
+    if not offer.accelerator_type:
+        return machine | {"tpuTopology": slice_.topology}
+    count = count if slice_.platform == "gpu" else slice_.chips * slice_.chip.cores
+    return machine | {"acceleratorType": offer.accelerator_type, "acceleratorCount": count}
 
 
 def _nearest(slice_: Accelerator) -> str:

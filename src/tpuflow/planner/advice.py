@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from tpuflow.planner import prices, slices
 from tpuflow.planner.search import Selection
-from tpuflow.planner.traits import TRAITS
 from tpuflow.runs.plan import Estimate
 
 IDLE_MFU, MOSTLY, TIGHT = 0.05, 0.5, 0.97
@@ -27,7 +26,7 @@ def advice(selection: Selection, figures: Estimate, filled: float) -> Iterator[s
     if speed.padding > MOSTLY:
         yield (
             f"{poor}: {speed.padding:.0%} of the matrix work is padding. Make widths and head "
-            f"sizes multiples of {TRAITS[slice_.chip.name].tile}, and give each device "
+            f"sizes multiples of {slice_.chip.speed.tile}, and give each device "
             "8 rows or more."
         )
     if filled < MOSTLY:

@@ -1,6 +1,6 @@
 """Turns a finding into the figures that a user sees."""
 
-from tpuflow.planner import prices, traits
+from tpuflow.planner import capacity, prices
 from tpuflow.planner.memory import STATE
 from tpuflow.planner.search import Selection
 from tpuflow.runs.plan import OVERHEAD_HOURS, Estimate
@@ -28,7 +28,7 @@ def estimate_of(selection: Selection) -> Estimate:
         "hours": 1,
         "cost_usd": cost(selection) / hours,
         "on_demand_usd": prices.hourly(settings, "on-demand") or 0,
-        "energy_kwh": slice_.chips * traits.TRAITS[slice_.chip.name].watts / 1000,
+        "energy_kwh": slice_.chips * slice_.chip.speed.watts / 1000,
     } | ({"spot_usd": spot} if spot else {})
     longest = HIGH * hours + (0 if settings.on_cpu else OVERHEAD_HOURS)
     ranges = {"step_seconds": (LOW * speed.seconds, HIGH * speed.seconds)}
@@ -47,7 +47,7 @@ def estimate_of(selection: Selection) -> Estimate:
             "mesh": candidate.choice.mesh._asdict(),
             "bytes_per_chip": int(devices * total),
             "estimated_bytes_per_chip": int(devices * candidate.bytes),
-            "chip_bytes": int(devices * traits.room(slice_)),
+            "chip_bytes": int(devices * capacity.room(slice_)),
             "memory": {
                 kind: int(devices * size * (1 if kind in STATE else scale))
                 for kind, size in candidate.memory.items()

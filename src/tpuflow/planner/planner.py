@@ -7,7 +7,7 @@ from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
 from tpuflow.models.spec import ModelSpec
-from tpuflow.planner import prices, search, slices, traits
+from tpuflow.planner import capacity, prices, search, slices
 from tpuflow.planner.advice import advice
 from tpuflow.planner.alternatives import alternatives
 from tpuflow.planner.compiler import Answer, Compiler, ProgramName
@@ -168,16 +168,16 @@ def _later_programs(selection: Selection, compiler: Compiler, predicts: bool) ->
         answer = compiler.ask(program, job, workload) if selection.answer else None
         if not answer:
             weights = LEAST_WEIGHT_BYTES * workload.parameters * slice_.slices / slice_.devices
-            if weights <= traits.room(slice_):
+            if weights <= capacity.room(slice_):
                 continue
             answer = Answer(fits=False, bytes=int(weights))
         needed = answer.bytes + resident
         yield Program(
             name=name,
             accelerator=slice_.name,
-            fits=answer.fits and (not resident or needed <= traits.room(slice_)),
+            fits=answer.fits and (not resident or needed <= capacity.room(slice_)),
             bytes_per_chip=int(slice_.chip.devices * needed),
-            chip_bytes=int(slice_.chip.devices * traits.room(slice_)),
+            chip_bytes=int(slice_.chip.devices * capacity.room(slice_)),
             fault=answer.fault,
         )
 

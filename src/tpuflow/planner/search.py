@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tpuflow.config.settings import MeshSettings, Settings
-from tpuflow.planner import traits
+from tpuflow.planner import capacity
 from tpuflow.planner.compiler import Answer, Compiler
 from tpuflow.planner.memory import STATE, memory_by_kind, value_bytes
 from tpuflow.planner.speed import Speed, step_speed
@@ -55,7 +55,7 @@ def with_choice(settings: Settings, choice: Choice) -> Settings:
 
 def estimate(settings: Settings, workload: Workload) -> Selection | None:
     """By the analytic estimate alone. Return nothing if no mesh takes the batch."""
-    room = traits.room(settings.hardware)
+    room = capacity.room(settings.hardware)
     if not (ranked := candidates(settings, workload)):
         return None
     best = next((c for c in ranked if c.bytes <= COMFORTABLE * room), None)
@@ -64,18 +64,18 @@ def estimate(settings: Settings, workload: Workload) -> Selection | None:
 
 
 def is_comfortable(selection: Selection) -> bool:
-    return selection.candidate.bytes <= COMFORTABLE * traits.room(selection.settings.hardware)
+    return selection.candidate.bytes <= COMFORTABLE * capacity.room(selection.settings.hardware)
 
 
 def is_hopeless(selection: Selection) -> bool:
-    candidate, room = selection.candidate, traits.room(selection.settings.hardware)
+    candidate, room = selection.candidate, capacity.room(selection.settings.hardware)
     is_far = candidate.bytes > HOPELESS * room and not selection.workload.cost_model.is_rough
     return is_far or candidate.state_bytes > room
 
 
 def may_yet_fit(selection: Selection) -> bool:
     """Whether only the analytic estimate says no, and by less than it may be wrong."""
-    is_near = selection.candidate.bytes <= DOUBTFUL * traits.room(selection.settings.hardware)
+    is_near = selection.candidate.bytes <= DOUBTFUL * capacity.room(selection.settings.hardware)
     is_doubtful = is_near or selection.workload.cost_model.is_rough
     return is_doubtful and not selection.answer and not is_hopeless(selection)
 
@@ -83,7 +83,7 @@ def may_yet_fit(selection: Selection) -> bool:
 def confirm(estimated: Selection, compiler: Compiler) -> Selection:
     """Let the compiler decide. Refusals come in seconds, and successes in minutes: two at most."""
     settings, workload = estimated.settings, estimated.workload
-    ranked, room = candidates(settings, workload), traits.room(settings.hardware)
+    ranked, room = candidates(settings, workload), capacity.room(settings.hardware)
     tried: dict[Choice, Selection] = {}
 
     def attempt(candidate: Candidate) -> Selection | None:
@@ -130,7 +130,7 @@ def _error(found: Selection) -> float:
 def candidates(settings: Settings, workload: Workload) -> list[Candidate]:
     """Every combination that the settings leave open and that may be the best, fastest first."""
     slice_, train, size = settings.hardware, settings.train, value_bytes(settings)
-    room, found = traits.room(slice_), []
+    room, found = capacity.room(slice_), []
     policies = list(workload.cost_model.kept) if train.remat == "auto" else [train.remat]
     for mesh in _meshes(settings, workload):
         rows, rest = divmod(train.global_batch, mesh.data * mesh.fsdp)

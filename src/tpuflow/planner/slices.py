@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from tpuflow.config import availability, hardware
-from tpuflow.config.hardware import Chip
+from tpuflow.config.chips import Chip
 from tpuflow.config.settings import Settings
-from tpuflow.planner import search, traits
+from tpuflow.planner import capacity, search
 from tpuflow.planner.estimate import HIGH, cost
 from tpuflow.planner.search import Selection
 from tpuflow.planner.workload import MeshShape, Workload
@@ -27,7 +27,7 @@ def on_each_size(
         sized = availability.moved(settings, name)
         slice_ = sized.hardware
         state = dense * slice_.slices + 8 * workload.table_share(MeshShape(1, 1, 1))
-        holds = state < traits.room(slice_) * slice_.devices
+        holds = state < capacity.room(slice_) * slice_.devices
         is_possible = holds and not availability.obstacle(sized, target)
         if is_possible and (found := search.estimate(sized, workload)):
             yield found

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tpuflow.config.hardware import Accelerator
 from tpuflow.models.cost import Matmul
+from tpuflow.planner.capacity import rates
 from tpuflow.planner.memory import policy
-from tpuflow.planner.traits import TRAITS, rates
 from tpuflow.planner.workload import Choice, Workload
 from tpuflow.runs.plan import Bound
 
@@ -30,7 +30,7 @@ def step_speed(
     workload: Workload, slice_: Accelerator, batch_size: int, size: int, choice: Choice
 ) -> Speed:
     """`size` is that of a value in the compute type."""
-    traits, (peak, bandwidth) = TRAITS[slice_.chip.name], rates(slice_)
+    traits, (peak, bandwidth) = slice_.chip.speed, rates(slice_)
     mesh, microbatches, rows = choice.mesh, choice.accumulation, choice.rows(batch_size)
     remat = policy(workload, choice.remat)
     useful = done = padded = matrix = moved = 0.0
@@ -108,7 +108,7 @@ def _summed(values: float, ways: int) -> float:
 
 def _bandwidths(slice_: Accelerator, tensor: int) -> tuple[float, float, float]:
     """Bytes a second that a device receives along `tensor`, along the other axes, and from afar."""
-    chip, traits = slice_.chip, TRAITS[slice_.chip.name]
+    chip, traits = slice_.chip, slice_.chip.speed
     links = BANDWIDTH_SHARE * traits.link_gb_per_s * 1e9 / 2 / chip.devices
     network = BANDWIDTH_SHARE * traits.network_gbit_per_s * 1e9 / 8 / chip.devices
     if slice_.platform != "tpu":

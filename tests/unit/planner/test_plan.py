@@ -7,7 +7,8 @@ import yaml
 from support.command import benchmark, sets, tpuflow
 from support.runs import prepared_run, settings_for
 from tpuflow.checkpoints import model_reuse
-from tpuflow.config import availability, hardware, overrides
+from tpuflow.config import availability, overrides
+from tpuflow.config.chips import CHIPS
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Preprocessing, Schema
@@ -19,7 +20,6 @@ from tpuflow.planner.estimate import cost
 from tpuflow.planner.planner import make_plan
 from tpuflow.planner.planner import settings_for as planned_settings
 from tpuflow.planner.prices import price_list
-from tpuflow.planner.traits import TRAITS
 from tpuflow.planner.workload import Workload
 from tpuflow.preflight import checks, planning
 from tpuflow.preflight.preparation import prepare
@@ -62,7 +62,7 @@ def make_plan_with(monkeypatch, sketched, answer):
 
 
 def test_every_chip_has_traits_and_a_price():
-    assert TRAITS.keys() == hardware.CHIPS.keys() == {"cpu", *price_list()["chips"]}
+    assert CHIPS.keys() == {"cpu", *price_list()["chips"]}
 
 
 @pytest.mark.parametrize(

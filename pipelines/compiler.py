@@ -10,9 +10,9 @@ from kfp import compiler, dsl
 
 from tpuflow.components import library
 from tpuflow.config import run_form
+from tpuflow.config.pipeline_kinds import PIPELINES
 from tpuflow.config.settings import Settings
 from tpuflow.pipelines import tasks
-from tpuflow.preflight.checks import PIPELINES
 
 PLACEHOLDER_IMAGE = "image-not-set.invalid/tpuflow:placeholder"
 

@@ -38,7 +38,7 @@ def report(
         "predict": predicted,
     }
     statuses = {"prepare": prepared.status}
-    if run.pipeline == "train":
+    if run.kind.trains and not run.kind.has_trials:
         statuses["plan"] = "skipped"
     if run.plan:
         statuses["plan"] = status(run.plan.compiles > 0 or not run.plan.confirmed)

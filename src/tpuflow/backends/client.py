@@ -24,6 +24,7 @@ from tpuflow.backends.contract import (
 )
 from tpuflow.backends.doctor import images
 from tpuflow.config import run_form, targets
+from tpuflow.config.pipeline_kinds import PIPELINES, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import load_settings
 from tpuflow.core import progress
@@ -83,7 +84,7 @@ class Client:
         checks.check_name("run id", run_id)
         if not settings.on_cpu and not settings.is_open:  # else there is none, or none as yet
             run = Run(run_id=run_id, execution="dry-run", pipeline=pipeline, settings=settings)
-            planned = Job(kind=checks.job_kinds(pipeline)[0], run=run, dataset="")
+            planned = Job(kind=kind_of(pipeline).jobs[0], run=run, dataset="")
             job = platforms.platform(self._target).describe(planned)
         return {"request": self._backend.run_request(compiled, run_id), "job": job}
 
@@ -184,7 +185,7 @@ class Client:
         return {"request": self._backend.schedule_request(compiled, timing)}
 
     def schedules(self) -> list[Schedule]:
-        return [found for pipeline in checks.PIPELINES for found in self._own_schedules(pipeline)]
+        return [found for pipeline in PIPELINES for found in self._own_schedules(pipeline)]
 
     def pause_schedule(self, pipeline: str = "train") -> Schedule:
         return self._set_paused(pipeline, True)
@@ -243,7 +244,7 @@ class Client:
         return found
 
     def _to_repeat(self, settings: Settings, pipeline: str) -> Compiled:
-        if pipeline == "predict" and not self._settings.predict.source:
+        if kind_of(pipeline).jobs == ("predict",) and not self._settings.predict.source:
             progress.warn(
                 "there is no predict.source, so each run predicts the test split of "
                 "data.source. Set it, with predict.incremental for only the new files."

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tpuflow.config import locations, run_form
+from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.config.targets import REHEARSE_VARIABLE
@@ -54,7 +55,7 @@ def run(
             f"accelerator: {settings.accelerator} is chosen among slices that this machine lacks. "
             "Add --rehearse to play the choice with CPU processes, or name one such as cpu-8."
         )
-    jobs = map(settings.for_job, checks.job_kinds(pipeline))
+    jobs = map(settings.for_job, kind_of(pipeline).jobs)
     platforms = {_platform(job, rehearse) for job in jobs}
     # One task already takes all of this machine's cores, and one trial its accelerator.
     here = {"launch.prepare_tasks": settings.launch.prepare_tasks or 1}

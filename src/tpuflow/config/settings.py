@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from tpuflow.config import hardware
+from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.platform_settings import (
     KubeflowSettings,
     LaunchSettings,
@@ -434,7 +435,7 @@ class Settings(Record):
 
     def for_pipeline(self, pipeline: str) -> Self:
         """Return the settings as a pipeline reads them: in predict, `accelerator` alone decides."""
-        if pipeline != "predict":
+        if kind_of(pipeline).jobs[0] != "predict":
             return self
         return self.model_copy(
             update={

@@ -6,6 +6,7 @@ import re
 
 from tpuflow.config import availability, locations, targets
 from tpuflow.config.batch import check_batch
+from tpuflow.config.pipeline_kinds import PIPELINES, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership, storage, user_code
 from tpuflow.core.errors import InputError, suggest
@@ -13,7 +14,6 @@ from tpuflow.core.layout import Layout
 from tpuflow.models import catalogue
 from tpuflow.runs import sweep_space
 
-PIPELINES = ("train", "predict", "sweep", "command")
 MAX_NAME = 100
 _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME - 1}}}")
 
@@ -35,17 +35,13 @@ def check_settings(settings: Settings, pipeline: str) -> None:
     check_pipeline(pipeline)
     if not settings.storage:
         raise InputError("storage: is needed. Name a folder or a bucket.")
-    if pipeline == "sweep":
+    if (kind := kind_of(pipeline)).has_trials:
         return _check_trials(settings)
-    if pipeline == "command":
+    if kind.runs_command:
         check_command(settings)
-    elif (
-        pipeline == "train"
-        and settings.command
-        and not (settings.model.name or settings.model.init_from)
-    ):
+    elif kind.trains and settings.command and not (settings.model.name or settings.model.init_from):
         raise InputError("model.name: is needed. To run `command`, add --pipeline command.")
-    elif pipeline == "predict":
+    elif not kind.trains:
         _ = settings.hardware  # which no plan chooses here
         if not settings.predict.source and not settings.data.source:
             raise InputError("predict.source: is needed. Name the data to predict.")
@@ -53,7 +49,7 @@ def check_settings(settings: Settings, pipeline: str) -> None:
         raise InputError("data.source: is needed. Name a file, a folder, a glob or tfds:NAME.")
     elif not settings.model.name and not settings.model.init_from:
         raise InputError(f"model.name: is needed. Choose from: {', '.join(catalogue.MODELS)}.")
-    check_given(settings, trains=pipeline == "train")
+    check_given(settings, trains=kind.trains)
 
 
 def check_command(settings: Settings) -> None:
@@ -200,7 +196,7 @@ def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
 
 def check_places(settings: Settings, pipeline: str, target: str) -> None:
     platform = targets.offering(target)
-    unread = {"data.tokenizer", "model.init_from"} if pipeline in ("predict", "command") else set()
+    unread = set() if kind_of(pipeline).trains else {"data.tokenizer", "model.init_from"}
     if "data.source" not in sources_read(settings, pipeline):
         unread |= {"data.source", "data.manual_dir"}
     for key, place in locations.places(settings).items():
@@ -210,7 +206,7 @@ def check_places(settings: Settings, pipeline: str, target: str) -> None:
 
 def child_jobs(settings: Settings, pipeline: str) -> list[Settings]:
     """The settings of each accelerator that a pipeline takes."""
-    jobs = {job.accelerator: job for job in map(settings.for_job, job_kinds(pipeline)[::-1])}
+    jobs = {job.accelerator: job for job in map(settings.for_job, kind_of(pipeline).jobs[::-1])}
     return [job for job in reversed(jobs.values()) if not job.on_cpu]
 
 
@@ -220,11 +216,6 @@ def check_image(job: Settings) -> None:
         raise InputError(
             f"{key}: is needed for {job.accelerator}. Name one, and build it with `tpuflow image`."
         )
-
-
-def job_kinds(pipeline: str) -> tuple[str, ...]:
-    kinds = {"predict": ("predict",), "sweep": ("train", "evaluate"), "command": ("command",)}
-    return kinds.get(pipeline, ("train", "evaluate", "predict"))
 
 
 def check_sources(settings: Settings, pipeline: str) -> None:
@@ -262,10 +253,10 @@ def check_writable(settings: Settings) -> None:
 
 def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:
     sources = {"data.source": settings.data.source, "predict.source": settings.predict.source}
-    if pipeline == "predict" and settings.predict.source:
-        del sources["data.source"]
-    if pipeline in ("sweep", "command"):
+    if not (kind := kind_of(pipeline)).predicts:
         del sources["predict.source"]
+    elif not kind.trains and settings.predict.source:
+        del sources["data.source"]
     return {key: source for key, source in sources.items() if source}
 
 

@@ -25,7 +25,7 @@ from tpuflow.runs.registry import Model, open_model
 
 def main_order(run: Run) -> DatasetOrder:
     """The data to train on, or in the predict pipeline the data to predict."""
-    model = open_model(run.model) if run.pipeline == "predict" else None
+    model = None if run.kind.trains else open_model(run.model)
     if model and run.predict_snapshot:
         return incoming_order(run, model.spec, seen_files(run, model))
     wanted = model.spec.preprocessing if model else _inherited(run)

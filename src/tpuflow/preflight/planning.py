@@ -28,7 +28,7 @@ def plan(run: Run, prepared: Prepared) -> Run:
         run.settings,
         spec_of(run, dataset.preprocessing),
         target,
-        predicts=run.pipeline == "train",
+        predicts=run.kind.predicts,
         filled=prepared.tokens["train"] / places if places else 1,
         steps_done=max((saved.step for saved in checkpoints(run)), default=0),
         job_decides=True,
@@ -38,7 +38,7 @@ def plan(run: Run, prepared: Prepared) -> Run:
         progress.warn(f"The run will probably miss deadline_hours, {run.settings.deadline_hours:g}")
     if overlong := targets.overlong(target, made.ranges["hours"][1]):
         progress.warn(overlong)
-    if run.pipeline != "trial":  # whose warnings are the sweep's
+    if not run.kind.is_trial:  # whose warnings are the sweep's
         keep_warnings(run)
     planned = settings_for(run.settings, made)
     return run.model_copy(update={"plan": made, "settings": planned, "unplanned": run.settings})
@@ -57,9 +57,7 @@ def go_ahead(run: Run) -> None:
     if run.plan.refusal:
         raise InputError(text.refusal(run.plan))
     if target:
-        checks.check_for_target(
-            run.settings, "sweep" if run.pipeline == "trial" else "train", target
-        )
+        checks.check_for_target(run.settings, run.pipeline, target)
     for line in (text.headline(run.plan), *run.plan.advice):
         progress.note(line)
     if not run.plan.confirmed:

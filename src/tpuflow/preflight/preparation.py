@@ -28,19 +28,19 @@ def prepare(run: Run) -> Prepared:
         found = Dataset.read(dataset := order.uri)
         rows = {split: found.source_rows(split) for split in SPLITS} | {"rejected": found.rejected}
         rows |= {"unlearnt": found.unlearnt} if found.unlearnt else {}
-        if run.pipeline == "sweep" and not found.rows("validation"):
+        if run.kind.has_trials and not found.rows("validation"):
             raise InputError(
                 "data.validation_share: a sweep picks on validation, which has no rows. Raise it."
             )
-        if run.pipeline not in ("predict", "sweep"):  # whose trials check themselves
+        if run.kind.trains and not run.kind.has_trials:  # trials check themselves
             chosen = chosen_for(run, found.rows("train"))
             trained = _check_training(run.with_defaults(chosen), dataset, found)
             spec, scores_start = spec or trained, _scores_start(run, trained)
             epochs, defaults = _tell_of_defaults(run, chosen, found, trained)
     # In a train run, the predict step finds the new files, for they depend on the promotion.
-    is_later = run.pipeline != "predict" and run.settings.predict.incremental
+    is_later = run.kind.trains and run.settings.predict.incremental
     if spec and run.predict_snapshot and not is_later:
-        order = main_order(run) if run.pipeline == "predict" else incoming_order(run, spec, "")
+        order = incoming_order(run, spec, "") if run.kind.trains else main_order(run)
         to_predict, made = order.uri, prepare_dataset(order) or made
         incoming = Dataset.read(to_predict)
         rows["predict"] = predicted_rows(incoming, UNSPLIT)
@@ -56,7 +56,7 @@ def prepare(run: Run) -> Prepared:
     if truncated := sum(counts.get("truncated", 0) for counts in main.counts.values()):
         keys = "data.length" + " or data.target_length" * (TARGET in main.preprocessing.row.inputs)
         progress.warn(f"{truncated:,} responses do not fit {keys}, and are cut short")
-    if run.pipeline != "trial":  # whose warnings are the sweep's
+    if not run.kind.is_trial:  # whose warnings are the sweep's
         keep_warnings(run)
     return Prepared(
         status=status(made),

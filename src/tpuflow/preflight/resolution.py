@@ -6,6 +6,7 @@ import secrets
 import tempfile
 
 from tpuflow.config import locations
+from tpuflow.config.pipeline_kinds import PipelineKind, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.config.targets import IMAGE_VARIABLE, REHEARSE_VARIABLE, current_target
@@ -29,10 +30,10 @@ class StoredSettings(Settings, Manifest):
 
 
 def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
-    settings = settings.for_pipeline(pipeline)
+    settings, kind = settings.for_pipeline(pipeline), kind_of(pipeline)
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
-    settings = sweep_space.with_a_model(settings) if pipeline == "sweep" else settings
+    settings = sweep_space.with_a_model(settings) if kind.has_trials else settings
     if target := current_target():
         settings = settings.model_copy(
             update={"image": settings.image or os.environ[IMAGE_VARIABLE]}
@@ -49,25 +50,25 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     )
     checks.check_writable(settings)
     run_ids.check_id(run)
-    if pipeline == "command":
+    if kind.runs_command:
         return _recorded(run)
     given = {
         "train.learning_rate": settings.train.learning_rate,
         "data.length": settings.data.length,
     }
-    model = _settled_model(settings, pipeline)
-    if pipeline == "predict":
+    model = _settled_model(settings, kind)
+    if not kind.trains:
         settings, pretrained, tokenizer, longest = inheritance.for_predicting(settings, model)
     else:
         begun = _begun(settings, run_id)
         settings, pretrained, tokenizer, longest = inheritance.for_training(settings, begun)
         checks.check_promotion(settings, settings.task)
     checks.check_prediction(settings)
-    checks.check_quantize(settings, trains=pipeline != "predict")
+    checks.check_quantize(settings, kind.trains)
     sources = checks.sources_read(settings, pipeline)
-    if pipeline == "predict" and "predict.source" not in sources:
+    if not kind.trains and "predict.source" not in sources:
         progress.note("There is no predict.source, so the test split of data.source is predicted")
-    if pipeline == "sweep":  # whose trials each derive their own default
+    if kind.has_trials:  # whose trials each derive their own default
         settings = settings_from(settings.model_dump(), given.items())
 
     # Here at first, so that a run that is refused leaves nothing in storage.
@@ -87,7 +88,7 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
             "predict_snapshot": snapshot(Request.to_predict(settings, tokenizer)),
             "snapshots": run.uri("snapshots", run.execution),
             "code": code_fingerprint(),
-            "own_code": custom_fingerprints(settings, trains=pipeline != "predict"),
+            "own_code": custom_fingerprints(settings, kind.trains),
         }
         run = _recorded(run.model_copy(update=found))
         storage.copy_folder(listings, run.snapshots)
@@ -145,11 +146,11 @@ def _begun(settings: Settings, run_id: str) -> Run | None:
     return begun
 
 
-def _settled_model(settings: Settings, pipeline: str) -> str:
+def _settled_model(settings: Settings, kind: PipelineKind) -> str:
     """In a train run, which model is the champion is known only after promotion."""
     predict = settings.predict
     is_open = not predict.source or predict.model == "champion"
-    if pipeline == "sweep" or (pipeline == "train" and is_open):
+    if not kind.predicts or (kind.trains and is_open):
         return ""
     uri = locate_model(settings, predict.model, "predict.model")
     inheritance.adopt_tokenizer(settings, uri)  # which refuses what is no model, too

@@ -46,10 +46,10 @@ def going_on(run: Run) -> Run:
         ):
             raise InputError(f"sweep.space: the sweep {run.run_id} had other trials. {NEW_ID}")
     Registry.of(run.settings).check_free()
-    if run.pipeline not in ("train", "predict"):
+    if not run.kind.predicts:
         return run
     run = run.model_copy(update={"edition": before.edition if before else ""})
-    if before and run.pipeline == "train" and units.finished(run):
+    if before and run.kind.trains and units.finished(run):
         check_same_recipe(recipe_of(before), run)
         if (steps := run.settings.train.steps) and steps != before.settings.train.steps:
             run = run.model_copy(update={"edition": f"@{steps}"})

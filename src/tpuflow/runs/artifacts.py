@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue
 
+from tpuflow.config.pipeline_kinds import PipelineKind, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership
 from tpuflow.core.layout import Layout
@@ -62,6 +63,10 @@ class Run(Manifest):
     snapshots: str = ""  # the folder of its sources' listings
     edition: str = ""  # such as `@2000`, where a finished run has trained on, to predict anew
     is_rehearsal: bool = False  # which keeps all that it makes in its own folder
+
+    @property
+    def kind(self) -> PipelineKind:
+        return kind_of(self.pipeline)
 
     @property
     def layout(self) -> Layout:

@@ -17,7 +17,7 @@ from tpuflow.runs import listing, reuse
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.claims import ACTIVITY_FILE, CLAIMS_FOLDER, Activity
 from tpuflow.runs.dataset import Dataset, dataset_uri
-from tpuflow.runs.job import COMMAND, PROGRESS_FILE
+from tpuflow.runs.job import PROGRESS_FILE
 from tpuflow.runs.lock import is_held
 from tpuflow.runs.progress_watchdog import ProgressRecord
 from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
@@ -65,7 +65,7 @@ class _Seen(NamedTuple):
     @property
     def family(self) -> str:
         """A sweep and its trials go or stay together."""
-        is_trial = self.run and self.run.pipeline == "trial"
+        is_trial = self.run and self.run.kind.is_trial
         return trial_stem(self.run_id.rpartition("-trial")[0] if is_trial else self.run_id)
 
 
@@ -76,7 +76,7 @@ def survey(registry: Registry, days: float) -> Inventory:
     old, kept, claimed, awaited = list[Unused](), {}, set[str](), set[str]()
     champions, is_any_live = _champions_run(registry), False
     for name, members in families.items():
-        is_finished = all(m.is_finished for m in members if not m.run or m.run.pipeline != "trial")
+        is_finished = all(m.is_finished for m in members if not m.run or not m.run.kind.is_trial)
         idle_days = min(member.idle_days for member in members)
         is_own = all(m.run and m.run.settings.name == registry.name for m in members)
         is_due = is_own and idle_days >= days
@@ -118,7 +118,7 @@ def _protection(layout: Layout, members: list[_Seen], champions_run: str, is_liv
         return "it may be live"
     if any(run.run_id == champions_run for run in runs):
         return "it trained the champion"
-    return "it holds a command's output" if any(run.pipeline == COMMAND for run in runs) else ""
+    return "it holds a command's output" if any(run.kind.runs_command for run in runs) else ""
 
 
 def _see(layout: Layout, run_id: str) -> _Seen:

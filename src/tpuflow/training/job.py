@@ -34,7 +34,7 @@ def work(job: Job, mesh: Mesh) -> None:
     )
     meet = functools.partial(score_both, run, model, mesh=mesh)
     is_promoted = judge(run.settings, score, start, contest, meet).promoted
-    if run.settings.predict.accelerator or run.pipeline == "trial":
+    if run.settings.predict.accelerator or not run.kind.predicts:
         return
     if not run.predict_snapshot:
         predict_rows(run, model, dataset, "test", mesh)

@@ -10,6 +10,7 @@ from tpuflow.backends.doctor.findings import Checks, Finding, examine
 from tpuflow.backends.doctor.images import check_images
 from tpuflow.backends.doctor.storage import check_retention, check_storage
 from tpuflow.config import availability, targets
+from tpuflow.config.pipeline_kinds import PIPELINES, PipelineKind, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
@@ -48,7 +49,7 @@ def diagnose(settings: Settings, pipeline: str, target: str) -> dict[str, Findin
 def check_model(settings: Settings, pipeline: str) -> None:
     """Only where there is something to check, for this imports JAX."""
     model = settings.model
-    if pipeline in ("train", "sweep") and model.name in MODELS and (model.size or model.options):
+    if kind_of(pipeline).trains and model.name in MODELS and (model.size or model.options):
         model_config(model)
 
 

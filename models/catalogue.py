@@ -44,7 +44,7 @@ class ModelEntry:
     tasks: tuple[str, ...] = ("classify", "regress")  # the first is the default
     hub: str = ""  # the module that speaks of it in Hugging Face's terms
     form: Form = TABLE  # for a task that leaves it to the model
-    quantizes: bool = False  # as its layers are those of `transformer.py`
+    quantizes: bool = False
 
 
 MODELS = {

@@ -1,6 +1,6 @@
 """What the modules that speak of a model in Hugging Face's terms have in common.
 
-Each has `FAMILIES`, the model types that it knows; `options_of(config)`; `own_name(tensor)`, which
+Each has `FAMILIES`, the model types that it knows; `options_of(config)`; `bare_name(tensor)`, which
 undoes the ways in which files differ; `tensor_names(config, weight)`; and `UNUSED` and `COPIES`,
 for tensors that no weight needs. It may have `STAND_INS`, `tensor_shape` and `config_of`.
 """

@@ -1,4 +1,4 @@
-"""The layers that `decoder`, `bert` and `t5` share. Their weights are stacked, and scanned."""
+"""The layers that every transformer shares. Their weights are stacked, and scanned."""
 
 import zlib
 from collections.abc import Callable, Mapping

@@ -28,10 +28,10 @@ _ENDS = {
 }
 _MODULES = {
     "attention_norm": "layernorm_before",
-    "attention.query": "attention.attention.query",
-    "attention.key": "attention.attention.key",
-    "attention.value": "attention.attention.value",
-    "attention.out": "attention.output.dense",
+    "query": "attention.attention.query",
+    "key": "attention.attention.key",
+    "value": "attention.attention.value",
+    "out": "attention.output.dense",
     "mlp_norm": "layernorm_after",
     "up": "intermediate.dense",
     "down": "output.dense",
@@ -48,14 +48,14 @@ def bare_name(tensor: str) -> str:
     return tensor.removeprefix("vit.")
 
 
-def tensor_names(config: VitConfig, weight: str) -> str:
+def tensor_names(config: VitConfig, weight: str) -> list[str] | str:
     if weight in _WHOLE:
         return _WHOLE[weight]
     module, _, leaf = weight.rpartition(".")
     if module in _ENDS:
         return f"{_ENDS[module]}.{hub_mapping.LEAVES[leaf]}"
-    _, layer, module = module.split(".", 2)
-    return f"encoder.layer.{layer}.{_MODULES[module]}.{hub_mapping.LEAVES[leaf]}"
+    module, kind = _MODULES[leaf.removesuffix("_bias")], "bias" if "_bias" in leaf else "weight"
+    return [f"encoder.layer.{layer}.{module}.{kind}" for layer in range(config.depth)]
 
 
 def tensor_shape(config: VitConfig, weight: str, shape: tuple[int, ...]) -> tuple[Any, ...]:

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.models.contracts import Arrays, Signature
+from tpuflow.models.layers import transformer
 from tpuflow.models.layers.pixels import ImageConfig
-from tpuflow.models.layers.transformer import head_size_of
+from tpuflow.models.layers.transformer import Block, Layer, Matrix, head_size_of
 from tpuflow.models.runtime import Runtime
 
 PATCHES = (16, 8, 4, 2)
@@ -38,37 +39,20 @@ class VitConfig(ImageConfig):
             }
         )
 
-
-class Attention(nnx.Module):
-    def __init__(self, width: int, heads: int, *, dtype: Any, rngs: nnx.Rngs) -> None:
-        self.heads = heads
-        self.query = _dense(width, width, ("embed", "heads"), dtype, rngs)
-        self.key = _dense(width, width, ("embed", "heads"), dtype, rngs)
-        self.value = _dense(width, width, ("embed", "heads"), dtype, rngs)
-        self.out = _dense(width, width, ("heads", "embed"), dtype, rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        query, key, value = (
-            project(x).reshape(*x.shape[:2], self.heads, -1)
-            for project in (self.query, self.key, self.value)
+    @property
+    def block(self) -> Block:
+        assert self.hidden
+        return Block(
+            *(self.width, self.heads, self.heads, self.width // self.heads, self.hidden),
+            epsilon=self.norm_epsilon,
+            activation="gelu",
+            gated=False,
+            centred=True,
+            qkv_bias=True,
+            out_bias=True,
+            mlp_bias=True,
+            dropout=self.dropout,
         )
-        return self.out(jax.nn.dot_product_attention(query, key, value).reshape(x.shape))
-
-
-class EncoderBlock(nnx.Module):
-    def __init__(self, config: VitConfig, *, dtype: Any, rngs: nnx.Rngs) -> None:
-        assert config.hidden
-        self.attention_norm = _norm(config, dtype, rngs)
-        self.attention = Attention(config.width, config.heads, dtype=dtype, rngs=rngs)
-        self.mlp_norm = _norm(config, dtype, rngs)
-        self.up = _dense(config.width, config.hidden, ("embed", "mlp"), dtype, rngs)
-        self.down = _dense(config.hidden, config.width, ("mlp", "embed"), dtype, rngs)
-        self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
-        hidden = nnx.gelu(self.up(self.mlp_norm(x)), approximate=False)
-        return x + self.dropout(self.down(hidden))
 
 
 class Vit(nnx.Module):
@@ -97,10 +81,9 @@ class Vit(nnx.Module):
         )
         self.class_token = nnx.Param(jnp.zeros(config.width))
         self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), (tokens, config.width)))
-        self.blocks = nnx.List(
-            [EncoderBlock(config, dtype=dtype, rngs=rngs) for _ in range(config.depth)]
-        )
-        self.norm = _norm(config, dtype, rngs)
+        self.layers = config.block.stack(config.depth, rngs, _xavier)
+        self.dropout = transformer.Dropout(config.dropout, rngs=rngs)
+        self.norm = nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
         self.head = _dense(config.width, signature.outputs, ("embed", None), dtype, rngs)
 
     def __call__(self, inputs: Arrays) -> jax.Array:
@@ -110,8 +93,17 @@ class Vit(nnx.Module):
         x = self.embed(_patches(self.config.standard(inputs[self.input]), self.patch))
         first = jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape)
         x = jnp.concatenate([first, x], axis=1) + self._positions().astype(x.dtype)
-        for block in self.blocks:
-            x = self.runtime.rematerialized(lambda block, x: block(x), nnx.remat)(block, x)
+
+        def attend(*heads: jax.Array) -> tuple[jax.Array, None]:
+            return jax.nn.dot_product_attention(*heads), None
+
+        def layer(x: jax.Array, scanned: Any) -> tuple[jax.Array, None]:
+            parts = Layer(self.config.block, self.runtime, *scanned)
+            return parts.mlp(parts.attention(x, attend)[0]), None
+
+        x = self.runtime.constrain(x, "batch")
+        each = transformer.values_of(self.layers), self.dropout.keys(self.config.depth)
+        x = jax.lax.scan(self.runtime.rematerialized(layer), x, each)[0]
         return self.norm(x[:, 0])
 
     def _positions(self) -> jax.Array:
@@ -137,8 +129,8 @@ def _dense(
     )
 
 
-def _norm(config: VitConfig, dtype: Any, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
+def _xavier(_: str, matrix: Matrix) -> float:
+    return (2 / sum(matrix.shape)) ** 0.5
 
 
 def _patches(images: jax.Array, side: int) -> jax.Array:

@@ -8,6 +8,7 @@ from tpuflow.core.errors import InputError, TpuflowError
 if TYPE_CHECKING:
     from tpuflow.backends.client import Client
     from tpuflow.backends.contract import RemoteRun, Schedule, Upload
+    from tpuflow.backends.foreground import run
     from tpuflow.backends.in_process import LoadedModel, load_model
 
 __version__ = "0.2.0"
@@ -20,10 +21,12 @@ __all__ = [
     "TpuflowError",
     "Upload",
     "load_model",
+    "run",
 ]
 # Imported when asked for, because workers must not import KFP, nor the compiler JAX.
 _HOMES = {
     "Client": "backends.client",
+    "run": "backends.foreground",
     **dict.fromkeys(("RemoteRun", "Schedule", "Upload"), "backends.contract"),
     **dict.fromkeys(("LoadedModel", "load_model"), "backends.in_process"),
 }

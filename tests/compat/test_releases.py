@@ -8,11 +8,13 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
+import tpuflow
 from support.command import ROOT, result_of, sets, write_config
 from support.runs import settings_for, whole_run
 from support.steps import attempt_compiled
 from tpuflow.core import user_code
 
+VIT = ROOT / "tests/releases/0.1.0/vit"
 every_release = pytest.mark.parametrize(
     "release", sorted((ROOT / "tests/releases").iterdir()), ids=lambda path: path.name
 )
@@ -31,6 +33,25 @@ def test_a_run_that_it_left_unfinished_ends_as_it_would_have(release, name, tmp_
     assert scores == pytest.approx(unbroken["scores"], abs=1e-5)
     # Its model is a champion like any other, for a run that reads the data in today's way.
     assert whole_run(settings, run_id="later").steps["prepare"] == "ran"
+
+
+@pytest.mark.parametrize("name", ["adamw", pytest.param("lion", marks=pytest.mark.full)])
+def test_a_vit_with_unstacked_layers_trains_on_with_its_optimizer(name, tmp_path):
+    folder = shutil.copytree(VIT, tmp_path / "moved")
+    unbroken = json.loads((folder / "unbroken.json").read_text())[name]
+    changes = (*unbroken["changes"], "accelerator=cpu-2")
+    summary = whole_run(settings_for(folder / "photos", folder / "storage", *changes), run_id=name)
+    assert summary.resumed_from_step == 2
+    found = pq.read_table(summary.predictions).to_pydict()
+    scores = dict(zip(found["id"], found["score"], strict=True))
+    assert scores == pytest.approx(unbroken["scores"], abs=1e-4)
+
+
+def test_a_vit_with_unstacked_layers_predicts_as_it_did():
+    expected = json.loads((VIT / "unbroken.json").read_text())["adamw"]["scores"]
+    found = tpuflow.load_model(VIT / "model").predict(VIT / "photos").to_pydict()
+    scores = dict(zip(found["id"], found["score"], strict=True))
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
 @every_release

@@ -1,11 +1,13 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import accuracy_score
 
+import tpuflow
 from support.command import ROOT, result_of, sets
 
 OPTIMISED = os.environ | {"XLA_FLAGS": ""}
@@ -35,10 +37,12 @@ def test_it_learns_and_scikit_learn_agrees(quick_start):
 
 def test_the_same_run_id_does_nothing_twice(quick_start):
     config, first = quick_start
-    again = result_of("run", config, "--run-id", "first")
-    assert {name for name, how in again["steps"].items() if how == "ran"} == {"resolve", "report"}
+    handler = signal.getsignal(signal.SIGINT)
+    again = tpuflow.run(config, run_id="first", overrides=["promote.threshold=0.9"])
+    assert {name for name, how in again.steps.items() if how == "ran"} == {"resolve", "report"}
+    assert signal.getsignal(signal.SIGINT) is handler  # which a notebook needs back
     for field in ("metrics", "weights_sha256", "model", "promoted"):
-        assert again[field] == first[field]
+        assert getattr(again, field) == first[field]
 
 
 def test_the_predict_pipeline_uses_the_champion_on_any_slice(quick_start):

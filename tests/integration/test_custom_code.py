@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
-import optax
 import pyarrow.parquet as pq
 import pytest
 import yaml
@@ -29,7 +28,6 @@ from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.engine.network import Network
 from tpuflow.training import train_step
-from tpuflow.training.optimizers import optimizer_for
 
 SHORT = ("train.steps=6", "checkpoint.every_steps=6")
 MINE = """
@@ -81,8 +79,8 @@ def test_a_plain_module_is_sharded_and_resumes_with_all_its_state(
     assert np.abs(call(rows, jax.random.key(1)) - call(rows, jax.random.key(2))).max() > 0.01
 
 
-def test_optaxs_adamw_by_name_is_the_built_in_one_and_lies_like_the_weights(photos, tmp_path):
-    changes = ("accelerator=cpu-8", "train.optimizer=optax:adamw", "model.name=vit")
+def test_an_optimizers_state_lies_like_the_weights(photos, tmp_path):
+    changes = ("accelerator=cpu-8", "train.optimizer=optax:lion", "model.name=vit")
     run, dataset = prepared_run(photos, tmp_path, *changes, "model.options.depth=1")
     settings, spec = run.settings.train, spec_of(run, dataset.preprocessing)
     network = Network(spec, mesh_of(run.settings), "float32")
@@ -90,16 +88,6 @@ def test_optaxs_adamw_by_name_is_the_built_in_one_and_lies_like_the_weights(phot
     assert all(
         state[f"state.0.mu.{n}"].sharding == network.shapes[n].sharding for n in network.trainable
     )
-    params = {n: np.full(network.shapes[n].shape, 0.5, "f4") for n in network.trainable}
-
-    def stepped(name):
-        optimizer = optimizer_for(network, settings.model_copy(update={"optimizer": name}))
-        return optimizer.apply(
-            optimizer.initial(params), params, params, 0, settings.learning_rate
-        )[0]
-
-    both = jax.jit(lambda: (stepped("optax:adamw"), stepped("adamw")))()
-    assert optax.tree.allclose(*both, rtol=0, atol=1e-7)
 
 
 def test_a_task_trains_on_its_own_loss_and_is_judged_by_its_own_metric(tmp_path):

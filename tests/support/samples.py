@@ -13,6 +13,7 @@ from support.data import customers, write_csv
 from support.families import ratings
 from support.language import sums, write_jsonl
 from support.runs import settings_for, whole_run
+from tpuflow.components.promote.by_hand import promote_version
 from tpuflow.core.manifests import Manifest
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -61,7 +62,9 @@ def write_sample(folder):
     write_csv(folder / "data/ratings.csv", ratings(12, 20))
     write_csv(folder / "incoming/ratings.csv", [{"userId": 1}, {"userId": 2}])
     for name in MODELS:
-        whole_run(settings_of(folder, name), run_id=name)
+        if not (result := whole_run(settings := settings_of(folder, name), run_id=name)).promoted:
+            promote_version(settings, Path(result.model).name)  # two steps seldom beat a baseline
+            whole_run(settings, run_id=name)
         for passing in ("tensorboard", "jobs"):
             shutil.rmtree(folder / "storage/runs" / name / passing)
         for passing in ("report.html", ".lock"):

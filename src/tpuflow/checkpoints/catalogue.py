@@ -16,6 +16,7 @@ from tpuflow.runs.registry import Model, open_model
 
 class Checkpoint(Manifest):
     FORMAT = "checkpoint"
+    FORMAT_VERSION = 2
 
     step: int
     planned_steps: int

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jax.sharding import Mesh
 
-from tpuflow.checkpoints import arrays
+from tpuflow.checkpoints import migration
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.checkpoints.probing import check_same_model
 from tpuflow.core import storage
@@ -24,7 +24,7 @@ def load_model(
         weights = from_safetensors(model.arrays, network)
     else:
         wanted, checksums = {"weights": network.shapes}, {"weights": model.checksums}
-        weights = arrays.load(model.arrays, wanted, checksums)["weights"]
+        weights = migration.load(model.arrays, wanted, checksums)["weights"]
     check_same_model(model, weights, mesh)
     placed = shardings_of(network.shapes_to_predict())
     for name in sorted(network.quantized):  # in turn, so that each frees its memory

@@ -1,7 +1,7 @@
 """One description of each chip: its size, its speed, and its names on each platform.
 
-Figures are per chip, from the makers' documentation. GPU speeds are dense bfloat16. The efficiencies
-are set by benchmarks/step_times.py.
+Figures are per chip, from the makers' documentation. GPU speeds are dense bfloat16. The
+efficiencies are set by benchmarks/step_times.py.
 """
 
 from dataclasses import dataclass

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from tpuflow.config import hardware
+from tpuflow.config.chips import CHIPS
 from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.platform_settings import (
     KubeflowSettings,
@@ -337,8 +338,8 @@ def _on_demand(value: Any) -> Any:
 
 
 def _known_chip(name: str) -> str:
-    if name not in hardware.CHIPS:
-        raise ValueError(f"should be one of the chips {', '.join(hardware.CHIPS)}")
+    if name not in CHIPS:
+        raise ValueError(f"should be one of the chips {', '.join(CHIPS)}")
     return name
 
 

@@ -12,7 +12,7 @@ from tpuflow.engine.network import on_one_cpu
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
 from tpuflow.planner.tracing import traced_cost_model
-from tpuflow.training.optimizers import optimizer_for
+from tpuflow.training.optimizers import Optimizer
 
 
 class MeshShape(NamedTuple):
@@ -55,7 +55,7 @@ class Workload:
         self.share = functools.cache(self._share)
         one = MeshShape(1, 1, 1)
         self.parameters = int(sum(self.share(one)) + self.table_share(one))
-        state = jax.tree.leaves(optimizer_for(network, train or TrainSettings()).shapes())
+        state = jax.tree.leaves(Optimizer(network, train or TrainSettings()).shapes())
         total = sum(like.size * like.dtype.itemsize for like in state)
         self.optimizer_bytes = total / max(1, self.share(one).trained)  # for each trained weight
 

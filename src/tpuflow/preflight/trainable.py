@@ -17,12 +17,14 @@ def check_trainable(run: Run, spec: ModelSpec) -> None:
         spec.make_config().check_same_weights(saved.spec.make_config(), f"the run {run.run_id}")
     if not user_code.is_reference(train.optimizer):
         return
+    from tpuflow.checkpoints.migration import holds  # which imports Orbax
     from tpuflow.engine.network import on_one_cpu
-    from tpuflow.training.train_step import state_shapes  # which imports Orbax
+    from tpuflow.training.train_step import state_shapes
 
-    names = set(state_shapes(on_one_cpu(spec), train).get("optimizer", ()))
-    if any(set(saved.checksums.get("optimizer", ())) != names for saved in last):
-        raise InputError(
-            f"train.optimizer: {train.optimizer} now has another state than the run {run.run_id} "
-            "has stored. Restore its code, or use a new run id."
-        )
+    state = state_shapes(on_one_cpu(spec), train).get("optimizer", {})
+    for saved in last:
+        if not holds(saved.checksums, state):
+            raise InputError(
+                f"train.optimizer: {train.optimizer} now has another state than the run "
+                f"{run.run_id} has stored. Restore its code, or use a new run id."
+            )

@@ -62,6 +62,7 @@ class SeenRecord(Record):
 
 class ModelManifest(Manifest):
     FORMAT = "model"
+    FORMAT_VERSION = 2
 
     spec: ModelSpec
     checksums: dict[str, int]

@@ -1,8 +1,9 @@
 """What turns gradients into new weights. Its state is groups of arrays, as they are stored."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,16 +21,6 @@ FINAL_RATE_SHARE = 0.01
 KEY = "train.optimizer"
 
 
-class Optimizer(Protocol):
-    def shapes(self) -> Groups: ...
-
-    def initial(self, params: Weights) -> Groups: ...
-
-    def apply(
-        self, state: Groups, params: Weights, gradients: Weights, step: jax.Array, rate: jax.Array
-    ) -> tuple[Weights, Groups]: ...
-
-
 def learning_rate(train: TrainSettings, step: Any) -> jax.Array:
     """A linear warm-up, then a cosine. Steps count from 0, and the first already learns."""
     warmup = int(train.warmup_share * train.total_steps)
@@ -40,44 +31,15 @@ def learning_rate(train: TrainSettings, step: Any) -> jax.Array:
     return jnp.where(step < warmup, rising, decay(jnp.maximum(step - warmup, 0)))
 
 
-def optimizer_for(network: Network, train: TrainSettings) -> Optimizer:
-    is_own = user_code.is_reference(train.optimizer) and network.trainable
-    return _Own(network, train) if is_own else _AdamW(network, train)
-
-
-class _AdamW:
-    """Its two moments are sharded like the weights that they belong to."""
-
-    def __init__(self, network: Network, train: TrainSettings) -> None:
-        self._network, self._decay = network, train.weight_decay
-        self._adam = optax.scale_by_adam(b2=task_entry(network.spec.task).adam_beta2)
-
-    def shapes(self) -> Groups:
-        moment = {name: self._network.shapes[name] for name in self._network.trainable}
-        return {"mean": moment, "variance": moment}
-
-    def initial(self, params: Weights) -> Groups:
-        return dict.fromkeys(self.shapes(), optax.tree.zeros_like(params))
-
-    def apply(
-        self, state: Groups, params: Weights, gradients: Weights, step: jax.Array, rate: jax.Array
-    ) -> tuple[Weights, Groups]:
-        moments = optax.ScaleByAdamState(step, state.get("mean", {}), state.get("variance", {}))
-        updates, moments = self._adam.update(gradients, moments)
-        changed = {}
-        for name, weight in params.items():
-            decay = self._decay if name in self._network.matrices else 0
-            changed[name] = weight - rate * (updates[name] + decay * weight)
-        return changed, {"mean": moments.mu, "variance": moments.nu}
-
-
-class _Own:
-    """Any of Optax's, from a function that takes the schedule of learning rates."""
+class Optimizer:
+    """One of Optax's, whose state is a flat dict of arrays that lie like their weights."""
 
     def __init__(self, network: Network, train: TrainSettings) -> None:
         self._network = network
         params = {name: network.shapes[name] for name in network.trainable}
-        make = user_code.find(train.optimizer, KEY)
+        is_custom = user_code.is_reference(train.optimizer) and params
+        adamw = functools.partial(optax.adamw, b2=task_entry(network.spec.task).adam_beta2)
+        make = user_code.find(train.optimizer, KEY) if is_custom else adamw
         with user_code.blamed(KEY, f"calling {train.optimizer}"):
             self._optax = make(
                 lambda step: learning_rate(train, step), **_offered(make, network, train)
@@ -89,7 +51,8 @@ class _Own:
             )
         with user_code.blamed(KEY, f"a step of {train.optimizer}"):
             self._state = jax.eval_shape(self._optax.init, params)
-            jax.eval_shape(self._optax.update, params, self._state, params)
+            if is_custom:  # so that its mistakes show before a chip is asked for
+                jax.eval_shape(self._optax.update, params, self._state, params)
 
     def shapes(self) -> Groups:
         flat = jax.eval_shape(_flat, self._state)
@@ -98,9 +61,7 @@ class _Own:
     def initial(self, params: Weights) -> Groups:
         return {"optimizer": _flat(self._optax.init(params))}
 
-    def apply(
-        self, state: Groups, params: Weights, gradients: Weights, step: jax.Array, rate: jax.Array
-    ) -> tuple[Weights, Groups]:
+    def apply(self, state: Groups, params: Weights, gradients: Weights) -> tuple[Weights, Groups]:
         def stored(path: Any, like: Any) -> Any:
             if not like.size:
                 return jnp.zeros(like.shape, like.dtype)
@@ -115,7 +76,9 @@ class _Own:
         """What has a weight's name and shape lies as that does."""
         network = self._network
         owners = (n for n in network.trainable if name.endswith(f".{n}"))
-        alike = next((n for n in owners if network.shapes[n].shape == like.shape), "")
+        alike = max(
+            (n for n in owners if network.shapes[n].shape == like.shape), key=len, default=""
+        )
         placed = sharding.weight_sharding(network.mesh, like.shape, network.axes.get(alike))
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
 

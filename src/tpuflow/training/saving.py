@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 from jax.sharding import Mesh
 
-from tpuflow.checkpoints import arrays, catalogue
+from tpuflow.checkpoints import arrays, catalogue, migration
 from tpuflow.checkpoints.catalogue import Checkpoint
 from tpuflow.checkpoints.damage import DamagedArrays, UnreadableArrays
 from tpuflow.checkpoints.files import describe_files, file_damage
@@ -121,7 +121,7 @@ def _load(run: Run, checkpoint: Checkpoint, shapes: arrays.Groups) -> arrays.Gro
     if hosts.from_leader(bool(damage)):
         raise DamagedArrays(damage or file_damage(uri, checkpoint.files))
     with reading_checkpoint(run, checkpoint.step):
-        return arrays.load(uri, shapes, checkpoint.checksums)
+        return migration.load(uri, shapes, checkpoint.checksums, checkpoint.step)
 
 
 @contextlib.contextmanager

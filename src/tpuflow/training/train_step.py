@@ -15,7 +15,7 @@ from tpuflow.models.contracts import SALT, Arrays
 from tpuflow.models.tasks.augmentation import augmented
 from tpuflow.parallel import embedding_tables, sharding
 from tpuflow.training.gradients import mean_gradients
-from tpuflow.training.optimizers import learning_rate, optimizer_for
+from tpuflow.training.optimizers import Optimizer, learning_rate
 
 FIRST_SQUARES = 0.1  # that Adagrad starts a table's sums from
 _DROPOUT_STREAM = 0xD20  # keeps a step's random key apart from those that made the weights
@@ -27,7 +27,7 @@ _ADAMW = TrainSettings()
 def state_shapes(network: Network, train: TrainSettings = _ADAMW) -> Groups:
     squares = {name: network.shapes[name] for name in network.tables}
     return _stored(
-        {"weights": network.shapes, **optimizer_for(network, train).shapes(), "squares": squares}
+        {"weights": network.shapes, **Optimizer(network, train).shapes(), "squares": squares}
     )
 
 
@@ -40,7 +40,7 @@ def initial_state(
 
     def create(given: Weights) -> Groups:
         weights = network.initial_weights(seed) | given
-        rest = optimizer_for(network, train).initial({n: weights[n] for n in network.trainable})
+        rest = Optimizer(network, train).initial({n: weights[n] for n in network.trainable})
         rest["squares"] = {n: jnp.full_like(weights[n], FIRST_SQUARES) for n in network.tables}
         return _stored(rest) | {"weights": {name: weights[name] for name in shapes["weights"]}}
 
@@ -57,7 +57,7 @@ def compile_step(network: Network, train: TrainSettings) -> jax.stages.Compiled:
 
 
 def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
-    optimizer = optimizer_for(network, train)
+    optimizer = Optimizer(network, train)
     table_share = network.spec.make_config().adagrad_rate / train.peak_rate
 
     def train_step(state: Groups, batch: Arrays, step: jax.Array) -> tuple[Groups, Arrays]:
@@ -76,7 +76,7 @@ def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
             train.clip_norm / jnp.maximum(norm, train.clip_norm), gradients
         )
         params = {name: weights[name] for name in network.trainable}
-        params, after = optimizer.apply(state, params, gradients, step, rate)
+        params, after = optimizer.apply(state, params, gradients)
         after |= {"weights": weights | params, "squares": {}}
         for name, rows, vector_gradients in zip(
             network.tables, network.task.lookups(batch), of_vectors, strict=True

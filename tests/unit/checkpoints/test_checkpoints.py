@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from support.command import logged_losses
+from support.command import ROOT, logged_losses
 from support.runs import mesh_of, prepared_run, stop_at, train
 from tpuflow.checkpoints import arrays, catalogue
 from tpuflow.checkpoints.export import export_best
@@ -116,7 +117,12 @@ def test_the_best_on_validation_is_kept_and_exported_whole(photos, storage, tmp_
     eight = run.settings.model_copy(update={"accelerator": "cpu-8"})
     _, weights = load_model(open_model(str(moved)), mesh_of(eight), "float32")
     np.testing.assert_equal(jax.device_get(weights), jax.device_get(expected))
-    assert not (moved / "arrays/mean").exists()
+    assert not (moved / "arrays/optimizer").exists()
+    [with_orbax_alone] = re.findall(
+        "```python(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL
+    )
+    exec(with_orbax_alone, names := {"folder": str(moved / "arrays")})
+    np.testing.assert_equal(names["weights"], jax.device_get(expected))
 
 
 def test_a_checksum_sees_swapped_elements():

@@ -73,7 +73,8 @@ def test_lora_trains_adapters_alone_and_both_ways_out_merge_them(base, tmp_path)
     config = write_config(tmp_path, source, *NO_NAME, *SHORT, *lora)
     run, _ = train(source, tmp_path / "storage", *NO_NAME, *SHORT, *lora)
     network, weights = last_of(run)
-    assert all("lora" in name for name in catalogue.checkpoints(run)[-1].checksums["mean"])
+    state = catalogue.checkpoints(run)[-1].checksums["optimizer"]
+    assert all("lora" in name or name.endswith("count") for name in state)
     for name, frozen in last_of(before)[1].items():
         np.testing.assert_array_equal(weights[name], frozen)
     expected = logits_of(network, weights, TOKENS)

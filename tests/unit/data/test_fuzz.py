@@ -13,6 +13,7 @@ from support.samples import SAMPLES, manifest_kinds, stored_manifests
 from tpuflow.backends import cron
 from tpuflow.checkpoints import safetensors
 from tpuflow.config import hardware, reference, run_form
+from tpuflow.config.chips import CHIPS
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 from tpuflow.data.formats import fasta
@@ -37,7 +38,7 @@ NUMBER = st.sampled_from(["0", "1", "3", "8", "16", "256", "999999", "9" * 30, "
 @given(
     st.tuples(
         pieces("2x", "0x", most=1),
-        st.sampled_from(list(hardware.CHIPS)),
+        st.sampled_from(list(CHIPS)),
         st.just("-"),
         NUMBER,
         pieces("x4", "x0", " ", most=1),

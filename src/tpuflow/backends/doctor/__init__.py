@@ -10,7 +10,7 @@ from tpuflow.backends.doctor.findings import Checks, Finding, examine
 from tpuflow.backends.doctor.images import check_images
 from tpuflow.backends.doctor.storage import check_retention, check_storage
 from tpuflow.config import availability, targets
-from tpuflow.config.pipeline_kinds import PIPELINES, PipelineKind, kind_of
+from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError

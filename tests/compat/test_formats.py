@@ -49,6 +49,10 @@ def test_every_record_opens_whole_and_a_newer_one_is_refused(sample, tmp_path):
             newer.write_text(json.dumps(fields | change))
             with pytest.raises(tpuflow.InputError, match="Upgrade tpuflow"):
                 kind.read(str(newer))
+
+
+def test_a_listing_opens_and_a_newer_one_is_refused(tmp_path):
+    sample = RELEASES[0]  # in later ones, a run that has ended keeps none
     path = min(sample.glob("storage/listings/*.parquet"))
     assert listing.read_listing(Layout(str(sample / "storage")), path.stem)[0].digest
     (tmp_path / "listings").mkdir()
@@ -58,7 +62,11 @@ def test_every_record_opens_whole_and_a_newer_one_is_refused(sample, tmp_path):
         listing.read_listing(Layout(str(tmp_path)), "a")
 
 
-@every_release
+@pytest.mark.parametrize(
+    "sample",
+    [*RELEASES[:-1], pytest.param(RELEASES[-1], marks=pytest.mark.full)],
+    ids=lambda path: path.name,
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_moved_storage_predicts_as_it_did_and_its_run_goes_on(sample, name, tmp_path):
     folder = shutil.copytree(sample, tmp_path / "moved")

@@ -6,6 +6,7 @@ import sys
 from support import surface
 from support.command import ROOT
 from tpuflow.launch.worker import JOBS
+from tpuflow.runs.job import WORKER_MODULE
 
 # Each imports only those before it.
 PACKAGES = [
@@ -25,7 +26,8 @@ def imported(file):
         elif isinstance(node, ast.Import):
             yield from (name.name.split(".") for name in node.names)
         elif isinstance(node, ast.Constant) and re.match(r"tpuflow\.\w+\.\w", str(node.value)):
-            yield node.value.split(".")
+            if node.value != WORKER_MODULE:  # a job's command, which its own process imports
+                yield node.value.split(".")
 
 
 def test_imports_run_one_way():

@@ -32,8 +32,10 @@ def test_the_cpus_own_product_is_exact_and_int8_is_near(rows, outputs):
     assert min(errors[:2]) > 1e-3 and max(errors) < 0.03
 
 
-def test_a_tpu_is_given_products_of_int8():
-    settings = settings_for("synthetic", "unused", *DECODER, "accelerator=v5e-4")
+def test_a_tpu_is_given_matmuls_of_int8():
+    settings = settings_for(
+        "synthetic", "unused", *DECODER, "accelerator=v5e-4", "train.remat=full"
+    )
     spec = network_for()[0].spec
     quantized = settings.model_copy(
         update={"train": settings.train.model_copy(update={"quantize": "int8"})}

@@ -108,7 +108,7 @@ def test_a_traced_model_has_its_published_work_and_about_its_memory(
         specify(settings, Preprocessing(row=row, classes=tuple(map(str, range(1000)))))
     )
     if giga_flops:  # ViT-B/16 is known for 17.6 G multiply-adds
-        assert sum(p.flops for p in workload.cost_model.products) / 1e9 == pytest.approx(
+        assert sum(p.flops for p in workload.cost_model.matmuls) / 1e9 == pytest.approx(
             giga_flops, 0.01
         )
     found = search.estimate(settings, workload)

@@ -25,9 +25,9 @@ def imported(file):
             yield from (f"{node.module}.{name.name}".split(".") for name in node.names)
         elif isinstance(node, ast.Import):
             yield from (name.name.split(".") for name in node.names)
-        elif isinstance(node, ast.Constant) and re.match(r"tpuflow\.\w+\.\w", str(node.value)):
-            if node.value != WORKER_MODULE:  # a job's command, which its own process imports
-                yield node.value.split(".")
+        # A job's record holds the worker's command, which only that process imports.
+        elif isinstance(node, ast.Constant) and node.value != WORKER_MODULE:
+            yield from (n.split(".") for n in re.findall(r"^tpuflow\.\w+\.\w+", str(node.value)))
 
 
 def test_imports_run_one_way():

@@ -39,9 +39,9 @@ KINDS = list(
 )
 TRAIN_STEP = """
 import sys
-from tpuflow.components.handoffs import Prepared, Run
+from tpuflow.runs.artifacts import Prepared, Run
 from tpuflow.components.step import step
-from tpuflow.components.train.work import train
+from tpuflow.launch.training import train
 with step("train"):
     train(Run.read(sys.argv[1]), Prepared.read(sys.argv[2]))
 """

@@ -59,14 +59,14 @@ def test_four_nights(tmp_path):
     third = night(tmp_path, "third")
     assert launched == ["train"] and "the champion's" in third.reason
     assert all(file.stat().st_mtime_ns == time for file, time in shards.items())
-    new = set(tmp_path.glob("storage/shards/*/*.parquet")) - set(shards)
+    new = set(tmp_path.glob("storage/shards/*/[tv]*.parquet")) - set(shards)
     assert sorted(pq.read_table(list(new))["id"].to_pylist()) == [
         f"{n:05}" for n in range(400, 500)
     ]
 
     before = champion(tmp_path)
     fourth = night(tmp_path, "fourth", "train.learning_rate=1e-9")
-    assert not fourth.promoted and "does not beat the champion's" in fourth.reason
+    assert not fourth.promoted and "does not beat" in fourth.reason
     with pytest.raises(TpuflowError, match=r"diverged.*Lower train\.learning_rate"):
         night(tmp_path, "wild", "train.learning_rate=1e12")
     assert champion(tmp_path) == before

@@ -87,8 +87,8 @@ def test_a_decoder_does_two_flops_for_each_weight_and_token(prepared):
     run, spec = prepared("decoder")
     width, hidden, vocabulary = (spec.options[key] for key in ("width", "hidden", "vocabulary"))
     weights = 4 * width * width + 3 * width * hidden + vocabulary * width
-    tokens = 4096 // 8 * 32
-    assert programs.counted("evaluate", run.settings, spec)["flops"] == 2 * weights * tokens
+    settings, tokens = changed(run, "train.batch_size=2048").settings, 2048 // 8 * 32
+    assert programs.counted("evaluate", settings, spec)["flops"] == 2 * weights * tokens
 
 
 @pytest.mark.full

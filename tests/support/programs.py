@@ -49,6 +49,7 @@ def partitioned(traced):
     program = traced.lower(lowering_platforms=("tpu",))
     with tempfile.TemporaryDirectory() as folder:
         program.compile({"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"})
+        # There is none for a program that has been compiled before, and so is in the cache.
         [dump] = Path(folder).glob("*after_spmd-partitioning*")
         return hlo.count(dump.read_text())
 

@@ -38,7 +38,7 @@ def test_a_huge_transparent_image_takes_little_more_than_its_pixels(tmp_path):
     Image.new("RGBA", (15_800, 15_800), (0, 0, 255, 51)).save(tmp_path / "a.png", compress_level=1)
     code = """if True:
         import resource, sys
-        from tpuflow.components.prepare import images
+        from tpuflow.data import images
         from tpuflow.core.schema import Column
         column, depth = Column(kind="image", shape=(8, 8, 3)), images.Depth({}, "")
         pixels = images.decode(open(sys.argv[1], "rb").read(), column, depth, {})

@@ -93,7 +93,7 @@ def test_a_frozen_host_ends_the_attempt_and_an_early_sigterm_stops_the_next(phot
 
     last, log = saved_steps(tmp_path)[-1], tmp_path / "log"
     job = tmp_path / "storage/runs/one/jobs/train/job.json"
-    code = "import sys; from tpuflow.launch import job, processes; "
+    code = "import sys; from tpuflow.launch import processes; from tpuflow.runs import job; "
     code += "processes.launch(job.Job.read(sys.argv[1]))"
     with (
         log.open("w") as file,

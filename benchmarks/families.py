@@ -62,6 +62,7 @@ class Example:
 
 
 def fashion(model: str, *changes: str) -> Figures:
+    changes += ("promote.threshold=",)  # which is for the example's own, longer run
     example = Example(
         "fashion_mnist", f"name={model}", f"model={{name: {model}}}", *changes, run_id=model
     )

@@ -105,8 +105,8 @@ def test_smollm2_has_the_logits_and_the_chat_tokens_of_transformers(tmp_path):
 
     said = ["What is 2 + 2?", "It is 4. ✓", "And twice that?", " Eight.\n"]
     messages = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(said)]
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / f"data/{split}.jsonl", [{"messages": messages}])
+    for split, chat in {"train": messages[2:], "test": messages}.items():
+        write_jsonl(tmp_path / f"data/{split}.jsonl", [{"messages": chat}])
     changes = ("model.name=", f"model.init_from=hf:{SMOL}", "data.length=128")
     run, dataset = prepared_run(tmp_path / "data", tmp_path, *changes)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 
 from support.data import write_csv
 from support.language import DECODER, all_pieces, sums, write_jsonl
-from support.runs import prepared_run, rows_of, settings_for, whole_run
+from support.runs import LEARNER, prepared_run, rows_of, settings_for, whole_run
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
@@ -102,6 +102,15 @@ def test_a_skewed_target_gets_no_negative_prediction(tmp_path, loss, steps):
     )
     print(ours, theirs, summary.metrics, summary.reason)
     assert ours < 1.05 * theirs and summary.promoted
+
+
+def test_a_head_that_gives_logarithms_is_not_read_as_the_label(tmp_path):
+    rows = [{"x": n / 400, "label": 1.02**n} for n in range(400)]
+    source, small = write_csv(tmp_path / "a.csv", rows), ("task=regress", *LEARNER)
+    first = whole_run(settings_for(source, tmp_path, *small, "task_options.loss=gamma"))
+    changes = (f"model.init_from={first.model}", "task_options.loss=squared")
+    second = whole_run(settings_for(source, tmp_path, *small, *changes), run_id="two")
+    assert second.baseline == pytest.approx(first.baseline, rel=1e-4)  # the mean, as before
 
 
 def test_a_loss_that_is_set_stays(tmp_path):

@@ -329,6 +329,8 @@ def _refuse_empty_splits(request: Request, totals: _Totals, needed: list[str]) -
     if not totals.splits or ("train" in needed and "train" not in totals.splits):
         fix = "Add data, or lower data.test_share and data.validation_share."
         fix = "All are marked as not to be learnt." if totals.sums["unlearnt"] else fix
+        if totals.named and not totals.splits:
+            fix = "All were rejected, such as {}: {}.".format(*totals.named[0])
         raise InputError(f"{request.key}: no rows are left to train on. {fix}")
     if "test" in needed and "test" not in totals.splits:
         if count := totals.sums["left_out"]:

@@ -41,7 +41,7 @@ def test_a_huge_transparent_image_takes_little_more_than_its_pixels(tmp_path):
         from tpuflow.data import images
         from tpuflow.core.schema import Column
         column, depth = Column(kind="image", shape=(8, 8, 3)), images.Depth({}, "")
-        pixels = images.decode(open(sys.argv[1], "rb").read(), column, depth, {})
+        pixels, _ = images.decode(open(sys.argv[1], "rb").read(), column, depth, {})
         print(*pixels[4, 4], [s.split()[1] for s in open("/proc/self/status") if "VmHWM" in s][0])
     """
     said = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.png"])

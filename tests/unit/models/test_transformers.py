@@ -112,7 +112,7 @@ def test_smollm2_has_the_logits_and_the_chat_tokens_of_transformers(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
     [(tokens, targets)] = pieces_of(run, dataset, "test").values()
-    assert [*tokens, targets[-1]] == ids[:-1]  # all but the line break after the last turn
+    assert tokens == ids[:-1]  # the last, a line break, is neither read nor learnt
     learnt = tokenizer.decode([target for target in targets if target >= 0])
     assert learnt.replace("\n ", " ") == "It is 4. ✓<|im_end|> Eight.\n<|im_end|>"
     ids = np.array([ids])

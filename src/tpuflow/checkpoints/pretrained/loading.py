@@ -13,7 +13,7 @@ from tpuflow.models import catalogue
 from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import open_model
 
-_NEW_HEAD = "model.init_from has another task or other classes, so the head starts anew"
+_NEW_HEAD = "model.init_from has another task, loss or classes, so the head starts anew"
 
 
 def starting_weights(run: Run, network: Network) -> Weights:
@@ -47,6 +47,6 @@ def _from_model(uri: str, network: Network) -> Weights:
             merge = functools.partial(merged, model.spec.make_config(), name)
             parts = {key: array for key, array in weights.items() if key.startswith(name)}
             weights[name] = jax.jit(merge, out_shardings=network.shapes[name].sharding)(parts)
-    if not staging.keeps_head(model.spec.task, model.spec.preprocessing.classes, network.spec):
+    if not staging.shares_head(model.spec, network.spec):
         progress.note(_NEW_HEAD)
     return {name: weights[name] for name in names}

@@ -28,7 +28,7 @@ UNSCALED = Scale(mean=(0,), deviation=(1,))
 
 def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
     """Return the model that the run trains on data of this kind."""
-    pretrained = run.pretrained
+    pretrained, is_linear = run.pretrained, run.settings.task_options.loss in ("auto", "squared")
     if pretrained and pretrained.format == "tpuflow":
         model = open_model(pretrained.location)
         earlier, lookups = (
@@ -40,9 +40,12 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
         ):
             raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
         kept = ["scales", "quantiles", "vocabularies"]
-        kept += ["target", "loss"] if earlier.target and preprocessing.target else []
+        loss = _options(run, preprocessing.model_copy(update={"loss": earlier.loss}))["loss"]
+        if earlier.target and preprocessing.target and _have_same_link(earlier.loss, loss):
+            kept += ["target", "loss"]
         preprocessing = preprocessing.model_copy(update={k: getattr(earlier, k) for k in kept})
-    elif pretrained and pretrained.task == "regress" == run.settings.task:  # whose head is kept
+    elif pretrained and pretrained.task == "regress" == run.settings.task and is_linear:
+        # Its head is kept.
         preprocessing = preprocessing.model_copy(update={"target": UNSCALED, "loss": "squared"})
     elif pretrained and sorted(pretrained.classes) == sorted(preprocessing.classes):
         preprocessing = preprocessing.model_copy(update={"classes": pretrained.classes})
@@ -66,16 +69,26 @@ def starts_whole(run: Run, spec: ModelSpec) -> bool:
     """Whether `model.init_from` can do the task as it is."""
     if not (pretrained := run.pretrained) or pretrained.format == "hf":
         return bool(pretrained and keeps_head(pretrained.task, pretrained.classes, spec))
-    earlier = open_model(pretrained.location).spec
-    return keeps_head(earlier.task, earlier.preprocessing.classes, spec)
+    return shares_head(open_model(pretrained.location).spec, spec)
 
 
-def keeps_head(task: str, classes: tuple[str, ...], spec: ModelSpec) -> bool:
+def keeps_head(task: str, classes: tuple[str, ...], spec: ModelSpec, loss: str = "squared") -> bool:
     """Whether a head that was made for such a task serves the model."""
     before, now = (
         name and (catalogue.task_entry(name).extends or name) for name in (task, spec.task)
     )
-    return before == now and classes == spec.preprocessing.classes
+    learnt = spec.preprocessing
+    return before == now and classes == learnt.classes and _have_same_link(loss, learnt.loss)
+
+
+def _have_same_link(loss: str, other: str) -> bool:
+    """Under the squared loss a head gives the label, and under the others its logarithm."""
+    return (loss == "squared") == (other == "squared")
+
+
+def shares_head(earlier: ModelSpec, spec: ModelSpec) -> bool:
+    learnt = earlier.preprocessing
+    return keeps_head(earlier.task, learnt.classes, spec, learnt.loss)
 
 
 def stage(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> None:
@@ -134,10 +147,10 @@ def tensors_of(
 
 
 def inherited_names(earlier: ModelSpec, spec: ModelSpec) -> list[str]:
-    """All weights but LoRA's, and but a head that was made for another task or other classes."""
+    """All weights but LoRA's, and but a head that was made for another task, other classes or another link."""
     before, now = weight_shapes(earlier.without_lora()), weight_shapes(spec.without_lora())
     names = list(now | before)
-    if not keeps_head(earlier.task, earlier.preprocessing.classes, spec):
+    if not shares_head(earlier, spec):
         outputs = (earlier.make_task().signature.outputs,), (spec.make_task().signature.outputs,)
         # Besides `head`, what only one of the tasks has, and what has a number for each output.
         names = [

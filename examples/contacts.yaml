@@ -14,5 +14,3 @@ train:
   learning_rate: 2e-3
 checkpoint:
   every_steps: 100
-promote:
-  metric: loss

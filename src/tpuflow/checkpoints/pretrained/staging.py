@@ -147,7 +147,7 @@ def tensors_of(
 
 
 def inherited_names(earlier: ModelSpec, spec: ModelSpec) -> list[str]:
-    """All weights but LoRA's, and but a head that was made for another task, other classes or another link."""
+    """All weights but those of LoRA, and of a head that does not serve the new model."""
     before, now = weight_shapes(earlier.without_lora()), weight_shapes(spec.without_lora())
     names = list(now | before)
     if not shares_head(earlier, spec):

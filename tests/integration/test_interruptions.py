@@ -109,7 +109,7 @@ def test_a_frozen_host_ends_the_attempt_and_an_early_sigterm_stops_the_next(phot
 @pytest.mark.long
 def test_a_restart_compiles_neither_the_step_nor_validation(tmp_path):
     run, _ = prepared_run("synthetic", tmp_path, *DECODER, "accelerator=cpu-2")
-    job = Job(kind="train", run=run, dataset=prepare(run).dataset).store()
+    job = Job(kind="train", run=run, dataset=prepare(run).dataset, scores_start=True).store()
     command, telling = [sys.executable, "-m", WORKER_MODULE, job], {"JAX_LOG_COMPILES": "1"}
     hits = []
     for _ in range(2):

@@ -178,8 +178,10 @@ def test_coins_stay_within_chance_over_two_runs(tmp_path, datasets):
     """Copies, groups and a new column, as tables, images and chats. The second run goes on from
     the first, with its ids drawn anew and so with other splits."""
     chatting = (*DECODER, *LEARNING, "train.batch_size=16", "data.length=64")
-    format_only = write_jsonl(tmp_path / "format.jsonl", as_chats(coin_rows(6000, 99)))
-    base = whole_run(settings_for(format_only, tmp_path / "base", *chatting, "train.steps=200"))
+    # The starting model must have nothing left to learn, or tuning would truly improve on it.
+    both = [row | {"label": side} for row in coin_rows(3000, 99) for side in ("heads", "tails")]
+    format_only = write_jsonl(tmp_path / "format.jsonl", as_chats(both))
+    base = whole_run(settings_for(format_only, tmp_path / "base", *chatting, "train.steps=1000"))
     promoted, surprises = set(), []
     for seed in range(datasets):
         random, kind = np.random.default_rng(seed), ("table", "images", "chats")[seed % 3]

@@ -86,6 +86,13 @@ def head_name(config: Mapping[str, Any]) -> str:
     return f"{name}{kind}"[:100] if "For" in name else ""
 
 
+def encoder_tensors(modules: Mapping[str, str], weight: str, depth: int) -> list[str]:
+    """Name each layer's tensor of a stacked weight, as BERT's and ViT's files have them."""
+    module = modules[weight.removesuffix("_bias")]
+    kind = "bias" if "_bias" in weight else "weight"
+    return [f"encoder.layer.{layer}.{module}.{kind}" for layer in range(depth)]
+
+
 def usual_shape(weight: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     if not weight.endswith(".kernel"):
         return shape

@@ -54,8 +54,7 @@ def tensor_names(config: VitConfig, weight: str) -> list[str] | str:
     module, _, leaf = weight.rpartition(".")
     if module in _ENDS:
         return f"{_ENDS[module]}.{hub_mapping.LEAVES[leaf]}"
-    module, kind = _MODULES[leaf.removesuffix("_bias")], "bias" if "_bias" in leaf else "weight"
-    return [f"encoder.layer.{layer}.{module}.{kind}" for layer in range(config.depth)]
+    return hub_mapping.encoder_tensors(_MODULES, leaf, config.depth)
 
 
 def tensor_shape(config: VitConfig, weight: str, shape: tuple[int, ...]) -> tuple[Any, ...]:

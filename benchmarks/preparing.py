@@ -28,11 +28,11 @@ WORDS_IN_DOCUMENT = 400
 
 
 def write_table(path: Path, rows: int) -> None:
-    """An id, ten numbers, three categories and a label."""
+    """An id, twelve numbers, four categories and a label."""
     random, size = np.random.default_rng(0), 100_000
     with path.open("wb") as file:
         for first in range(0, rows, size):
-            numbers, kinds = random.normal(size=(10, size)), random.integers(50, size=(3, size))
+            numbers, kinds = random.normal(size=(12, size)), random.integers(50, size=(4, size))
             columns = {"id": np.arange(first, first + size)}
             columns |= {f"x{n}": values.round(5) for n, values in enumerate(numbers)}
             columns |= {f"c{n}": np.char.add("kind ", k.astype(str)) for n, k in enumerate(kinds)}
@@ -73,7 +73,8 @@ def ours(source: Path, folder: Path) -> Callable[[], object]:
 
 def theirs(source: Path, folder: Path) -> Callable[[], object]:
     if source.suffix == ".csv":
-        return lambda: pq.write_table(pyarrow.csv.read_csv(source), folder / "rows.parquet")
+        target = folder / "rows.parquet"
+        return lambda: pq.write_table(pyarrow.csv.read_csv(source), target, compression="zstd")
     texts = [json.loads(line)["text"] for line in source.open()]
     tokenizer = tokenizers.Tokenizer.from_file(str(source.with_name("tokenizer.json")))
     batches = (texts[start : start + 1000] for start in range(0, len(texts), 1000))

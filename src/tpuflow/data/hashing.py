@@ -12,8 +12,9 @@ _WIDE_BYTES = 256
 
 def of_values(values: pa.Array) -> np.ndarray:
     """Hash text or bytes. A missing value gives 0."""
-    coded = values.cast(pa.large_binary()).dictionary_encode()
-    hashes = np.frombuffer(b"".join(map(_digest, coded.dictionary.to_pylist())) + bytes(8), "<u8")
+    coded = values.dictionary_encode()
+    distinct = coded.dictionary.cast(pa.large_binary()).to_pylist()
+    hashes = np.frombuffer(b"".join(map(_digest, distinct)) + bytes(8), "<u8")
     return hashes[coded.indices.fill_null(-1).to_numpy()]
 
 

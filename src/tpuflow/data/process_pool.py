@@ -10,6 +10,7 @@ from tpuflow.core import lifeline, progress, storage
 from tpuflow.data.shards import Assignment, prepare_part
 
 PROCESS_BYTES = 16 * 2**20  # below this, starting processes takes longer than they save
+NATIVE_THREADS = 3  # that one GIL keeps busy, where Arrow or the tokenizer does most of the work
 MAX_PROCESSES = 16  # each holds a few hundred megabytes, and a pod may see all of its node's cores
 
 
@@ -24,7 +25,9 @@ def missing(assignments: Sequence[Assignment]) -> list[Assignment]:
 
 def prepare_parts(assignments: Sequence[Assignment]) -> None:
     cores = max(1, min(joblib.cpu_count(), MAX_PROCESSES, len(assignments)))
-    while cores > 1 and sum(found.part.size for found in assignments) > PROCESS_BYTES:
+    is_large = sum(found.part.size for found in assignments) > PROCESS_BYTES
+    threads = NATIVE_THREADS if all(found.part.is_native for found in assignments) else 1
+    while cores > threads and is_large:
         try:
             return _in_processes(assignments, cores)
         except BrokenProcessPool:

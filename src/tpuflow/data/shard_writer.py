@@ -8,7 +8,18 @@ import pyarrow.parquet as pq
 
 from tpuflow.core import columns
 from tpuflow.core.layout import Layout
-from tpuflow.core.schema import DIGEST, ERROR, ID, LABEL, WEIGHT, Schema, input_column
+from tpuflow.core.schema import (
+    CONTENT,
+    DIGEST,
+    ERROR,
+    ID,
+    KEY,
+    LABEL,
+    NUMBERS,
+    WEIGHT,
+    Schema,
+    input_column,
+)
 from tpuflow.data import hashing
 from tpuflow.data.sources.contract import Row
 from tpuflow.runs.dataset import Shard
@@ -26,10 +37,12 @@ class ShardWriter:
         self._block_rows = max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES // row_bytes))
         self._schema = pa.schema([*columns.arrow_schema(row), *kept, *more])
         named = [f"{input_column(n)}.{name}" for n, c in row.inputs.items() for name in c.names]
+        noise = (KEY, CONTENT, input_column(NUMBERS))  # which would hardly shrink
+        packed = [*named, *(name for name in self._schema.names if name not in noise)]
         self._parquet = pq.ParquetWriter(
             file,
             self._schema.append(pa.field(DIGEST, pa.uint64())),
-            compression="zstd",
+            compression=dict.fromkeys(packed, "zstd"),
             use_dictionary=[LABEL, *named],
             write_statistics=False,
             write_page_checksum=True,

@@ -142,6 +142,7 @@ def test_a_large_file_is_cut_between_rows(clean, tmp_path, monkeypatch, name):
 
 def test_processes_give_what_threads_give(clean, tmp_path, monkeypatch):
     monkeypatch.setattr(process_pool, "PROCESS_BYTES", 0)
+    monkeypatch.setattr(process_pool, "NATIVE_THREADS", 1)
     monkeypatch.setattr(file_parts, "MAX_PART_FILES", 1)
     write_csv(tmp_path / "data/a.csv", ROWS[:100])
     write_csv(tmp_path / "data/b.csv", ROWS[100:])

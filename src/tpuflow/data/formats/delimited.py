@@ -1,7 +1,6 @@
 """CSV and TSV. Rows are numbered from 1 below the header, without the empty ones."""
 
 import collections
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,8 +11,6 @@ import pyarrow.csv
 from tpuflow.core.errors import InputError
 from tpuflow.data.formats import unpacking
 from tpuflow.data.formats.contract import (
-    BATCH_BYTES,
-    BATCH_ROWS,
     MAX_ROW_SIZE,
     Batch,
     ByteRange,
@@ -24,6 +21,9 @@ from tpuflow.data.formats.delimited_rows import STRAY_QUOTES, RowFinder, content
 from tpuflow.data.formats.dialect import Dialect, dialect_of
 
 HEAD_BYTES = 2**17
+# Arrow compiles a pattern for each call, which smaller batches would spend much of their time on.
+BATCH_ROWS, BATCH_BYTES = 2**15, 2**23
+FIRST_SHARE = 0.25  # of those in the first batch, which may be all that a survey reads
 MAX_HEADERS = 64  # rows of a batch that are looked at for being one
 _FAULTS = {
     unpacking.TOO_LONG: f"it has over {MAX_ROW_SIZE:,} characters",
@@ -52,13 +52,15 @@ def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
 
     def whole_rows(piece: bytes, text: Iterator[bytes], is_start: bool) -> tuple[int, int]:
         """A piece that ends within quotes is cut before that row."""
-        lines = b"".join(_lines(text, dialect.header_lines if is_start else 0, is_start))
-        rows, rest = (finder := RowFinder(dialect)).split(lines, is_last=False)
+        finder, count, rest = RowFinder(dialect), 0, b""
+        for block in _lines(text, dialect.header_lines if is_start else 0, is_start):
+            rows, rest = finder.split(rest + block, is_last=False)
+            count += len(rows)
         if not rest:
-            return len(piece), len(rows)
-        if not len(rows):  # quotes that are open for a whole piece are stray ones
-            return len(piece), len(finder.split(lines, is_last=True)[0])
-        return sum(map(len, piece.splitlines(True)[: -rest.count(b"\n")])), len(rows)
+            return len(piece), count
+        if not count:  # quotes that are open for a whole piece are stray ones
+            return len(piece), len(finder.split(rest, is_last=True)[0])
+        return sum(map(len, piece.splitlines(True)[: -rest.count(b"\n")])), count
 
     for cut in unpacking.cuts_at_lines(opened, size, whole_rows):
         yield cut._replace(digest=f"{cut.digest} {dialect}")
@@ -83,22 +85,31 @@ def _lines(text: Iterator[bytes], skipped: int, is_start: bool) -> Iterator[byte
 
 
 def _batched(found: Iterator[pa.Array], width: int) -> Iterator[pa.Array]:
-    """By the rows alone, and not by blocks, for a batch decides which copies stay together."""
-    held = pa.array([], pa.string())
+    """By the rows alone, and not by blocks, which differ with a file's packing and encoding."""
+    held, share = list[pa.Array](), FIRST_SHARE
+
+    def cut(is_last: bool) -> Iterator[pa.Array]:
+        nonlocal share
+        rows = pa.concat_arrays([pa.array([], pa.string()), *held])
+        while len(rows):
+            most = int(share * BATCH_ROWS)
+            sizes = np.cumsum(pc.binary_length(rows[:most]).to_numpy() + 7 * width)
+            count = min(most, 1 + int(np.searchsorted(sizes, share * BATCH_BYTES)))
+            if count > len(rows) and not is_last:
+                break
+            yield rows[:count]
+            rows, share = rows[count:], 1
+        held[:] = [rows]
+
     try:
         for rows in found:
-            held = pa.concat_arrays([held, rows])
-            while True:
-                sizes = np.cumsum(pc.binary_length(held[:BATCH_ROWS]).to_numpy() + 7 * width)
-                count = min(BATCH_ROWS, 1 + int(np.searchsorted(sizes, BATCH_BYTES)))
-                if count > len(held):
-                    break
-                yield held[:count]
-                held = held[count:]
+            held.append(rows)
+            if sum(each.nbytes + 7 * width * len(each) for each in held) >= share * BATCH_BYTES:
+                yield from cut(is_last=False)
     except Exception:
-        yield from itertools.repeat(held, bool(len(held)))  # the rows before the damage are good
+        yield from cut(is_last=True)  # the rows before the damage are good
         raise
-    yield from itertools.repeat(held, bool(len(held)))
+    yield from cut(is_last=True)
 
 
 def _parsed(rows: pa.Array, dialect: Dialect) -> tuple[list[pa.Array], dict[int, str]]:

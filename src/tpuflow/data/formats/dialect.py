@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import csv
+import functools
 import io
 import re
 from collections.abc import Sequence
@@ -29,7 +30,8 @@ class _Row(NamedTuple):
     end: int  # the number of its last line
 
 
-def dialect_of(head: str, columns: Sequence[Sequence[str]] = ()) -> Dialect | None:
+@functools.lru_cache(4)  # for each part of a large file asks
+def dialect_of(head: str, columns: tuple[tuple[str, ...], ...] = ()) -> Dialect | None:
     """Nothing for a file without a row. `columns` are names for one that has no header."""
     if "\0" in head[:1024]:
         raise BadFile("it is not text")

@@ -3,17 +3,19 @@
 import bz2
 import codecs
 import gzip
-import hashlib
 import io
 import lzma
 import re
+import sys
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TextIO
 
 import filetype
+import google_crc32c
 import numpy as np
 import pyarrow as pa
 
@@ -26,6 +28,7 @@ DAMAGE = (
 )
 TOO_LONG = b"\0too long\n"  # stands for a line that is over the limit
 BLOCK_BYTES = 2**20
+PIECES_AT_ONCE = 2
 _WORKBOOK = "it is an Excel workbook (save it as CSV)"
 
 
@@ -87,7 +90,7 @@ def blocks(opened: Opened, encoding: str) -> Iterator[bytes]:
     """The text of the file or of its cut, as UTF-8 with plain line ends."""
     if cut := opened.cut:
         opened.file.seek(cut.start)
-        return decoded(io.BytesIO(opened.file.read(cut.stop - cut.start)), encoding)
+        return decoded(io.BufferedReader(_Borrowed(opened.file, cut.stop - cut.start)), encoding)
     return decoded(unpacked(opened.file), encoding)
 
 
@@ -119,7 +122,7 @@ def whole_lines(found: Iterator[bytes]) -> Iterator[bytes]:
             if is_too_long or len(held) + first > MAX_ROW_SIZE:
                 yield TOO_LONG + block[first:end]
             else:
-                yield held + block[:end]
+                yield held + memoryview(block)[:end]
             held, is_too_long = block[end:], False
         elif not (is_too_long := is_too_long or len(held) > MAX_ROW_SIZE):
             held += block
@@ -151,17 +154,38 @@ def cuts_at_lines(
         or len("\n".encode(encoding := encoding_of(opened)).strip(b"\xef\xbb\xbf")) > 1
     ):
         return
-    while file.seek(start) is not None and (piece := file.read(size)):
-        while not piece.endswith(b"\n") and (more := file.read(2**16)):
-            piece += more[: more.find(b"\n") + 1] or more
-            if len(piece) > size + 4 * MAX_ROW_SIZE:
-                raise BadFile("it has no line ends")
+
+    def examine(piece: bytes, is_start: bool) -> tuple[int, int, str]:
         # All of it, for a file with a bad byte is read whole, so that the byte's line is known.
         text = list(decoded(io.BytesIO(piece), encoding))
-        length, rows = whole_rows(piece, iter(text), not start)
-        digest = hashlib.sha256(memoryview(piece)[:length]).hexdigest()[:32]
-        yield ByteRange(start, start + length, first, f"{digest} {encoding}")
-        start, first = start + length, first + rows
+        length, rows = whole_rows(piece, iter(text), is_start)
+        # Two CRCs tell a change far faster than a hash, and more surely than a bucket's one does.
+        return length, rows, f"{google_crc32c.value(piece[:length])} {zlib.crc32(piece[:length])}"
+
+    # Most pieces end with a row, so the next is begun on that guess, and dropped if it was wrong.
+    with ThreadPoolExecutor(PIECES_AT_ONCE) as pool:
+        ahead, guess = dict[int, Future[tuple[int, int, str]]](), 0
+        while True:
+            if start not in ahead:
+                ahead, guess = {}, start
+            while len(ahead) < PIECES_AT_ONCE and (piece := _piece(file, guess, size)):
+                ahead[guess], guess = pool.submit(examine, piece, not guess), guess + len(piece)
+            if not ahead:
+                return
+            length, rows, digest = ahead.pop(start).result()
+            yield ByteRange(start, start + length, first, f"{digest} {encoding}")
+            start, first = start + length, first + rows
+
+
+def _piece(file: Any, start: int, size: int) -> bytes:
+    """So many bytes, and the rest of their last line."""
+    file.seek(start)
+    chunks = [file.read(size)]
+    while not chunks[-1].endswith(b"\n") and (more := file.read(2**16)):
+        chunks.append(more[: more.find(b"\n") + 1] or more)
+        if len(chunks) * 2**16 > 4 * MAX_ROW_SIZE:
+            raise BadFile("it has no line ends")
+    return b"".join(chunks)
 
 
 def _packing(file: Any) -> str:
@@ -174,14 +198,16 @@ def _packing(file: Any) -> str:
 class _Borrowed(io.RawIOBase):
     """Leaves the file open when the reader around it is dropped."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
+    def __init__(self, file: Any, size: int = sys.maxsize) -> None:
+        self._file, self._left = file, size
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(buffer)
+        size = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= size
+        return size
 
 
 class _Joined(io.RawIOBase):

@@ -151,6 +151,7 @@ class Part:
     split: str  # as the source gives it
     size: int  # about how many bytes it reads
     read: Callable[[], Iterator[Any]]  # gives each as a `Row`, many as `Rows`, or documents to pack
+    is_native: bool = False  # whether libraries that need no GIL do most of that work
 
 
 @dataclass(frozen=True)

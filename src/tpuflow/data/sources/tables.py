@@ -27,7 +27,7 @@ from tpuflow.models.catalogue import INTERACTIONS, MOLECULES
 from tpuflow.runs import listing
 from tpuflow.runs.listing import Listed
 
-DECODED_BYTES = 2**25  # of images at once: a batch is sized by their files, which are far smaller
+DECODED_BYTES = 2**25  # at once: images and padded tokens are far larger than they are in a file
 _EMPTY = "It is empty, or has only a header."
 _NO_HEADER = "If the header is missing, as it seems, name the columns in data.columns."
 
@@ -69,12 +69,14 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
             warnings.append(f"{names} has no {processor.label}, so it is left out as unlabelled")
             del divided[split]
     how = request.reading, processor.key(surveyed.has_records), request.learns_numbers
+    is_plain = all(column.kind in ("numbers", "categories") for column in row.inputs.values())
     parts = [
         Part(
             fingerprint([file_split.identity for file_split in part], how),
             split,
             sum(file_split.size for file_split in part),
             functools.partial(_read, request, part, processor),
+            is_native=is_plain and not surveyed.has_records,
         )
         for split, parts in divided.items()
         for part in parts
@@ -180,11 +182,11 @@ def _read(request: Request, part: list[FileSplit], processor: Processor) -> Iter
     inputs = processor.row.inputs
     special = {name: column for name, column in inputs.items() if column.kind not in PLAIN_KINDS}
     encoders = {name: table_form(request).encoder(request, c) for name, c in special.items()}
-    pixels = sum(column.row_bytes for column in inputs.values() if column.kind == "image")
+    at_once = DECODED_BYTES // sum(column.row_bytes for column in inputs.values()) or 1
 
     def rows(file_split: FileSplit, opened: Opened) -> Iterator[Rows]:
         for batch in file_parts.batches(request, file_split, opened):
-            for piece in batch.pieces(DECODED_BYTES // pixels or 1) if pixels else [batch]:
+            for piece in batch.pieces(at_once):
                 yield processor.rows(piece, file_split.name, encoders)
 
     for file_split in part:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from tpuflow.config.locations import BYTES
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, TOKEN_LISTS, Schema
@@ -58,6 +59,7 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
             functools.partial(_prompts, request, part, row, kept)
             if are_prompts
             else functools.partial(_read, request, roles, part),
+            is_native=request.tokenizer != BYTES and not are_prompts,
         )
         for split, part in divided
     ]

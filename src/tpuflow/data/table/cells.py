@@ -169,11 +169,9 @@ class Cells:
             if b"." in content_of(text).to_pybytes():
                 return None
             text = pc.replace_substring(text, ",", ".")
-        if not pc.min(pc.binary_length(text)).as_py():
-            text = pc.if_else(pc.equal(text, ""), None, text)
         try:
-            _floats(text[:16])  # for Arrow is slow to fail on many
-            return _floats(text)
+            _floats(_without_empty(text[:16]))  # for Arrow is slow to fail on many
+            return _floats(_without_empty(text))
         except pa.ArrowInvalid:
             return None
 
@@ -250,8 +248,12 @@ def cells_of(batch: Batch, table: TableSchema = _ANY_TABLE) -> dict[str, Cells]:
 
 
 def _trimmed(text: pa.Array) -> pa.Array:
-    text = pc.utf8_trim_whitespace(text)
-    return pc.if_else(pc.equal(text, ""), None, text)
+    return _without_empty(pc.utf8_trim_whitespace(text))
+
+
+def _without_empty(text: pa.Array) -> pa.Array:
+    ends = np.frombuffer(text.buffers()[1], np.int32)[text.offset :][: len(text) + 1]
+    return text if np.diff(ends).all() else pc.if_else(pc.equal(text, ""), None, text)
 
 
 def _spelled(values: pa.Array) -> pa.Array:

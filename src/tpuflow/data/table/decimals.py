@@ -1,5 +1,6 @@
 """Decides for a whole column whether `1,125` has decimals or thousands, by its cells."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ MARKS = ".,"
 GROUPS = "groups"
 _SIGNS = r"[-+(\x{2212}$€£¥%) \x{a0}\x{202f}]*"
 _SPACES = r" '\x{a0}\x{202f}\x{2019}"
+_PLAIN = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))", re.ASCII)
 _FIRST = 32  # cells, which are usually enough
 
 
@@ -39,8 +41,9 @@ def facts_in(text: pa.Array, mark: str, separator: str) -> dict[str, str]:
     content = content_of(text).to_pybytes()
     if not (present := [each for each in MARKS if each.encode() in content]):
         return {}
-    if present == ["."] == [mark] and (usual := _example(text[:_FIRST], _SHOWS["."])):
-        return {f"shows .{separator}": usual}  # so these are read rightly, whatever others show
+    first = filter(None, text[:_FIRST].to_pylist() if present == ["."] == [mark] else ())
+    if usual := next(filter(_PLAIN.fullmatch, first), ""):
+        return {f"shows .{separator}": usual[:40]}  # so all are read rightly, whatever others show
     found = {f"shows {each}{separator}": _example(text, _SHOWS[each]) for each in MARKS}
     for each in present:
         if not (each == mark == "." and found[f"shows .{separator}"]):

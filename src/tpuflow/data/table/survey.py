@@ -4,6 +4,7 @@ import collections
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
@@ -97,7 +98,9 @@ def _survey(request: Request, chosen: list[FileSplit]) -> Survey:
     )
     is_typed = separators == {""}
     table = table.model_copy(update={"is_typed": is_typed})
-    columns = {name: _profile(name, sampled, table, rows) for name, sampled in samples.items()}
+    with ThreadPoolExecutor(4) as pool:
+        profiles = pool.map(lambda name: _profile(name, samples[name], table, rows), samples)
+        columns = dict(zip(samples, profiles, strict=True))
     for name, profile in columns.items():
         if profile.kind == "image":
             contents = (value.as_py() for value in samples[name][0].values[: images.SAMPLE])
@@ -138,7 +141,7 @@ def _profile(name: str, sampled: list[Cells], table: TableSchema, rows: int) -> 
     said = pa.concat_arrays([cells.categories for cells in sampled]).drop_null()
     numbers = np.concatenate([cells.numbers for cells in sampled])
     numbers, words = numbers[~np.isnan(numbers)], sum(int(c.words.sum()) for c in sampled)
-    known, distinct = len(numbers) + words, pc.count_distinct(said).as_py()
+    known, distinct = len(numbers) + words, len(pc.unique(said))
 
     def share(pattern: str) -> float:
         return (

@@ -6,36 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tpuflow.config.locations import BYTES, PROTEIN
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
 
-
-@dataclass(frozen=True)
-class Form:
-    """The way in which a source becomes rows."""
-
-    name: str
-    keys: tuple[str, ...] = ()  # the settings under `data` that it has beside the common ones
-    tokenizer: str = ""  # the default, where it has one
-    length: int = 0  # the default
-    is_table: bool = True  # whose rows have labels. Else the data is its own label
-    packs: bool = False  # several documents into a row
-    asks: str = ""  # the kind of input that `predict.source` becomes, where training has another
-    longest: int = 0  # that the default length grows to, if the data needs it
-
-
-_TEXT = ("text", "tokenizer", "length")
-TABLE = Form("table")
-SENTENCES = Form("sentences", _TEXT, BYTES, 128, longest=2048)
-MOLECULES = Form("molecules", ("text", "length"), length=64)
-INTERACTIONS = Form("interactions", ("user", "item"), asks="ids")
-DOCUMENTS = Form("documents", _TEXT, BYTES, 1024, False, packs=True, asks="prompt", longest=8192)
-PASSAGES = Form("passages", _TEXT, BYTES, 512, False, packs=True, asks="passage")
-PAIRS = Form(
-    "pairs", (*_TEXT, "target_length"), BYTES, 512, False, packs=True, asks="passage", longest=2048
-)
-STRUCTURES = Form("structures", ("tokenizer", "length"), PROTEIN, 256, False)
+CHOSEN_PROCESSORS = ("table", "text", "molecules")  # that a custom model or task may name
 
 
 @dataclass(frozen=True)
@@ -43,8 +17,9 @@ class ModelEntry:
     location: str
     tasks: tuple[str, ...] = ("classify", "regress")  # the first is the default
     hub: str = ""  # the module that speaks of it in Hugging Face's terms
-    form: Form = TABLE  # for a task that leaves it to the model
+    processor: str = "table"  # for a task that leaves it to the model
     quantizes: bool = False
+    shares_rows: bool = False  # whether the plan may have several devices work on one row
 
 
 MODELS = {
@@ -57,19 +32,20 @@ MODELS = {
         ("language",),
         "tpuflow.models.decoder.hub",
         quantizes=True,
+        shares_rows=True,
     ),
     "bert": ModelEntry(
         "tpuflow.models.bert.model:Bert",
         ("classify", "regress", "masked", "contacts"),
         "tpuflow.models.bert.hub",
-        SENTENCES,
+        "text",
         quantizes=True,
     ),
     "t5": ModelEntry(
         "tpuflow.models.t5.model:T5", ("seq2seq",), "tpuflow.models.t5.hub", quantizes=True
     ),
     "dlrm": ModelEntry("tpuflow.models.dlrm:Dlrm", ("recommend",)),
-    "gnn": ModelEntry("tpuflow.models.gnn:Gnn", form=MOLECULES),
+    "gnn": ModelEntry("tpuflow.models.gnn:Gnn", processor="molecules"),
 }
 
 
@@ -83,7 +59,9 @@ class Metric:
 class TaskEntry:
     location: str
     metrics: Mapping[str, Metric]  # the first is the one that models are judged by, unless set
-    form: Form | None = None
+    processor: str = ""
+    needs_labels: bool = True  # else it has them only if data.label is set
+    couples_rows: bool = False  # so that a batch cannot be done in microbatches
     learns_numbers: bool = False
     generates: bool = False
     has_guess: bool = False  # a plain one as its baseline. Else that is the untrained model
@@ -109,36 +87,38 @@ TASKS = {
     "language": TaskEntry(
         "tpuflow.models.tasks.language:Language",
         _OF_TOKENS,
-        DOCUMENTS,
+        "documents",
         generates=True,
         adam_beta2=_SHORT_MEMORY,
     ),
     "masked": TaskEntry(
-        "tpuflow.models.tasks.masked:Masked", _OF_TOKENS, PASSAGES, adam_beta2=_SHORT_MEMORY
+        "tpuflow.models.tasks.masked:Masked", _OF_TOKENS, "passages", adam_beta2=_SHORT_MEMORY
     ),
     "seq2seq": TaskEntry(
         "tpuflow.models.tasks.seq2seq:Seq2Seq",
         _OF_TOKENS,
-        PAIRS,
+        "pairs",
         generates=True,
         adam_beta2=_SHORT_MEMORY,
     ),
     "recommend": TaskEntry(
         "tpuflow.models.tasks.recommend:Recommend",
         {"hit_rate": _SHARE, "ndcg": _SHARE, "rmse": _ERROR},
-        INTERACTIONS,
+        "interactions",
         has_guess=True,
         learns_numbers=True,
     ),
     "contacts": TaskEntry(
-        "tpuflow.models.tasks.contacts:Contacts", {"precision": _SHARE, "loss": _ERROR}, STRUCTURES
+        "tpuflow.models.tasks.contacts:Contacts",
+        {"precision": _SHARE, "loss": _ERROR},
+        "structures",
     ),
 }
 
 
 def model_entry(name: str) -> ModelEntry:
     if user_code.is_reference(name):
-        return ModelEntry(name)
+        return ModelEntry(name, tuple(TASKS))
     if name not in MODELS:
         hint = suggest(name, [*MODELS, "package.module:Class"])
         hint = "Name trained weights in model.init_from." if name.startswith("hf:") else hint
@@ -148,8 +128,14 @@ def model_entry(name: str) -> ModelEntry:
 
 def model_class(name: str) -> Any:
     if user_code.is_reference(name):
-        return importlib.import_module("tpuflow.models.custom").adapted(name)
+        return importlib.import_module("tpuflow.models.custom").module_class(name)
     return pkgutil.resolve_name(model_entry(name).location)
+
+
+def config_class(name: str) -> Any:
+    if user_code.is_reference(name):
+        return importlib.import_module("tpuflow.models.custom").config_class(name)
+    return model_class(name).Config
 
 
 def hub_terms(name: str) -> Any:
@@ -168,16 +154,44 @@ def task_entry(name: str) -> TaskEntry:
 
 def task_for(model: str, task: str) -> str:
     """Return the task that the settings name, or else the model's own."""
-    plain = task and (task_entry(task).extends or task)
-    tasks = model_entry(model).tasks
-    if plain and plain not in tasks:
+    tasks, plain = model_entry(model).tasks, task
+    if task and user_code.is_reference(task):  # one that extends nothing has rows like these
+        plain = task_entry(task).extends or "classify"
+    if plain and task_entry(plain) and plain not in tasks:
         able = " or ".join(name for name, entry in MODELS.items() if plain in entry.tasks)
-        raise InputError(f"task: {model} cannot do {plain}. Use the task {tasks[0]}, or {able}.")
+        raise InputError(f"task: {model} cannot do {task}. Use the task {tasks[0]}, or {able}.")
     return task or tasks[0]
 
 
-def form_of(model: str, task: str) -> Form:
-    return task_entry(task_for(model, task)).form or model_entry(model).form
+def processor_of(model: str, task: str) -> str:
+    """Return a built-in one's name, or a custom one as `module:Class`. This imports custom code."""
+    task = task_for(model, task)
+    fixed, named = TASKS.get(task_entry(task).extends or task), set[str]()
+    for key, reference in (("model.name", model), ("task", task)):
+        if user_code.is_reference(reference):
+            named |= {_processor_in(reference, key)} - {""}
+    if fixed and fixed.processor:
+        named.add(fixed.processor)
+    elif not user_code.is_reference(model):
+        named.add(model_entry(model).processor)
+    if len(named) > 1:
+        raise InputError(
+            f"task: {model} and {task} need the processors {' and '.join(sorted(named))}, and a "
+            "run has one. Remove a class's attribute `processor`, or choose another model or task."
+        )
+    return named.pop() if named else "table"
+
+
+def _processor_in(reference: str, key: str) -> str:
+    found = getattr(user_code.find(reference, key), "processor", "")
+    if isinstance(found, type):
+        return f"{found.__module__}:{found.__name__}"
+    if found not in ("", *CHOSEN_PROCESSORS):
+        raise InputError(
+            f"{key}: the processor of {reference} should be a class, or one of "
+            f"{', '.join(CHOSEN_PROCESSORS)}."
+        )
+    return found
 
 
 def judged_metric(task: str, name: str) -> tuple[str, Metric]:

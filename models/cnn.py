@@ -9,7 +9,7 @@ from flax import nnx
 from pydantic import Field
 
 from tpuflow.config.settings import Count, Share
-from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.contracts import ModelConfig, Signature
 
 LAST_SIDE = 7  # stages halve the image until it is no larger
 MAX_DOUBLINGS = 3  # of the channels
@@ -22,7 +22,7 @@ class CnnConfig(ModelConfig):
     dropout: Share = 0.25
 
     def fit(self, signature: Signature) -> Self:
-        side = max(signature.image("cnn")[1][:2])
+        side = max(signature.image("cnn")[:2])
         needed = next(n for n in itertools.count(2) if _halved(side, n) <= LAST_SIDE)
         return self.model_copy(update={"stages": self.stages or needed})
 
@@ -39,7 +39,7 @@ class Cnn(nnx.Module):
         self, config: CnnConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
     ) -> None:
         assert config.stages
-        self.input, (height, width, colours) = signature.image("cnn")
+        height, width, colours = signature.image("cnn")
         channels = [config.width << min(stage, MAX_DOUBLINGS) for stage in range(config.stages)]
         self.convolutions = nnx.List(
             [
@@ -52,11 +52,11 @@ class Cnn(nnx.Module):
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
         self.head = nnx.Linear(config.hidden, signature.outputs, dtype=dtype, rngs=rngs)
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
-        return self.head(self.dropout(self.embedding(inputs)))
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.head(self.dropout(self.embedding(images)))
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
-        x = inputs[self.input]
+    def embedding(self, images: jax.Array) -> jax.Array:
+        x = images
         for convolution in self.convolutions:
             x = nnx.relu(_max_pool(convolution(x)))
         x = self.dropout(x.reshape(len(x), -1))

@@ -1,26 +1,23 @@
-"""What the engine asks of a model and of a task."""
+"""What models and tasks know of each other. `docs/own-code.md` has the contracts."""
 
-import abc
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.config.settings import PredictSettings
-from tpuflow.core import columns
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
-from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, WEIGHT, Column, Preprocessing, Schema
+from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, WEIGHT, Column
 from tpuflow.models.cost import CostModel
 
 Arrays = dict[str, Any]  # NumPy on a host, JAX on devices; rows along the first axis
-Forward = Any  # the model, with its weights
 MASK = "mask"  # in every batch: a row's weight, or 0 for padding
 LOT = "lot"  # for guesses: a number from 0 to 1 for each row
 SALT = "salt"  # in training alone: random bits for each row, which are new at each step
+KEYS = "keys"  # the data of a random key for each row
 VECTORS = "vectors"  # for each of the model's tables, those that the task's `lookups` ask for
 
 
@@ -34,17 +31,19 @@ class Signature:
     categories: int = 0  # in all columns together
     per: Literal["row", "token", "pair"] = "row"  # what the outputs are given for
     id_counts: tuple[int, ...] = ()
+    # Of one row of each array that the model is offered, the main input first. Text has none.
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
-    def image(self, model: str) -> tuple[str, tuple[int, ...]]:
-        """Return the name and shape of the one image, for a model that reads nothing else."""
+    def image(self, model: str) -> tuple[int, ...]:
+        """Return the shape of the one image, for a model that reads nothing else."""
         if [column.kind for column in self.inputs.values()] != ["image"]:
             found = ", ".join(f"{name} ({column.kind})" for name, column in self.inputs.items())
             raise InputError(
                 f"model.name: {model} reads one image, but the data has {found}. Use mlp, or "
                 "choose an image with data.input."
             )
-        [(name, column)] = self.inputs.items()
-        return name, column.shape
+        [column] = self.inputs.values()
+        return column.shape
 
     @property
     def length(self) -> int:
@@ -53,13 +52,7 @@ class Signature:
 
 
 class ModelConfig(Record):
-    """A model's options.
-
-    A model is an `nnx.Module` with a `Config` of this kind, a table `SIZES` of named options, and
-    `__init__(config, signature, *, dtype, rngs)`. It is called with a dict of inputs, and
-    its method `embedding` gives a vector for each row of them. If it has an attribute `runtime`,
-    the engine sets that to a `Runtime`. Weights under `head` belong to one task and its classes.
-    """
+    """A model's options, where its class names such a `Config`, and perhaps `SIZES` of them."""
 
     @classmethod
     def changed(cls, base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +80,13 @@ class ModelConfig(Record):
         """The highest learning rate of its tables, if it has any."""
         return 0
 
+    def tried(self, task: Any) -> Self:
+        """Refuse a model that cannot do the task. The built-in ones can do all of theirs."""
+        return self
+
+    def check_module(self, module: Any) -> None:
+        """Refuse a module that is not the one which these options were stored with."""
+
     def check_same_weights(self, stored: Self, owner: str) -> None:
         """Refuse weights that were stored with the same settings, and yet would not fit."""
 
@@ -101,87 +101,10 @@ class Measures(Record):
     confusion: Confusion | None = None
 
 
-class Guess(NamedTuple):
-    """A baseline that has learnt only from the labels."""
-
-    model: Callable[[Arrays], Forward]  # what stands in for the model, on one batch
-    only_for: str = ""  # the one metric for which it is a baseline
-
-    @classmethod
-    def of(cls, outputs: Callable[[Arrays], Any], only_for: str = "") -> "Guess":
-        return cls(lambda batch: lambda _: outputs(batch), only_for)
-
-
 def weights_of(rows: pa.Table) -> np.ndarray:
     return (
         rows[WEIGHT].to_numpy() if WEIGHT in rows.column_names else np.ones(len(rows), np.float32)
     )
-
-
-def share(total: Any, weight: Any) -> float:
-    return float(total / weight) if weight else 0.0
-
-
-class Task(abc.ABC):
-    """The methods that take a batch run under `jax.jit`."""
-
-    signature: Signature
-    lacks: tuple[str, ...] = ()  # the metrics that it cannot give for this data
-
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        self.preprocessing, self.row = preprocessing, preprocessing.row
-
-    def open(self, read: Callable[[str], pa.Table]) -> None:  # noqa: B027
-        """Take the reader of the preprocessing's `lookups`. It comes before any real row does."""
-
-    def to_score(self) -> "Task":
-        """Return the task whose `encode` gives all that `tally` needs."""
-        return self
-
-    def guesses(self, train: pa.Table) -> dict[str, Guess]:
-        """Return its baselines, by name, from a sample of the train split's labels."""
-        return {}
-
-    def to_predict(self, row: Schema, predict: PredictSettings) -> "Task":
-        """Return the task that answers such rows."""
-        return self
-
-    def no_rows(self) -> pa.Table:
-        return columns.arrow_schema(self.row).empty_table()
-
-    @abc.abstractmethod
-    def encode(self, rows: pa.Table) -> Arrays:
-        """Turn prepared rows into compact arrays of a fixed shape."""
-
-    def lookups(self, batch: Arrays) -> Sequence[Any]:
-        """Return the rows that a batch needs of each of the model's tables."""
-        return ()
-
-    def tokens(self, batch: Arrays) -> Any:
-        """Count a batch's tokens, without padding."""
-        return 0
-
-    @abc.abstractmethod
-    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
-        """Return the summed loss and its weight, so that batches can be joined exactly."""
-
-    @abc.abstractmethod
-    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
-        """Return counts that add up over batches."""
-
-    @abc.abstractmethod
-    def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures: ...
-
-    @abc.abstractmethod
-    def predict(self, forward: Forward, batch: Arrays) -> Arrays: ...
-
-    @abc.abstractmethod
-    def model_inputs(self, batch: Arrays) -> Arrays:
-        """Return what the model, and its `embedding`, is called with."""
-
-    @abc.abstractmethod
-    def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
-        """Join rows and what `predict` gave: `id`, `prediction`, `score`, `label` and `error`."""
 
 
 def results(rows: pa.Table, answers: Mapping[str, Any], labels: Any = None) -> pa.Table:

@@ -1,75 +1,69 @@
-"""Lets a plain Flax module, NNX or Linen, stand where a built-in model does."""
+"""Finds a user's model, and tries it on shapes, so that its mistakes show before a chip is used."""
 
 import functools
 import inspect
-import math
-import types
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import linen, nnx, traverse_util
+from flax import linen, nnx
 from pydantic import ConfigDict, model_validator
 
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import CATEGORIES
-from tpuflow.models.contracts import Arrays, ModelConfig, Signature
-from tpuflow.models.layers.transformer import Dropout
+from tpuflow.core.schema import TEXT
+from tpuflow.models import axes
+from tpuflow.models.building import build, parameters_of
+from tpuflow.models.calling import Bound
+from tpuflow.models.contracts import VECTORS, ModelConfig, Signature
+from tpuflow.models.layers.embedding_table import Table
+from tpuflow.models.layers.transformer import vocabulary_for
+from tpuflow.models.runtime import Runtime
+from tpuflow.models.tasks.base import TRIAL_ROWS, Task
+from tpuflow.parallel.sharding import AXIS_RULES, make_mesh
 
 KEY = "model.name"
-# The parameters that tell a call whether it is training, with their value if it is.
-MODES = {"train": True, "training": True, "is_training": True}
-MODES |= {"deterministic": False, "use_running_average": False}
-TRIAL_ROWS = 3
-PROBE_ROWS, PROBE_OUTPUTS = 8, 32
 
 
-class CustomConfig(ModelConfig):
-    """Its further options go to the module's constructor."""
+class Fingerprinted(ModelConfig):
+    """Those of the module's source and of its weights' shapes, when it was trained."""
 
-    model_config = ConfigDict(extra="allow")
     REFERENCE: ClassVar[str]
 
-    # Fingerprints of the module's source and of its weights' shapes, when it was trained.
     tpuflow_code: str = ""
     tpuflow_shapes: str = ""
 
-    @model_validator(mode="after")
-    def _known_arguments(self) -> Self:
-        kind = user_code.find(self.REFERENCE, KEY)
-        names = _parameters(kind.__init__)
-        for name in self.model_extra or {}:
-            if name not in names and not _takes_any(kind.__init__):
-                hint = suggest(
-                    name, [n for n in names if n not in ("self", "rngs", "parent", "name")]
-                )
-                raise InputError(f"model.options.{name}: {self.REFERENCE} does not take it. {hint}")
-        return self
-
-    def fit(self, signature: Signature) -> Self:
-        """Try the module on shapes alone, so that its mistakes show before a chip is asked for."""
-        fresh = self.model_copy(update={"tpuflow_code": "", "tpuflow_shapes": ""})
-        shapes = []
+    def tried(self, task: Task) -> Self:
+        shapes, name = list[str](), self.REFERENCE
+        mesh = make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices("cpu")[:1])
 
         def trial() -> None:
-            with user_code.blamed(KEY, f"building {self.REFERENCE}"):
-                model = adapted(self.REFERENCE)(
-                    fresh, signature, dtype=jnp.float32, rngs=nnx.Rngs(0)
-                )
-            shapes.append(_shapes(model))
-            rows = jnp.zeros((TRIAL_ROWS, *_input_shape(signature)))
-            for switch in (model.train, model.eval):
-                switch()
-                with user_code.blamed(KEY, f"calling {self.REFERENCE} on an array {rows.shape}"):
-                    _checked(model.apply(rows, "__call__"), signature.outputs, self.REFERENCE)
+            with user_code.blamed(KEY, f"building {name}"):
+                module = build(module_class(name), self, task, jnp.float32, runtime, nnx.Rngs(0))
+            shapes.append(_shapes(module))
+            _check_axes(name, module)
+            tables = [found for _, found in nnx.iter_graph(module) if isinstance(found, Table)]
+            for key in (jax.random.key(0), None):
+                batch = task.example(TRIAL_ROWS)
+                batch = batch if key is None else task.for_training(batch, key)
+                wanted = zip(tables, task.lookups(batch), strict=False)
+                batch[VECTORS] = [table[...][rows] for table, rows in wanted]
+                main = jax.tree.leaves(next(iter(task.model_inputs(batch).values())))[0]
+                with user_code.blamed(KEY, f"calling {name} on an array {main.shape}"):
+                    task.losses(task.outputs(Bound(module, runtime, key), batch), batch)
 
+        runtime = Runtime(mesh)
         jax.eval_shape(trial)
-        code = user_code.fingerprint(self.REFERENCE, KEY)
+        code = user_code.fingerprint(name, KEY)
         return self.model_copy(update={"tpuflow_code": code, "tpuflow_shapes": shapes[0]})
+
+    def check_module(self, module: nnx.Module) -> None:
+        if self.tpuflow_shapes not in ("", _shapes(module)):
+            raise InputError(
+                f"{KEY}: {self.REFERENCE} now has other weights than the stored model. Restore its "
+                "code, and give the changed class another name."
+            )
 
     def check_same_weights(self, stored: Self, owner: str) -> None:
         if stored.tpuflow_shapes != self.tpuflow_shapes:
@@ -79,150 +73,88 @@ class CustomConfig(ModelConfig):
             )
 
 
-class CustomModel(nnx.Module):
-    SIZES: ClassVar[dict[str, dict[str, Any]]] = {}
+class Arguments(Fingerprinted):
+    """For a class with no `Config`: its options go to its constructor."""
 
-    def __init__(
-        self, config: CustomConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
-    ) -> None:
-        kind, shape = user_code.find(config.REFERENCE, KEY), _input_shape(signature)
-        self.reference, self.outputs, self.categories = (
-            config.REFERENCE,
-            signature.outputs,
-            signature.categories,
-        )
-        self.noise = Dropout(0.5, rngs=rngs)  # which knows the mode, and has a key in training
-        offered = {"input_shape": shape, "dtype": dtype, "rngs": rngs}
-        offered |= dict.fromkeys(("inputs", "in_features"), math.prod(shape))
-        offered |= dict.fromkeys(("outputs", "num_classes"), signature.outputs)
-        arguments = {n: offered[n] for n in _parameters(kind.__init__) if n in offered}
-        arguments |= {n: _hashable(value) for n, value in (config.model_extra or {}).items()}
-        self.is_image, self.input_shape = len(shape) > 1, shape
-        self.build(kind, arguments, jnp.zeros((TRIAL_ROWS, *shape)), rngs)
-        if config.tpuflow_shapes not in ("", _shapes(self)):
-            raise InputError(
-                f"{KEY}: {self.reference} now has other weights than the stored model. Restore its "
-                "code, and give the changed class another name."
-            )
+    model_config = ConfigDict(extra="allow")
 
-    def build(self, kind: type, arguments: dict[str, Any], rows: jax.Array, rngs: nnx.Rngs) -> None:
-        self.module = kind(**arguments)
-        # Flax takes a bare array for a constant while it is being traced, and so would lose it.
-        for _, part in list(nnx.iter_modules(self.module)):
-            for name, value in list(vars(part).items()):
-                if isinstance(value, jax.Array):
-                    setattr(part, name, nnx.data(value))
+    @model_validator(mode="after")
+    def _known_arguments(self) -> Self:
+        for name in self.model_extra or {}:
+            if name != "max_length":
+                self._check_taken(name)
+        return self
 
-    def apply(self, rows: jax.Array, method: str) -> Any:
-        function = getattr(self.module, method)
-        extra = _mode(function, not self.noise.deterministic)
-        if "rngs" in _parameters(function):
-            keys = self.noise.keys(1)
-            extra["rngs"] = nnx.Rngs(0 if keys is None else keys[0])
-        return function(rows, **extra)
+    def fit(self, signature: Signature) -> Self:
+        """A model may have learnt its positions, so it is not led past the length of its rows."""
+        given = (self.model_extra or {}).get("max_length")
+        if not (TEXT in signature.inputs and signature.inputs[TEXT].tokenizer):
+            if given is not None:
+                self._check_taken("max_length")
+            return self
+        if given is not None and type(given) is not int:
+            raise InputError("model.options.max_length: should be a number of tokens.")
+        vocabulary_for(signature, None, given)
+        return self.model_copy(update={"max_length": given or signature.length})
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
-        return _checked(self.apply(self.joined(inputs), "__call__"), self.outputs, self.reference)
-
-    def probe(self) -> jax.Array:
-        """Some outputs for fixed inputs. NumPy keeps this generator's numbers the same."""
-        rows = np.random.RandomState(0).standard_normal((PROBE_ROWS, *self.input_shape))
-        outputs = self.apply(jnp.asarray(rows, jnp.float32), "__call__")
-        return outputs.reshape(PROBE_ROWS, -1)[:, :PROBE_OUTPUTS].ravel()
-
-    def joined(self, inputs: Arrays) -> jax.Array:
-        if self.is_image:
-            return next(iter(inputs.values()))
-        flat = [inputs[n].reshape(len(inputs[n]), -1) for n in sorted(inputs) if n != CATEGORIES]
-        if CATEGORIES in inputs:
-            flat.append(jax.nn.one_hot(inputs[CATEGORIES], self.categories).sum(1))
-        return jnp.concatenate(flat, 1)
+    def _check_taken(self, name: str) -> None:
+        taken = parameters_of(module_class(self.REFERENCE))
+        if name not in taken and all(p.kind is not p.VAR_KEYWORD for p in taken.values()):
+            hint = suggest(name, [n for n in taken if n not in ("rngs", "parent", "name")])
+            raise InputError(f"model.options.{name}: {self.REFERENCE} does not take it. {hint}")
 
 
-class CustomLinenModel(CustomModel):
-    def build(self, kind: type, arguments: dict[str, Any], rows: jax.Array, rngs: nnx.Rngs) -> None:
-        self.make = functools.partial(kind, **arguments)
-        module = self.make()
-        variables = module.init(rngs.params(), rows, **_mode(module.__call__, True))
-        flat = traverse_util.flatten_dict(linen.meta.unbox(variables))
-        self.paths = tuple(path for path in flat if path[0] not in ("intermediates", "losses"))
-        kinds = {"params": nnx.Param}
-        self.module = nnx.Dict(
-            {".".join(p): kinds.get(p[0], nnx.Variable)(flat[p]) for p in self.paths}
-        )
-
-    def apply(self, rows: jax.Array, method: str) -> Any:
-        module, keys = self.make(), self.noise.keys(1)
-        flat = {path: self.module[".".join(path)][...] for path in self.paths}
-        result, changed = module.apply(
-            traverse_util.unflatten_dict(flat),
-            rows,
-            method=method,
-            rngs=None if keys is None else keys[0],  # every stream falls back on this one
-            mutable=sorted({path[0] for path in flat} - {"params"}),
-            **_mode(getattr(module, method), keys is not None),
-        )
-        for path, value in traverse_util.flatten_dict(linen.meta.unbox(changed)).items():
-            self.module[".".join(path)].set_value(value)
-        return result
-
-
-@functools.cache
-def adapted(reference: str) -> Any:
-    """Return the class that the engine builds. A stored model can name nothing but a module."""
+def module_class(reference: str) -> Any:
+    """A stored model can name nothing but a Flax module."""
     kind = user_code.find(reference, KEY)
     if not isinstance(kind, type) or not issubclass(kind, nnx.Module | linen.Module):
         raise InputError(
             f"{KEY}: {reference} is no Flax module. Name a subclass of flax.nnx.Module or of "
             "flax.linen.Module."
         )
-    config = type("Config", (CustomConfig,), {"REFERENCE": reference, "__module__": __name__})
-    members: dict[str, Any] = {"Config": config}
-    if callable(getattr(kind, "embedding", None)):
-        members["embedding"] = lambda self, inputs: self.apply(self.joined(inputs), "embedding")
-    base = CustomLinenModel if issubclass(kind, linen.Module) else CustomModel
-    return types.new_class(
-        kind.__name__, (base,), exec_body=lambda namespace: namespace.update(members)
-    )
+    return kind
 
 
-def _checked(result: Any, outputs: int, reference: str) -> jax.Array:
-    shape = getattr(result, "shape", None)
-    if shape and (shape[1:] == (outputs,) or (len(shape), outputs) == (1, 1)):
-        return result.reshape(-1, outputs)
-    found = f"an array {shape}" if shape is not None else f"a {type(result).__name__}"
-    raise InputError(
-        f"{KEY}: {reference} returns {found} for {TRIAL_ROWS} rows, where the task needs "
-        f"({TRIAL_ROWS}, {outputs}). Give its constructor a parameter `outputs`, and end with a "
-        "layer of that size."
-    )
+def config_class(reference: str) -> type[ModelConfig]:
+    return _config_class(reference, module_class(reference))
 
 
-def _input_shape(signature: Signature) -> tuple[int, ...]:
-    first, *others = signature.inputs.values()
-    if first.kind == "image" and not others:
-        return first.shape
-    return (signature.features + signature.categories,)
+def check_generates(reference: str) -> None:
+    kind = module_class(reference)
+    if not all(hasattr(kind, name) for name in ("prefill", "decode_step")):
+        raise InputError(
+            f"predict.source: to generate, {reference} needs the methods `prefill` and "
+            "`decode_step`. Add them, or set predict.output to score."
+        )
+    if not {"segments", "batch"} & inspect.signature(kind.prefill).parameters.keys():
+        raise InputError(
+            f"{KEY}: prompts are padded on the left, so `prefill` of {reference} must take "
+            "`segments`, and pass over the places where that is 0."
+        )
 
 
-def _shapes(model: nnx.Module) -> str:
-    flat = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
+@functools.cache
+def _config_class(reference: str, kind: type) -> type[ModelConfig]:
+    given = getattr(kind, "Config", None)
+    is_given = isinstance(given, type) and issubclass(given, ModelConfig)
+    bases: Any = (Fingerprinted, given) if is_given else (Arguments,)
+    return type("Config", bases, {"REFERENCE": reference, "__module__": __name__})
+
+
+def _check_axes(reference: str, module: nnx.Module) -> None:
+    rules = axes.rules_of(module)
+    for path, found in nnx.iter_graph(module):
+        if isinstance(found, nnx.Variable) and (odd := axes.unknown_in(axes.axes_of(found, rules))):
+            raise InputError(
+                f"{KEY}: {'.'.join(map(str, path))} of {reference} has the axis {odd[0]!r:.40}. "
+                f"Use one of {', '.join(AXIS_RULES)}, or give the class an attribute such as "
+                f'sharding_rules = {{"{odd[0]:.40}": "tensor"}}.'
+            )
+
+
+def _shapes(module: nnx.Module) -> str:
+    """Stored models hold this fingerprint, with the prefix that format 1 gave each weight."""
+    flat = nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState)))
     return fingerprint(
-        [(path, [leaf.shape for leaf in jax.tree.leaves(found)]) for path, found in flat]
+        [(("module", *path), [a.shape for a in jax.tree.leaves(found)]) for path, found in flat]
     )
-
-
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)
-
-
-def _takes_any(function: Callable[..., Any]) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
-
-
-def _mode(function: Callable[..., Any], is_training: bool) -> dict[str, Any]:
-    return {name: MODES[name] == is_training for name in _parameters(function) if name in MODES}
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value

@@ -11,8 +11,8 @@ from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError, suggest
-from tpuflow.core.schema import IDS, NUMBERS
-from tpuflow.models.contracts import VECTORS, Arrays, ModelConfig, Signature
+from tpuflow.core.schema import IDS
+from tpuflow.models.contracts import ModelConfig, Signature
 from tpuflow.models.layers.embedding_table import new_table
 from tpuflow.models.runtime import Runtime
 from tpuflow.parallel.embedding_tables import Ranking
@@ -54,6 +54,7 @@ class Dlrm(nnx.Module):
     """The first table holds the users, and the second the items."""
 
     Config = DlrmConfig
+    uses_runtime = True
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {},
         "base": {"width": 64, "hidden": 256, "depth": 3},
@@ -61,9 +62,15 @@ class Dlrm(nnx.Module):
     }
 
     def __init__(
-        self, config: DlrmConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self,
+        config: DlrmConfig,
+        signature: Signature,
+        *,
+        dtype: Any,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.dtype, self.runtime = config, dtype, Runtime()
+        self.config, self.dtype, self.runtime = config, dtype, runtime
         names, width, layer = (
             signature.inputs[IDS].names,
             config.width,
@@ -81,11 +88,10 @@ class Dlrm(nnx.Module):
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
         self.head = nnx.Linear(widths[-1], signature.outputs, **layer)
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
+    def __call__(self, vectors: list[jax.Array], numbers: jax.Array | None = None) -> jax.Array:
         """Return the label, from a vector for each table and from the numbers."""
-        vectors = [vector.astype(self.dtype) for vector in inputs[VECTORS]]
-        if NUMBERS in inputs:
-            numbers = inputs[NUMBERS].reshape(len(vectors[0]), -1)
+        vectors = [vector.astype(self.dtype) for vector in vectors]
+        if numbers is not None:
             vectors.append(self.bottom[1](nnx.relu(self.bottom[0](numbers))))
         stacked = jnp.stack(vectors, 1)
         products = jnp.einsum("riw,rjw->rij", stacked, stacked)[
@@ -93,18 +99,24 @@ class Dlrm(nnx.Module):
         ]
         x = jnp.concatenate([*vectors, products], -1)
         for layer in self.top:
-            x = nnx.relu(layer(self.dropout(x)))
+            x = self.runtime.rematerialized(_hidden, nnx.remat)(layer, self.dropout(x))
         return self.head(x)
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
+    def embedding(self, vectors: list[jax.Array]) -> jax.Array:
         """A user's query. Its last number is 1, so that an item's last is its general appeal."""
-        return inputs[VECTORS][0].at[:, -1].set(1)
+        return vectors[0].at[:, -1].set(1)
 
-    def best_items(self, inputs: Arrays, count: int, known: range, barred: jax.Array) -> Ranking:
+    def best_items(
+        self, vectors: list[jax.Array], count: int, known: range, barred: jax.Array
+    ) -> Ranking:
         return self.runtime.best_rows(
-            self.tables[1][...], self.embedding(inputs), count, known, barred
+            self.tables[1][...], self.embedding(vectors), count, known, barred
         )
 
-    def penalty(self, inputs: Arrays) -> Any:
+    def penalty(self, vectors: list[jax.Array]) -> Any:
         """Weight decay for each row's vectors, since the other rows of a table are not touched."""
-        return self.config.table_decay * sum((vector**2).sum(-1) for vector in inputs[VECTORS])
+        return self.config.table_decay * sum((vector**2).sum(-1) for vector in vectors)
+
+
+def _hidden(layer: nnx.Linear, x: jax.Array) -> jax.Array:
+    return nnx.relu(layer(x))

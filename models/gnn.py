@@ -10,7 +10,8 @@ from pydantic import Field
 from tpuflow.config.settings import Count, Share
 from tpuflow.core.molecules import ATOM_FIELDS, PLAIN_BONDS
 from tpuflow.core.schema import MOLECULE
-from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.blocks import rematerialized_call
+from tpuflow.models.contracts import ModelConfig, Signature
 from tpuflow.models.runtime import Runtime
 
 USUAL_ATOMS = 20  # which brings a sum over atoms to about 1
@@ -40,6 +41,7 @@ class Exchange(nnx.Module):
 
 class Gnn(nnx.Module):
     Config = GnnConfig
+    uses_runtime = True
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {},
         "base": {"width": 256, "depth": 5},
@@ -47,10 +49,16 @@ class Gnn(nnx.Module):
     }
 
     def __init__(
-        self, config: GnnConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self,
+        config: GnnConfig,
+        signature: Signature,
+        *,
+        dtype: Any,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
     ) -> None:
         width, layer = config.width, {"dtype": dtype, "rngs": rngs}
-        self.runtime = Runtime()
+        self.runtime = runtime
         start = nnx.initializers.normal(len(ATOM_FIELDS) ** -0.5)
         self.embed = nnx.Linear(sum(ATOM_FIELDS.values()), width, kernel_init=start, **layer)
         self.bond_kinds = signature.inputs[MOLECULE].vocabulary or PLAIN_BONDS
@@ -61,11 +69,11 @@ class Gnn(nnx.Module):
         self.readout = nnx.Linear(2 * width, width, **layer)
         self.head = nnx.Linear(width, signature.outputs, **layer)
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
-        return self.head(self.embedding(inputs))
+    def __call__(self, molecules: jax.Array) -> jax.Array:
+        return self.head(self.embedding(molecules))
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
-        fields, bonds = jnp.split(inputs[MOLECULE], [len(ATOM_FIELDS)], -1)
+    def embedding(self, molecules: jax.Array) -> jax.Array:
+        fields, bonds = jnp.split(molecules, [len(ATOM_FIELDS)], -1)
         coded = [
             jax.nn.one_hot(fields[..., n], size) for n, size in enumerate(ATOM_FIELDS.values())
         ]
@@ -74,9 +82,11 @@ class Gnn(nnx.Module):
         ends = jax.nn.one_hot(ends, atoms.shape[1], dtype=atoms.dtype)
         kinds = jax.nn.one_hot(kinds - 1, self.bond_kinds, dtype=atoms.dtype)
         bonds = jnp.einsum("ribk,ribj->rikj", kinds, ends)
-        atoms = self.runtime.constrain(atoms, "batch")
+        atoms = (runtime := self.runtime).constrain(atoms, "batch")
         for exchange in self.exchanges:
-            atoms = exchange(atoms, bonds, self.runtime)
+            atoms = rematerialized_call(
+                runtime, Exchange.__call__, exchange, (atoms, bonds, runtime), {}
+            )
         is_atom = fields[..., :1] > 0
         total = (is_atom * self.norm(atoms)).sum(1)
         pooled = [total / USUAL_ATOMS, total / jnp.maximum(is_atom.sum(1), 1)]

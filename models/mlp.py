@@ -4,13 +4,12 @@ import itertools
 from typing import Annotated, Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
 from tpuflow.config.settings import Count, Share
 from tpuflow.core.schema import CATEGORIES
-from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.contracts import ModelConfig, Signature
 from tpuflow.models.tasks.inputs import UNSEEN
 
 
@@ -42,23 +41,19 @@ class Mlp(nnx.Module):
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
         self.head = nnx.Linear(widths[-1], signature.outputs, dtype=dtype, rngs=rngs)
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
-        return self.head(self.embedding(inputs)) + (
-            0 if len(self.layers) else self._looked_up(inputs)
-        )
+    def __call__(self, *, numbers: jax.Array, category_ids: jax.Array | None = None) -> jax.Array:
+        outputs = self.head(self.embedding(numbers=numbers, category_ids=category_ids))
+        return outputs + (0 if len(self.layers) else self._looked_up(category_ids))
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
-        rows = len(next(iter(inputs.values())))
-        flat = [inputs[name].reshape(rows, -1) for name in sorted(inputs) if name != CATEGORIES]
-        x = jnp.concatenate(flat, axis=-1) if flat else jnp.zeros((rows, 1))
+    def embedding(self, *, numbers: jax.Array, category_ids: jax.Array | None = None) -> jax.Array:
+        x = numbers
         for depth, layer in enumerate(self.layers):
-            x = self.dropout(nnx.gelu(layer(x) + (0 if depth else self._looked_up(inputs))))
+            x = self.dropout(nnx.gelu(layer(x) + (0 if depth else self._looked_up(category_ids))))
         return x
 
-    def _looked_up(self, inputs: Arrays) -> Any:
+    def _looked_up(self, indices: jax.Array | None) -> Any:
         """An unseen category adds nothing. Training leaves some out, to get used to that."""
-        if CATEGORIES not in inputs:
+        if indices is None:
             return 0
-        indices = inputs[CATEGORIES]
         weights = self.dropout(1.0 * (indices != UNSEEN))
         return (weights[..., None] * self.categories[...][indices]).sum(1).astype(self.head.dtype)

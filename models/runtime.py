@@ -21,7 +21,7 @@ KEPT = {
 
 @dataclass(frozen=True)
 class Runtime:
-    """The engine replaces a model's `runtime` attribute. The default suits one device."""
+    """A constructor that asks for `runtime` gets one. The default suits one device."""
 
     mesh: Mesh | None = None
     remat: str = "none"
@@ -34,6 +34,17 @@ class Runtime:
             return array
         placed = sharding.activation_sharding(self.mesh, array.shape, axes)
         return jax.lax.with_sharding_constraint(array, placed)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.mesh and self.mesh.size > 1)
+
+    def by_row(self, result: Any) -> Any:
+        """Keep a layer's result split along its first dimension, and leave the rest open."""
+        if not (self.mesh and self.is_split and isinstance(result, jax.Array) and result.ndim > 1):
+            return result
+        placed = sharding.by_row_sharding(self.mesh, result.shape)
+        return jax.lax.with_sharding_constraint(result, placed) if placed else result
 
     @property
     def attend(self) -> attention.Kernel:

@@ -1,7 +1,7 @@
 """All that it takes to build a model again, apart from its weights."""
 
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import JsonValue
 
@@ -12,7 +12,10 @@ from tpuflow.core.manifests import Record
 from tpuflow.core.schema import Preprocessing
 from tpuflow.core.validation import validate
 from tpuflow.models import catalogue
-from tpuflow.models.contracts import ModelConfig, Task
+from tpuflow.models.contracts import ModelConfig
+
+if TYPE_CHECKING:
+    from tpuflow.models.tasks.base import Task
 
 Options = dict[str, JsonValue]
 
@@ -24,10 +27,10 @@ class ModelSpec(Record):
     preprocessing: Preprocessing
 
     @property
-    def form(self) -> catalogue.Form:
-        return catalogue.form_of(self.name, self.task)
+    def processor(self) -> str:
+        return self.preprocessing.row.processor or catalogue.processor_of(self.name, self.task)
 
-    def make_task(self) -> Task:
+    def make_task(self) -> "Task":
         return _make_task(self.task, self.preprocessing)
 
     def without_lora(self) -> "ModelSpec":
@@ -36,46 +39,53 @@ class ModelSpec(Record):
         return self.model_copy(update={"options": self.options | {"lora_rank": 0}})
 
     def make_config(self) -> Any:
-        return catalogue.model_class(self.name).Config.model_validate(self.options)
+        return catalogue.config_class(self.name).model_validate(self.options)
 
-    def make_model(self, dtype: Any, rngs: Any) -> Any:
-        kind = catalogue.model_class(self.name)
-        return kind(self.make_config(), self.make_task().signature, dtype=dtype, rngs=rngs)
+    def make_model(self, dtype: Any, runtime: Any, rngs: Any, task: "Task | None" = None) -> Any:
+        from tpuflow.models.building import build  # which imports JAX
+
+        kind, config = catalogue.model_class(self.name), self.make_config()
+        module = build(kind, config, task or self.make_task(), dtype, runtime, rngs)
+        config.check_module(module)
+        return module
 
 
 def model_config(model: ModelSettings, inherited: Options | None = None) -> ModelConfig:
     """Check the model's settings, which needs no data. `inherited` are those of `init_from`."""
-    kind = catalogue.model_class(model.name)
-    if model.size and model.size not in kind.SIZES:
+    config = catalogue.config_class(model.name)
+    sizes = getattr(catalogue.model_class(model.name), "SIZES", {})
+    if model.size and model.size not in sizes:
         raise InputError(
             f"model.size: {model.name} has no size {model.size!r:.80}. "
-            f"{suggest(model.size, list(kind.SIZES))}"
+            f"{suggest(model.size, list(sizes))}"
         )
     if model.name in catalogue.MODELS and {"lora_rank", "lora_alpha"} & set(model.options):
         raise InputError("model.options: LoRA is set in model.lora.rank and model.lora.alpha.")
-    base = kind.SIZES.get(model.size, {}) if inherited is None else inherited
-    options = kind.Config.changed(base, model.options)
+    base = sizes.get(model.size, {}) if inherited is None else inherited
+    options = config.changed(base, model.options)
     if model.lora.rank:
-        if "lora_rank" not in kind.Config.model_fields:
+        if "lora_rank" not in config.model_fields:
             raise InputError(f"model.lora: {model.name} cannot use LoRA. Remove it.")
         options = options | {"lora_rank": model.lora.rank, "lora_alpha": model.lora.alpha}
-    return validate(kind.Config, options, "model.options.")
+    return validate(config, options, "model.options.")
 
 
 def specify(
     settings: Settings, preprocessing: Preprocessing, inherited: Options | None = None
 ) -> ModelSpec:
     task = catalogue.task_for(settings.model.name, settings.task)
-    signature = _make_task(task, preprocessing).signature
+    made = _make_task(task, preprocessing)
+    config = model_config(settings.model, inherited).fit(made.signature).tried(made)
     return ModelSpec(
         task=task,
         name=settings.model.name,
-        options=model_config(settings.model, inherited).fit(signature).model_dump(mode="json"),
+        options=config.model_dump(mode="json"),
         preprocessing=preprocessing,
     )
 
 
-def _make_task(name: str, preprocessing: Preprocessing) -> Task:
+def _make_task(name: str, preprocessing: Preprocessing) -> "Task":
+    task = pkgutil.resolve_name(catalogue.task_entry(name).location)(preprocessing)
     if user_code.is_reference(name):
-        return pkgutil.resolve_name("tpuflow.models.tasks.custom:CustomTask")(name, preprocessing)
-    return pkgutil.resolve_name(catalogue.task_entry(name).location)(preprocessing)
+        task.extend(name)
+    return task

@@ -9,8 +9,7 @@ from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import TEXT
-from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.contracts import ModelConfig, Signature
 from tpuflow.models.layers import rope, transformer
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.layers.pair_head import PairHead
@@ -88,6 +87,7 @@ _ORIGINAL = {"layout": "original", "norm_epsilon": 1e-12, "dropout": 0.1}
 
 class Bert(nnx.Module):
     Config = BertConfig
+    uses_runtime = True
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {},
         "mini": {"width": 256, "depth": 4},
@@ -98,9 +98,15 @@ class Bert(nnx.Module):
     }
 
     def __init__(
-        self, config: BertConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self,
+        config: BertConfig,
+        signature: Signature,
+        *,
+        dtype: Any,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.dtype, self.runtime, self.per = config, dtype, Runtime(), signature.per
+        self.config, self.dtype, self.runtime, self.per = config, dtype, runtime, signature.per
         width, layer = config.width, {"dtype": dtype, "rngs": rngs}
         self.embed = nnx.Param(
             normal(rngs, (config.vocabulary, width), DEVIATION), axes=("vocab", "embed")
@@ -120,10 +126,12 @@ class Bert(nnx.Module):
         elif not config.headless:
             self.head = TokenHead(config, **layer)
 
-    def __call__(self, inputs: Arrays) -> Any:
+    def __call__(
+        self, tokens: jax.Array, segments: jax.Array, kinds: jax.Array | None = None
+    ) -> Any:
         if self.per == "row":
-            return self.head(self.dropout(self.embedding(inputs)))
-        hidden, segments = self.encode(inputs)
+            return self.head(self.dropout(self.embedding(tokens, segments, kinds)))
+        hidden = self.encode(tokens, segments, kinds)
         if self.per == "pair":
             return self.head(hidden, segments > 0, self.runtime)
         if self.config.headless:
@@ -136,9 +144,11 @@ class Bert(nnx.Module):
             self.head.norm(hidden), self.embed[...], self.runtime, self.head.token_bias[...]
         )
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
+    def embedding(
+        self, tokens: jax.Array, segments: jax.Array, kinds: jax.Array | None = None
+    ) -> jax.Array:
         """What a classifier's head reads, or else a row's tokens, pooled."""
-        hidden, segments = self.encode(inputs)
+        hidden = self.encode(tokens, segments, kinds)
         if self.per != "row":
             return self._pooled(hidden.astype(jnp.float32), segments)
         # A published BERT has learnt to sum a text up in its first token. A new one has not.
@@ -156,14 +166,12 @@ class Bert(nnx.Module):
         norms = jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors / norms if self.config.normalize else vectors
 
-    def encode(self, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
-        """Read packed `tokens` and `segments`, or a sentence. Return the states and segments."""
+    def encode(
+        self, tokens: jax.Array, segments: jax.Array, kinds: jax.Array | None = None
+    ) -> jax.Array:
+        """`kinds` tells the two texts of a pair apart."""
         config, runtime, block = self.config, self.runtime, self.config.block
-        if TEXT in inputs:
-            tokens, texts = inputs[TEXT].swapaxes(0, 1)
-            segments, kinds = jnp.minimum(texts, 1), jnp.clip(texts - 1, 0, config.text_kinds - 1)
-        else:
-            tokens, segments, kinds = inputs["tokens"], inputs["segments"], jnp.int32(0)
+        kinds = jnp.int32(0) if kinds is None else jnp.minimum(kinds, config.text_kinds - 1)
         positions, rotation = transformer.positions_in(segments), None
         x = self.embed[...][tokens] + self.kinds[...][kinds]
         if block.norm_first:
@@ -181,4 +189,4 @@ class Bert(nnx.Module):
         x = runtime.constrain(self.dropout(x.astype(self.dtype)), "batch")
         each = transformer.values_of(self.layers), self.dropout.keys(config.depth)
         x = jax.lax.scan(runtime.rematerialized(layer), x, each)[0]
-        return self.norm(x) if block.norm_first else x, segments
+        return self.norm(x) if block.norm_first else x

@@ -30,12 +30,19 @@ class KVCache(NamedTuple):
 
 class Decoder(nnx.Module):
     Config = DecoderConfig
+    uses_runtime = True
     SIZES = config.SIZES
 
     def __init__(
-        self, config: DecoderConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self,
+        config: DecoderConfig,
+        signature: Signature,
+        *,
+        dtype: Any,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.dtype, self.runtime = config, dtype, Runtime()
+        self.config, self.dtype, self.runtime = config, dtype, runtime
         base, shape = Frozen if config.lora_rank else nnx.Param, (config.vocabulary, config.width)
         self.embed = base(normal(rngs, shape, DEVIATION), axes=("vocab", "embed"))
         if not config.tied:
@@ -43,24 +50,25 @@ class Decoder(nnx.Module):
         self.norm = base(jnp.ones(config.width))
         self.layers = config.block.stack(config.depth, rngs, lambda *_: DEVIATION)
 
-    def __call__(self, inputs: Arrays) -> Logits:
+    def __call__(self, tokens: jax.Array, segments: jax.Array) -> Logits:
         """`tokens` and `segments` are (rows, length). Each segment is a document of its own."""
-        return self._read(inputs, keeps=False)[0]
+        return self._read(tokens, segments, keeps=False)[0]
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
+    def embedding(self, tokens: jax.Array, segments: jax.Array) -> jax.Array:
         """The mean of the last layer's output over a row's tokens."""
-        return transformer.mean_over(self(inputs).hidden, inputs["segments"])
+        return transformer.mean_over(self(tokens, segments).hidden, segments)
 
-    def prefill(self, inputs: Arrays, more: int) -> tuple[jax.Array, KVCache]:
-        """Read prompts that are padded on the left, and leave room for `more` tokens.
+    def prefill(
+        self, tokens: jax.Array, segments: jax.Array, max_new_tokens: int
+    ) -> tuple[jax.Array, KVCache]:
+        """Read prompts that are padded on the left.
 
         Return the logits of the next token, and the cache to go on with.
         """
-        logits, kept = self._read(inputs, keeps=True)
+        logits, kept = self._read(tokens, segments, keeps=True)
         keys, values = (
-            jnp.pad(k.swapaxes(2, 3), ((0, 0),) * 3 + ((0, more), (0, 0))) for k in kept
+            jnp.pad(k.swapaxes(2, 3), ((0, 0),) * 3 + ((0, max_new_tokens), (0, 0))) for k in kept
         )
-        segments = inputs["segments"]
         cache = KVCache(keys, values, (segments == 0).sum(1), jnp.int32(segments.shape[1]))
         return dataclasses.replace(logits, hidden=logits.hidden[:, -1:]).whole()[:, 0], cache
 
@@ -88,15 +96,13 @@ class Decoder(nnx.Module):
         )
         return logits.whole()[:, 0], KVCache(keys, values, cache.padding, cache.filled + 1)
 
-    def _read(self, inputs: Arrays, keeps: bool) -> tuple[Logits, Any]:
-        segments = inputs["segments"]
-
+    def _read(self, tokens: jax.Array, segments: jax.Array, keeps: bool) -> tuple[Logits, Any]:
         def attend(depth: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
             mixed = self.runtime.attend(query, key, value, segments, self.config.window)
             return mixed, (key, value) if keeps else None
 
         is_real = segments > 0 if keeps else None
-        return self._run(inputs["tokens"], transformer.positions_in(segments), attend, is_real)
+        return self._run(tokens, transformer.positions_in(segments), attend, is_real)
 
     def _run(
         self,

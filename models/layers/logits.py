@@ -1,6 +1,7 @@
 """A language model's output, left as two factors because their product is its largest array."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from tpuflow.models.runtime import Runtime
 MAX_PIECE = 4096  # tokens of the vocabulary that are scored at once
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Logits:
     hidden: jax.Array  # (rows, length, width)
     table: jax.Array  # (vocabulary, width)
-    runtime: Runtime
+    runtime: Runtime = field(metadata={"static": True})
     bias: jax.Array | None = None
 
     def at(self, places: jax.Array) -> "Logits":
@@ -58,10 +60,25 @@ class Logits:
 
     def _score_whole(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = self.runtime.matmul(self.hidden.astype(jnp.float32), self.table, exactly=True)
-        logits = logits if self.bias is None else logits + self.bias
-        picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
-        return picked - jax.nn.logsumexp(logits, -1), picked >= logits.max(-1)
+        return DenseLogits(logits if self.bias is None else logits + self.bias).score(targets)
 
     def _project(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
         logits = self.runtime.kernels.logits(hidden, table.astype(hidden.dtype))
         return self.runtime.constrain(logits, "batch", None, "vocab")
+
+
+class DenseLogits(NamedTuple):
+    """The same for a model that returns them as one array."""
+
+    values: jax.Array  # (rows, length, vocabulary)
+
+    def at(self, places: jax.Array) -> "DenseLogits":
+        return DenseLogits(jnp.take_along_axis(self.values, places[..., None], 1))
+
+    def whole(self) -> jax.Array:
+        return self.values.astype(jnp.float32)
+
+    def score(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = self.whole()
+        picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
+        return picked - jax.nn.logsumexp(logits, -1), picked >= logits.max(-1)

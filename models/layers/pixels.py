@@ -17,7 +17,7 @@ class ImageConfig(ModelConfig):
     pixel_deviation: tuple[Positive, ...] = (0.5,)
 
     def channels_for(self, model: str, signature: Signature) -> int:
-        given = signature.image(model)[1][2]
+        given = signature.image(model)[2]
         if given not in (1, self.channels or given):
             raise InputError(
                 f"model.options.channels: the model reads {self.channels}, and the images have "

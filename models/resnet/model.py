@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tpuflow.config.settings import Count
 from tpuflow.core.errors import InputError
-from tpuflow.models.contracts import Arrays, Signature
+from tpuflow.models.contracts import Signature
 from tpuflow.models.layers.pixels import ImageConfig
 from tpuflow.models.runtime import Runtime
 
@@ -26,7 +26,7 @@ class ResnetConfig(ImageConfig):
     def fit(self, signature: Signature) -> Self:
         if len(self.widths) != len(self.depths):
             raise InputError("model.options.depths: needs as many values as widths. Change one.")
-        is_large = min(signature.image("resnet")[1][:2]) > SMALL_SIDE
+        is_large = min(signature.image("resnet")[:2]) > SMALL_SIDE
         shrinks = is_large if self.stem_shrinks is None else self.stem_shrinks
         channels = self.channels_for("resnet", signature)
         return self.model_copy(update={"stem_shrinks": shrinks, "channels": channels})
@@ -76,6 +76,7 @@ def _size(depths: tuple[int, ...], narrows: bool) -> dict[str, Any]:
 
 class Resnet(nnx.Module):
     Config = ResnetConfig
+    uses_runtime = True
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {
         "mini": {},
         "resnet-18": _size((2, 2, 2, 2), False),
@@ -86,10 +87,16 @@ class Resnet(nnx.Module):
     }
 
     def __init__(
-        self, config: ResnetConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self,
+        config: ResnetConfig,
+        signature: Signature,
+        *,
+        dtype: Any,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
     ) -> None:
         assert config.channels
-        self.config, self.runtime, self.input = config, Runtime(), signature.image("resnet")[0]
+        self.config, self.runtime = config, runtime
         layer, width = {"dtype": dtype, "rngs": rngs}, config.stem
         size, stride = (7, 2) if config.stem_shrinks else (3, 1)
         self.stem = Convolution(config.channels, width, size, stride, **layer)
@@ -100,11 +107,11 @@ class Resnet(nnx.Module):
             width = outputs
         self.head = nnx.Linear(width, signature.outputs, **layer)
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
-        return self.head(self.embedding(inputs))
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.head(self.embedding(images))
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
-        x = nnx.relu(self.stem(self.config.standard(inputs[self.input])))
+    def embedding(self, images: jax.Array) -> jax.Array:
+        x = nnx.relu(self.stem(self.config.standard(images)))
         if self.config.stem_shrinks:
             x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for block in (block for stage in self.stages for block in stage):

@@ -12,7 +12,7 @@ from flax import nnx
 from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
-from tpuflow.models.contracts import Arrays, ModelConfig, Signature
+from tpuflow.models.contracts import ModelConfig, Signature
 from tpuflow.models.layers import transformer
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.layers.transformer import Activation, Block, Layer, Matrix, normal
@@ -122,6 +122,7 @@ class KVCache(NamedTuple):
 
 class T5(nnx.Module):
     Config = T5Config
+    uses_runtime = True
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {},
         "small": {"width": 512, "depth": 6, "heads": 8},
@@ -130,22 +131,30 @@ class T5(nnx.Module):
     }
 
     def __init__(
-        self, config: T5Config, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self,
+        config: T5Config,
+        signature: Signature,
+        *,
+        dtype: Any,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.dtype, self.runtime = config, dtype, Runtime()
+        self.config, self.dtype, self.runtime = config, dtype, runtime
         shape, axes = (config.vocabulary, config.width), ("vocab", "embed")
         self.embed = nnx.Param(normal(rngs, shape, 1), axes=axes)
         if not config.tied:
             self.unembed = nnx.Param(normal(rngs, shape, config.width**-0.5), axes=axes)
         self.encoder, self.decoder = Stack(config, False, rngs), Stack(config, True, rngs)
 
-    def __call__(self, inputs: Arrays) -> Logits:
+    def __call__(
+        self, tokens: jax.Array, segments: jax.Array, targets: jax.Array, target_segments: jax.Array
+    ) -> Logits:
         """A segment of `targets` answers the segment of `tokens` that has its number."""
-        memory, segments = self._encode(inputs), inputs["target_segments"]
-        is_first = transformer.positions_in(segments) == 0
-        tokens = jnp.where(is_first, self.config.start_token, jnp.roll(inputs["targets"], 1, 1))
-        attend = _within(self.decoder, segments)
-        answers = (segments[:, :, None] == inputs["segments"][:, None])[:, None]
+        memory = self._encode(tokens, segments)
+        is_first = transformer.positions_in(target_segments) == 0
+        tokens = jnp.where(is_first, self.config.start_token, jnp.roll(targets, 1, 1))
+        attend = _within(self.decoder, target_segments)
+        answers = (target_segments[:, :, None] == segments[:, None])[:, None]
 
         def layer(parts: Layer, _: jax.Array, x: jax.Array, held: None) -> Any:
             x, read = parts.attention(x, attend)[0], _read(parts, memory)
@@ -155,19 +164,21 @@ class T5(nnx.Module):
 
         return self._logits(self.decoder.run(self._embedded(tokens), self.runtime, layer)[0])
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
+    def embedding(self, tokens: jax.Array, segments: jax.Array) -> jax.Array:
         """The mean of the encoder's output over a row's tokens."""
-        return transformer.mean_over(self._encode(inputs), inputs["segments"])
+        return transformer.mean_over(self._encode(tokens, segments), segments)
 
-    def prefill(self, inputs: Arrays, more: int) -> tuple[jax.Array, KVCache]:
-        """Return the logits of the first token, and a cache with room for `more`."""
-        memory, block = self._encode(inputs), self.decoder.block
+    def prefill(
+        self, tokens: jax.Array, segments: jax.Array, max_new_tokens: int
+    ) -> tuple[jax.Array, KVCache]:
+        """Return the logits of the first token, and the cache to go on with."""
+        memory, block = self._encode(tokens, segments), self.decoder.block
         weights = transformer.values_of(self.decoder.layers)
         read = jax.lax.map(
             lambda layer_weights: _read(Layer(block, self.runtime, layer_weights), memory), weights
         )
-        empty = jnp.zeros((*read[0].shape[:2], more, *read[0].shape[3:]), self.dtype)
-        cache = KVCache((empty, empty), read, inputs["segments"] > 0, jnp.int32(0))
+        empty = jnp.zeros((*read[0].shape[:2], max_new_tokens, *read[0].shape[3:]), self.dtype)
+        cache = KVCache((empty, empty), read, segments > 0, jnp.int32(0))
         return self.decode_step(jnp.full(len(memory), self.config.start_token), cache)
 
     def decode_step(self, tokens: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
@@ -194,13 +205,13 @@ class T5(nnx.Module):
             written=written, filled=cache.filled + 1
         )
 
-    def _encode(self, inputs: Arrays) -> jax.Array:
-        attend = _within(self.encoder, inputs["segments"])
+    def _encode(self, tokens: jax.Array, segments: jax.Array) -> jax.Array:
+        attend = _within(self.encoder, segments)
 
         def layer(parts: Layer, _: jax.Array, x: jax.Array, held: None) -> Any:
             return parts.mlp(parts.attention(x, attend)[0]), None
 
-        return self.encoder.run(self._embedded(inputs["tokens"]), self.runtime, layer)[0]
+        return self.encoder.run(self._embedded(tokens), self.runtime, layer)[0]
 
     def _embedded(self, tokens: jax.Array) -> jax.Array:
         return self.embed[...][tokens].astype(self.dtype)

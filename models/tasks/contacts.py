@@ -10,8 +10,9 @@ import optax
 import pyarrow as pa
 
 from tpuflow.core.schema import PLACES, TEXT, Preprocessing, input_column
-from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Signature, Task, results
-from tpuflow.models.tasks.inputs import Inputs
+from tpuflow.models.contracts import MASK, Arrays, Measures, Signature, results
+from tpuflow.models.tasks.base import Compared, Task
+from tpuflow.models.tasks.inputs import of_tokens
 
 # As CASP has them: between beta carbons, of residues that are not neighbours in the chain.
 ANGSTROMS, MIN_SEPARATION = 8, 6
@@ -22,22 +23,28 @@ class Contacts(Task):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
-        self._inputs = Inputs(preprocessing)
         self.signature = Signature(preprocessing.row.inputs, 1, per="pair")
 
-    def encode(self, rows: pa.Table) -> Arrays:
-        return self._inputs.encode(rows)
-
     def model_inputs(self, batch: Arrays) -> Arrays:
-        return {TEXT: batch[input_column(TEXT)]}
+        return of_tokens(*batch[input_column(TEXT)].swapaxes(0, 1))
 
-    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
-        loss, pairs = _cross_entropy(forward(self.model_inputs(batch)), *_truth(batch)[:2])
-        return (loss * batch[MASK]).sum(), (pairs * batch[MASK]).sum()
+    def checked(self, outputs: Any, batch: Arrays) -> jax.Array:
+        needed = len(batch[MASK]), self.signature.length, self.signature.length
+        if getattr(outputs, "shape", None) != needed:
+            raise self.misfit(outputs, needed, "Return a logit for each pair of tokens.")
+        return outputs
 
-    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
+    def compared(self, outputs: jax.Array, batch: Arrays) -> Compared:
+        touches, counts, _ = _truth(batch)
+        return Compared(outputs, touches, counts * batch[MASK][:, None, None])
+
+    def loss(self, outputs: jax.Array, batch: Arrays) -> tuple[jax.Array, jax.Array]:
+        logits, touches, weights = self.compared(outputs, batch)
+        return optax.sigmoid_binary_cross_entropy(logits, touches), weights
+
+    def tally(self, outputs: jax.Array, batch: Arrays) -> Arrays:
         """Precision is that of a chain's L likeliest pairs, where L residues have a known place."""
-        logits, (touches, counts, residues) = forward(self.model_inputs(batch)), _truth(batch)
+        logits, (touches, counts, residues) = outputs, _truth(batch)
         rows, length = logits.shape[:2]
         candidates = jnp.where(counts, logits, -jnp.inf).reshape(rows, -1)
         # XLA splits a sort by row, but for `top_k` it gathers the whole batch on each device.
@@ -54,8 +61,8 @@ class Contacts(Task):
         over = {"precision": "chains", "loss": "pairs"}
         return Measures(metrics={n: float(totals[n] / max(1, totals[o])) for n, o in over.items()})
 
-    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
-        probabilities = jax.nn.sigmoid(forward(self.model_inputs(batch)))
+    def predict(self, outputs: jax.Array, batch: Arrays) -> Arrays:
+        probabilities = jax.nn.sigmoid(outputs)
         return {"probabilities": probabilities, "tokens": batch[input_column(TEXT)][:, 1].sum(1)}
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:

@@ -1,31 +1,32 @@
-"""A task of the user's own: a loss and metrics, on the rows and predictions of a built-in one."""
+"""Finds a user's task, and calls its methods so that a mistake in one names its line."""
 
 import dataclasses
-import pkgutil
-from collections.abc import Mapping
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pyarrow as pa
 
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import Preprocessing
 from tpuflow.models.catalogue import TASKS, Metric, TaskEntry
-from tpuflow.models.contracts import MASK, Arrays, Forward, Guess, Measures, Task, share
+from tpuflow.models.contracts import KEYS, MASK, Arrays
 
-KEY, EXTENDABLE, DIRECTIONS = "task", ("classify", "regress"), ("lower", "higher")
-TRIAL_ROWS = 3
+KEY, DIRECTIONS = "task", ("lower", "higher")
+EXTENDABLE = tuple(name for name in TASKS if name != "recommend")
+_STANDALONE = TaskEntry("tpuflow.models.tasks.standalone:Standalone", {}, needs_labels=False)
 
 
 def entry_of(reference: str) -> TaskEntry:
     kind = user_code.find(reference, KEY)
-    if not isinstance(kind, type) or getattr(kind, "extends", None) not in EXTENDABLE:
+    extends = getattr(kind, "extends", "")
+    is_whole = all(callable(getattr(kind, name, None)) for name in ("forward", "loss"))
+    if not isinstance(kind, type) or not (extends in EXTENDABLE if extends else is_whole):
         raise InputError(
-            f'{KEY}: {reference} is no task. Write a class with extends = "classify" or '
-            '"regress", and a method loss(self, outputs, labels).'
+            f"{KEY}: {reference} is no task. Write a class with the methods forward(self, models, "
+            f"batch, keys) and loss(self, outputs, labels), or with `extends`, one of "
+            f"{', '.join(EXTENDABLE)}."
         )
     given = getattr(kind, "metrics", {})
     if not isinstance(given, dict) or not all(way in DIRECTIONS for way in given.values()):
@@ -33,70 +34,71 @@ def entry_of(reference: str) -> TaskEntry:
             f"{KEY}: the metrics of {reference} should name methods, each with the direction that "
             'is better, as in {"hits": "higher", "cost": "lower"}.'
         )
-    declared = {name: Metric(way == "higher") for name, way in (given | {"loss": "lower"}).items()}
-    if missing := [name for name in declared if not callable(getattr(kind, name, None))]:
-        raise InputError(f"{KEY}: {reference} lacks {missing[0]}(self, outputs, labels). Add it.")
-    extends = kind.extends  # type: ignore[attr-defined]
-    inherited = {name: m for name, m in TASKS[extends].metrics.items() if name not in declared}
-    return dataclasses.replace(TASKS[extends], metrics=declared | inherited, extends=extends)
+    given = given | ({"loss": "lower"} if hasattr(kind, "loss") else {})
+    for name in given:
+        if not callable(found := getattr(kind, name, None)) and not _accumulates(found):
+            raise InputError(f"{KEY}: {reference} lacks {name}(self, outputs, labels). Add it.")
+    if extends and hasattr(kind, "predict"):
+        raise InputError(f"{KEY}: {reference} predicts as {extends} does. Remove its `predict`.")
+    base = TASKS[extends] if extends else _STANDALONE
+    declared = {name: Metric(way == "higher") for name, way in given.items()}
+    return dataclasses.replace(
+        base,
+        metrics=declared | dict(base.metrics) | declared,
+        extends=extends,
+        couples_rows=bool(getattr(kind, "couples_rows", False)),
+    )
 
 
-class CustomTask(Task):
-    def __init__(self, reference: str, preprocessing: Preprocessing) -> None:
-        super().__init__(preprocessing)
-        self._reference, entry = reference, entry_of(reference)
-        self._base = pkgutil.resolve_name(entry.location)(preprocessing)
-        self.signature = self._base.signature
-        with user_code.blamed(KEY, f"building {reference}"):
-            self._own = user_code.find(reference, KEY)()
-        self._own.classes = preprocessing.classes
-        self._names = list(getattr(self._own, "metrics", {}) | {"loss": ""})
-        # On shapes alone, so that a mistake shows before any chip is asked for.
-        empty = self.encode(self.no_rows())
-        batch = {n: np.zeros((TRIAL_ROWS, *a.shape[1:]), a.dtype) for n, a in empty.items()}
-        outputs = np.zeros((TRIAL_ROWS, self.signature.outputs), np.float32)
-        jax.eval_shape(
-            lambda *trial: self._sums(self._names, *trial), outputs, batch | {MASK: outputs[:, 0]}
-        )
+class Definition:
+    """With no reference, it adds nothing to a built-in task."""
 
-    def encode(self, rows: pa.Table) -> Arrays:
-        return self._base.encode(rows)
+    def __init__(self, reference: str = "", classes: tuple[str, ...] = ()) -> None:
+        self.reference = reference
+        self._given: Any = None
+        if reference:
+            with user_code.blamed(KEY, f"building {reference}"):
+                self._given = user_code.find(reference, KEY)()
+            self._given.classes = classes
+        loss = {"loss": ""} if self.has("loss") else {}
+        self.names = list(getattr(self._given, "metrics", {}) | loss)
+        self.logged = [n for n in self.names if not _accumulates(getattr(self._given, n))]
+        self.couples_rows = bool(getattr(self._given, "couples_rows", False))
 
-    def model_inputs(self, batch: Arrays) -> Arrays:
-        return self._base.model_inputs(batch)
+    def has(self, method: str) -> bool:
+        return hasattr(self._given, method)
 
-    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
-        sums = self._sums(["loss"], forward(self.model_inputs(batch)), batch)
-        return sums["own loss"], sums["own"]
+    def run(self, method: str, model: Any, inputs: Arrays, batch: Arrays) -> Any:
+        keys = jax.random.wrap_key_data(batch[KEYS], impl="threefry2x32")
+        with user_code.blamed(KEY, f"{self.reference}.{method}"):
+            given = inputs | {MASK: batch[MASK] > 0}
+            return getattr(self._given, method)({"model": model}, given, keys)
 
-    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
-        outputs = forward(self.model_inputs(batch))
-        return self._base.tally(lambda _: outputs, batch) | self._sums(self._names, outputs, batch)
+    def values(self, name: str, outputs: Any, labels: Any, shape: tuple[int, ...]) -> jax.Array:
+        found = getattr(self._given, name)
+        with user_code.blamed(KEY, f"{self.reference}.{name}"):
+            compute = found.counts if _accumulates(found) else found
+            values = jnp.asarray(compute(outputs, labels), jnp.float32)
+        if values.shape[: len(shape) if _accumulates(found) else None] != shape:
+            raise InputError(
+                f"{KEY}: {self.reference}.{name} returns an array {values.shape} for {shape[0]} "
+                f"rows. Return one number for each {'token' if shape[1:] else 'row'}, {shape}, and "
+                "not their mean."
+            )
+        return values
 
-    def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
-        base = self._base.summarize(totals)
-        declared = {name: share(totals[f"own {name}"], totals["own"]) for name in self._names}
-        return base.model_copy(update={"metrics": declared | base.metrics | declared})
+    def metric(self, name: str, total: np.ndarray, weight: np.ndarray) -> float:
+        if not _accumulates(found := getattr(self._given, name)):
+            return float(total / weight) if weight else 0.0
+        with user_code.blamed(KEY, f"{self.reference}.{name}.value"):
+            value = float(found.value(total))
+        if not math.isfinite(value):
+            raise InputError(
+                f"{KEY}: {self.reference}.{name}.value gives {value} for some of the rows. Return "
+                "a number whatever the counts are."
+            )
+        return value
 
-    def guesses(self, train: pa.Table) -> dict[str, Guess]:
-        return self._base.guesses(train)
 
-    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
-        return self._base.predict(forward, batch)
-
-    def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
-        return self._base.decode(rows, outputs)
-
-    def _sums(self, names: list[str], outputs: jax.Array, batch: Arrays) -> Arrays:
-        outputs, labels, weights = self._base.compared(outputs, batch)
-        sums = {"own": weights.sum()}
-        for name in names:
-            with user_code.blamed(KEY, f"{self._reference}.{name}"):
-                values = jnp.asarray(getattr(self._own, name)(outputs, labels), jnp.float32)
-            if values.shape != weights.shape:
-                raise InputError(
-                    f"{KEY}: {self._reference}.{name} returns an array {values.shape} for "
-                    f"{len(weights)} rows. Return one number for each row, and not their mean."
-                )
-            sums[f"own {name}"] = (jnp.where(weights > 0, values, 0) * weights).sum()
-        return sums
+def _accumulates(metric: Any) -> bool:
+    return hasattr(metric, "counts") and hasattr(metric, "value")

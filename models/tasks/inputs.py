@@ -1,5 +1,6 @@
 """From prepared rows to a model's inputs. Rows travel compact and become floats on the device."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,9 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.core import columns
-from tpuflow.core.schema import CATEGORIES, IDS, ITEM, NUMBERS, Preprocessing, input_column
-from tpuflow.models.contracts import Arrays, Signature
+from tpuflow.core import columns, custom_processor, user_code
+from tpuflow.core.schema import (
+    CATEGORIES,
+    IDS,
+    ITEM,
+    MOLECULE,
+    NUMBERS,
+    TEXT,
+    TOKEN_ROWS,
+    Preprocessing,
+    input_column,
+)
+from tpuflow.models.contracts import MASK, Arrays, Signature
+from tpuflow.models.layers.transformer import positions_in
+from tpuflow.models.tasks.augmentation import augmented
 
 UNSEEN = -1  # a category that training did not meet
 MAX_DEVIATIONS = 5
@@ -24,11 +37,23 @@ class Inputs:
         # That a value is missing may say something, so it is a category too.
         self._vocabularies = [pa.array([None, *v], pa.string()) for v in preprocessing.vocabularies]
         self._edges = np.array(preprocessing.quantiles, np.float32)
+        self._processor = preprocessing.row.processor
+
+    @property
+    def features(self) -> int:
+        plain = sum(column.size for column in self._columns.values() if not column.names)
+        return plain + self._edges.size + len(self._edges)
 
     def signature(self, outputs: int) -> Signature:
-        plain = sum(column.size for column in self._columns.values() if not column.names)
-        features = plain + self._edges.size + len(self._edges)
-        return Signature(self._columns, outputs, features, sum(map(len, self._vocabularies)))
+        found = Signature(self._columns, outputs, self.features, sum(map(len, self._vocabularies)))
+        order = list[str]()  # for JAX sorts a dict
+
+        def offered(batch: Arrays) -> Arrays:
+            order.extend(named := self.named(batch))
+            return named
+
+        shapes = jax.eval_shape(offered, self.example(1))
+        return dataclasses.replace(found, shapes={name: shapes[name].shape[1:] for name in order})
 
     def encode(self, rows: pa.Table) -> Arrays:
         return {
@@ -37,6 +62,60 @@ class Inputs:
             else columns.to_numpy(rows, name, column)
             for name, column in self._columns.items()
         }
+
+    def example(self, rows: int) -> Arrays:
+        """NumPy keeps this generator's numbers the same."""
+        draw, made = np.random.RandomState(0), Arrays()
+        for name, column in self._columns.items():
+            values: Any = draw.standard_normal(shape := (rows, *column.shape))
+            if column.kind in TOKEN_ROWS:
+                values = draw.randint(column.vocabulary, size=shape)
+                values[:, -1] = 1
+            elif column.dtype != "float32":
+                values = draw.randint(256 if column.dtype == "uint8" else 2, size=shape)
+            elif scale := self._preprocessing.scales.get(name):
+                values = (values.reshape(rows, -1) * scale.deviation + scale.mean).reshape(shape)
+            made[input_column(name)] = values.astype(column.dtype)
+        return made
+
+    def augmented(self, batch: Arrays, key: jax.Array, how: str) -> Arrays:
+        if not self._processor:
+            names = [input_column(n) for n, c in self._columns.items() if c.kind == "image"]
+            return {name: augmented(batch[name], key, flips=how == "flips") for name in names}
+        keys = jax.random.split(key, len(batch[MASK]))
+        varied = self._on_device("augment", batch, keys)
+        return {input_column(name): array for name, array in varied.items()}
+
+    def named(self, batch: Arrays) -> Arrays:
+        """What a model is offered, the main input first."""
+        if self._processor:
+            fitted = {name: jnp.asarray(it) for name, it in self._preprocessing.fitted.items()}
+            return self._on_device("transform", batch, fitted)
+        scaled, (first, *others) = self.scale(batch), self._columns.values()
+        if first.kind == "sentence":
+            tokens, texts = scaled[TEXT].swapaxes(0, 1)
+            return of_tokens(tokens, jnp.minimum(texts, 1)) | {"kinds": jnp.maximum(texts - 1, 0)}
+        if first.kind == "molecule":
+            return {"molecules": scaled[MOLECULE]}
+        rows = len(next(iter(scaled.values())))
+        flat = [scaled[name].reshape(rows, -1) for name in sorted(scaled) if name != CATEGORIES]
+        found = {"numbers": jnp.concatenate(flat, 1) if flat else jnp.zeros((rows, 1))}
+        if CATEGORIES in scaled:
+            found["category_ids"] = scaled[CATEGORIES]
+            flat.append(
+                jax.nn.one_hot(scaled[CATEGORIES], sum(map(len, self._vocabularies))).sum(1)
+            )
+        is_image = first.kind == "image" and not others
+        main = {"inputs": next(iter(scaled.values())) if is_image else jnp.concatenate(flat, 1)}
+        by_column = {name: scaled[name] for name, it in self._columns.items() if not it.names}
+        return main | by_column | found | main
+
+    def _on_device(self, method: str, batch: Arrays, given: Any) -> Arrays:
+        arrays = {name: batch[input_column(name)] for name in self._columns}
+        if not hasattr(processor := custom_processor.checked(self._preprocessing.row), method):
+            return arrays
+        with user_code.blamed(custom_processor.KEY, f"{self._processor}.{method}"):
+            return dict(getattr(processor, method)(arrays, given))
 
     def scale(self, batch: Arrays) -> Arrays:
         """Bring pixels to [-1, 1], and numbers to the train split's mean 0 and deviation 1."""
@@ -68,6 +147,10 @@ class Inputs:
         tamed = MAX_DEVIATIONS * jnp.arcsinh(standard / MAX_DEVIATIONS)
         bins = _filled_bins(jnp.where(is_known, values, mean), self._edges)
         return jnp.concatenate([tamed[..., None], 1.0 * ~is_known[..., None], bins], -1)
+
+
+def of_tokens(tokens: jax.Array, segments: jax.Array) -> Arrays:
+    return {"tokens": tokens, "segments": segments, "positions": positions_in(segments)}
 
 
 def _filled_bins(values: jax.Array, edges: np.ndarray) -> jax.Array:

@@ -10,9 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.core.schema import ERROR, ID, LABEL, NO_TARGET, TEXT, Preprocessing, input_column
-from tpuflow.models.contracts import MASK, Arrays, Forward, Measures, Signature, Task
-from tpuflow.models.tasks.inputs import Inputs
+from tpuflow.core.schema import (
+    ERROR,
+    ID,
+    LABEL,
+    NO_TARGET,
+    TARGET,
+    TEXT,
+    Preprocessing,
+    input_column,
+)
+from tpuflow.models.contracts import MASK, Arrays, Measures, Signature
+from tpuflow.models.layers.logits import DenseLogits, Logits
+from tpuflow.models.tasks.base import Compared, Task
+from tpuflow.models.tasks.inputs import of_tokens
 
 MAX_LOSS = 700  # e to the power of more is no float
 _RESULTS = pa.schema(
@@ -21,45 +32,61 @@ _RESULTS = pa.schema(
 )
 
 
-class Scores(NamedTuple):
+class Targets(NamedTuple):
     """Of the places in each row whose tokens are to be told."""
 
-    log_probabilities: jax.Array
-    is_first: jax.Array  # whether the right token was the model's first choice
+    tokens: jax.Array
     is_learnt: jax.Array
     segments: jax.Array
+    places: jax.Array | None = None  # if they are not all
 
 
 class Language(Task):
-    """Other tasks that tell tokens differ from it in `scores`."""
+    """Other tasks that tell tokens differ from it in `model_inputs` and `targets`."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
-        self._inputs, columns = Inputs(preprocessing), preprocessing.row.inputs
+        columns = preprocessing.row.inputs
         self.signature = Signature(columns, columns[TEXT].vocabulary, per="token")
-
-    def encode(self, rows: pa.Table) -> Arrays:
-        return self._inputs.encode(rows)
 
     def model_inputs(self, batch: Arrays) -> Arrays:
         planes = batch[input_column(TEXT)]
-        return {"tokens": planes[:, 0], "segments": planes[:, -1]}
+        return of_tokens(planes[:, 0], planes[:, -1])
 
-    def scores(self, forward: Forward, batch: Arrays) -> Scores:
-        inputs, targets = self.model_inputs(batch), batch[input_column(TEXT)][:, 1]
-        probabilities, is_first = forward(inputs).score(targets)
-        return Scores(probabilities, is_first, targets != NO_TARGET, inputs["segments"])
+    def targets(self, batch: Arrays) -> Targets:
+        _, tokens, segments = batch[input_column(TEXT)].swapaxes(0, 1)
+        return Targets(tokens, tokens != NO_TARGET, segments)
+
+    def checked(self, outputs: Any, batch: Arrays) -> Logits | DenseLogits:
+        length = self.row.inputs.get(TARGET, self.row.inputs[TEXT]).shape[-1]
+        needed = len(batch[MASK]), length, self.signature.outputs
+        logits: Any = outputs
+        shape: tuple[int, ...] = ()
+        if isinstance(outputs, Logits):
+            shape = *outputs.hidden.shape[:-1], len(outputs.table)
+        elif isinstance(outputs, jax.Array):
+            logits, shape = DenseLogits(outputs), outputs.shape
+        if shape[:-1] != needed[:2] or shape[-1] < needed[2]:
+            fix = "Give its constructor a parameter `vocabulary`, and return logits for each token."
+            raise self.misfit(outputs, needed, fix)
+        places = self.targets(batch).places
+        return logits if places is None else logits.at(places)
+
+    def compared(self, outputs: Any, batch: Arrays) -> Compared:
+        targets = self.targets(batch)
+        weights = _learnt(targets, batch).astype(jnp.float32)
+        return Compared(outputs.whole(), jnp.maximum(targets.tokens, 0), weights)
 
     def tokens(self, batch: Arrays) -> Any:
         counts = [(batch[input_column(name)][:, -1] > 0).sum() for name in self.row.inputs]
         return sum(counts[1:], counts[0])
 
-    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
-        found = self.predict(forward, batch)
-        return found["losses"].sum(), found["learnt"].sum(dtype=jnp.float32)
+    def loss(self, outputs: Any, batch: Arrays) -> tuple[jax.Array, jax.Array]:
+        found = self.predict(outputs, batch)
+        return found["losses"], found["learnt"].astype(jnp.float32)
 
-    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
-        found = self.predict(forward, batch)
+    def tally(self, outputs: Any, batch: Arrays) -> Arrays:
+        found = self.predict(outputs, batch)
         return {name: found[name].sum() for name in ("losses", "right", "learnt")}
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
@@ -68,17 +95,17 @@ class Language(Task):
         perplexity = math.exp(min(loss, MAX_LOSS))
         return Measures(metrics={"loss": loss, "perplexity": perplexity, "accuracy": accuracy})
 
-    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
-        scores = self.scores(forward, batch)
-        counts = batch[MASK] > 0  # for each row, or for each of its documents
-        is_whole = counts.ndim == 1
-        counts = counts[:, None] if is_whole else jnp.take_along_axis(counts, scores.segments, 1)
-        learnt = scores.is_learnt & counts
+    def predict(self, outputs: Any, batch: Arrays) -> Arrays:
+        targets = self.targets(batch)
+        (log_probabilities, is_first), learnt = (
+            outputs.score(targets.tokens),
+            _learnt(targets, batch),
+        )
         return {
-            "losses": jnp.where(learnt, -scores.log_probabilities, 0),
-            "right": scores.is_first & learnt,
+            "losses": jnp.where(learnt, -log_probabilities, 0),
+            "right": is_first & learnt,
             "learnt": learnt,
-            "segments": scores.segments,
+            "segments": targets.segments,
         }
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
@@ -99,3 +126,10 @@ class Language(Task):
                         "score": math.exp(-total / tokens),
                     }
         return pa.Table.from_pylist(results, _RESULTS)
+
+
+def _learnt(targets: Targets, batch: Arrays) -> jax.Array:
+    counts = batch[MASK] > 0  # for each row, or for each of its documents
+    is_whole = counts.ndim == 1
+    counts = counts[:, None] if is_whole else jnp.take_along_axis(counts, targets.segments, 1)
+    return targets.is_learnt & counts

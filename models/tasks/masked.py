@@ -4,15 +4,22 @@ import jax.numpy as jnp
 
 from tpuflow.core.mixing import scramble
 from tpuflow.core.schema import NO_TARGET, TEXT, input_column
-from tpuflow.models.contracts import SALT, Arrays, Forward
-from tpuflow.models.tasks.language import Language, Scores
+from tpuflow.models.contracts import SALT, Arrays
+from tpuflow.models.tasks.inputs import of_tokens
+from tpuflow.models.tasks.language import Language, Targets
 
 # One of every so many neighbours is hidden. Their count is then fixed, and only they need logits.
 GROUP = 7
 
 
 class Masked(Language):
-    def scores(self, forward: Forward, batch: Arrays) -> Scores:
+    def model_inputs(self, batch: Arrays) -> Arrays:
+        return self._masked(batch)[0]
+
+    def targets(self, batch: Arrays) -> Targets:
+        return self._masked(batch)[1]
+
+    def _masked(self, batch: Arrays) -> tuple[Arrays, Targets]:
         """Outside training the places follow from the row, and every one holds the mask."""
         column = self.row.inputs[TEXT]
         assert column.mask_token is not None
@@ -31,9 +38,5 @@ class Masked(Language):
         group = jnp.arange(length) // GROUP
         is_hidden = (places[:, group] == jnp.arange(length)) & (targets != NO_TARGET)
         tokens = jnp.where(is_hidden, shown[:, group], tokens)
-        probabilities, is_first = (
-            forward({"tokens": tokens, "segments": segments}).at(places).score(truth)
-        )
-        return Scores(
-            probabilities, is_first, truth != NO_TARGET, jnp.take_along_axis(segments, places, 1)
-        )
+        told = Targets(truth, truth != NO_TARGET, jnp.take_along_axis(segments, places, 1), places)
+        return of_tokens(tokens, segments), told

@@ -15,21 +15,19 @@ from tpuflow.config.settings import PredictSettings
 from tpuflow.core import columns
 from tpuflow.core.mixing import scramble
 from tpuflow.core.schema import IDS, LABEL, Preprocessing, Schema
+from tpuflow.models.calling import Bound, call
 from tpuflow.models.contracts import (
     MASK,
     SALT,
     VECTORS,
     Arrays,
-    Forward,
-    Guess,
     Measures,
-    Task,
+    Signature,
     results,
-    share,
     weights_of,
 )
+from tpuflow.models.tasks.base import Guess, Outputs, Task, share
 from tpuflow.models.tasks.id_index import ITEM, UNKNOWN, USER, IdIndex
-from tpuflow.models.tasks.inputs import Inputs
 from tpuflow.parallel.embedding_tables import Ranking
 
 RANKED = 10  # the length of the list that the metrics judge
@@ -44,13 +42,13 @@ class _Popularity:
     items: np.ndarray  # the most liked first
     label: float
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
-        return jnp.full((len(inputs[VECTORS][USER]), 1), self.label)
+    def __call__(self, vectors: list[jax.Array]) -> jax.Array:
+        return jnp.full((len(vectors[USER]), 1), self.label)
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
+    def embedding(self, vectors: list[jax.Array]) -> jax.Array:
         return jnp.zeros(1)
 
-    def best_items(self, inputs: Arrays, count: int, known: range, barred: jax.Array) -> Ranking:
+    def best_items(self, vectors: Any, count: int, known: range, barred: jax.Array) -> Ranking:
         items = np.pad(self.items, (0, count), constant_values=UNKNOWN)
         is_barred = jax.vmap(
             lambda barred_items: jnp.isin(items, barred_items, method="binary_search")
@@ -65,15 +63,16 @@ class Recommend(Task):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
-        self._inputs, self._target = Inputs(preprocessing), preprocessing.target
+        self._target = preprocessing.target
         self._known = range(1, 1 + preprocessing.id_counts[ITEM])
         self._index: Any = None
         self._listed = 0  # how many items it names for each user
         self._needs_seen = False
         self.lacks = () if self._target else ("rmse",)
-        self.signature = dataclasses.replace(
-            self._inputs.signature(int(bool(self._target))),
-            inputs=preprocessing.row.inputs,
+        self.signature = Signature(
+            preprocessing.row.inputs,
+            int(bool(self._target)),
+            self.inputs.features,
             id_counts=preprocessing.id_counts,
         )
 
@@ -113,7 +112,7 @@ class Recommend(Task):
         if self._target:
             standard = (labels - self._target.mean[0]) / self._target.deviation[0]
             arrays[LABEL] = standard.astype(np.float32)
-        return arrays | self._inputs.encode(rows)
+        return arrays | self.inputs.encode(rows)
 
     def lookups(self, batch: Arrays) -> Sequence[Any]:
         """In training, each row also brings an item that is drawn at random."""
@@ -128,26 +127,32 @@ class Recommend(Task):
         return ids
 
     def model_inputs(self, batch: Arrays) -> Arrays:
-        numbers = {} if self._listed else self._inputs.scale(batch)
-        return numbers | {VECTORS: [vectors[:, 0] for vectors in batch[VECTORS]]}
+        inputs: Arrays = {VECTORS: [vectors[:, 0] for vectors in batch[VECTORS]]}
+        if self.inputs.features and not self._listed:
+            inputs["numbers"] = self.inputs.named(batch)["numbers"]
+        return inputs
 
-    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
+    def outputs(self, model: Bound, batch: Arrays) -> Outputs:
+        """The model itself, since the loss, the metrics and the lists each ask it otherwise."""
+        return Outputs(model)
+
+    def loss(self, model: Any, batch: Arrays) -> tuple[jax.Array, jax.Array]:
         inputs = self.model_inputs(batch)
         is_choice = batch["chosen"] & self._is_remembered(batch, ITEM)
-        losses = is_choice * self._surprise(forward.embedding(inputs), batch) + forward.penalty(
-            inputs
-        )
+        losses = is_choice * self._surprise(
+            model.embedding(inputs[VECTORS]), batch
+        ) + model.penalty(inputs[VECTORS])
         if self._target:
             # What a user disliked must rank below an item that is drawn at random.
-            appeals = (forward.embedding(inputs)[:, None] * batch[VECTORS][ITEM]).sum(-1)
+            appeals = (model.embedding(inputs[VECTORS])[:, None] * batch[VECTORS][ITEM]).sum(-1)
             is_disliked = ~batch["chosen"] & (self.preprocessing.liked_above > 0)
             losses += is_disliked * jax.nn.softplus(appeals[:, 0] - appeals[:, 1])
-            losses += (self._labels(forward, inputs) - batch[LABEL]) ** 2
-        return (losses * batch[MASK]).sum(), batch[MASK].sum()
+            losses += (self._labels(model, inputs) - batch[LABEL]) ** 2
+        return losses, batch[MASK]
 
-    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
+    def tally(self, model: Any, batch: Arrays) -> Arrays:
         inputs, items = self.model_inputs(batch), batch[IDS][:, ITEM, None]
-        best = forward.best_items(inputs, RANKED, self._known, batch["seen"])
+        best = model.best_items(inputs[VECTORS], RANKED, self._known, batch["seen"])
         is_repeat = ((batch["seen"] == items) & (items != UNKNOWN)).any(1)  # which is never offered
         choices = batch[MASK] * batch["chosen"] * ~is_repeat
         hits = choices[:, None] * ((best.rows == items) & jnp.isfinite(best.scores))
@@ -156,10 +161,10 @@ class Recommend(Task):
             "hit_rate": hits,
             "ndcg": hits / np.log2(2 + np.arange(RANKED)),
         }
-        totals["finite"] = 0 * forward.embedding(inputs)  # a NaN would else pass for a miss
+        totals["finite"] = 0 * model.embedding(inputs[VECTORS])  # a NaN would else pass for a miss
         if self._target:
             counts = batch[MASK] * jnp.isfinite(batch[LABEL])
-            errors = jnp.where(counts > 0, self._labels(forward, inputs) - batch[LABEL], 0)
+            errors = jnp.where(counts > 0, self._labels(model, inputs) - batch[LABEL], 0)
             totals |= {"labels": counts, "squared": counts * errors**2}
         return {name: values.sum() for name, values in totals.items()}
 
@@ -181,15 +186,15 @@ class Recommend(Task):
             metrics["rmse"] = self._target.deviation[0] * math.sqrt(mean)
         return Measures(metrics=metrics)
 
-    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
+    def predict(self, model: Any, batch: Arrays) -> Arrays:
         inputs = self.model_inputs(batch)
         if self._listed:
-            best = forward.best_items(inputs, self._listed, self._known, batch["seen"])
+            best = model.best_items(inputs[VECTORS], self._listed, self._known, batch["seen"])
             return best._asdict() | {"known": batch[IDS][:, USER] != UNKNOWN}
-        appeal = (forward.embedding(inputs) * inputs[VECTORS][ITEM]).sum(-1)
+        appeal = (model.embedding(inputs[VECTORS]) * inputs[VECTORS][ITEM]).sum(-1)
         return {
             "appeal": appeal,
-            "value": self._labels(forward, inputs) if self._target else appeal,
+            "value": self._labels(model, inputs) if self._target else appeal,
         }
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
@@ -242,5 +247,5 @@ class Recommend(Task):
     def _is_remembered(self, batch: Arrays, column: int) -> jax.Array:
         return scramble(batch[SALT], column) % FORGOTTEN_EVERY > 0
 
-    def _labels(self, forward: Forward, inputs: Arrays) -> jax.Array:
-        return forward(inputs)[:, 0].astype(jnp.float32)
+    def _labels(self, model: Any, inputs: Arrays) -> jax.Array:
+        return call(model, inputs)[:, 0].astype(jnp.float32)

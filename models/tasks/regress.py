@@ -5,7 +5,6 @@ logarithm of the ratio to it.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +14,8 @@ from jax.scipy.special import xlogy
 
 from tpuflow.core.columns import numeric_labels
 from tpuflow.core.schema import LABEL, Preprocessing
-from tpuflow.models.contracts import (
-    MASK,
-    Arrays,
-    Forward,
-    Guess,
-    Measures,
-    Task,
-    results,
-    weights_of,
-)
-from tpuflow.models.tasks.inputs import Inputs
+from tpuflow.models.contracts import MASK, Arrays, Measures, results, weights_of
+from tpuflow.models.tasks.base import Compared, Guess, Task
 
 RATIO, MAX_LOG = "ratio", 30
 
@@ -36,7 +26,6 @@ class Regress(Task):
         assert preprocessing.target
         [self._mean], [self._deviation] = preprocessing.target.mean, preprocessing.target.deviation
         self._loss = preprocessing.loss
-        self.inputs = Inputs(preprocessing)
         self.signature = self.inputs.signature(1)
 
     def encode(self, rows: pa.Table) -> Arrays:
@@ -46,30 +35,27 @@ class Regress(Task):
             arrays[RATIO] = (numeric_labels(rows).clip(0) / self._mean).astype(np.float32)
         return self.inputs.encode(rows) | arrays
 
-    def model_inputs(self, batch: Arrays) -> Arrays:
-        return self.inputs.scale(batch)
-
-    def compared(self, outputs: jax.Array, batch: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Return the predictions and the labels in the label's own unit, and which rows count."""
+    def compared(self, outputs: jax.Array, batch: Arrays) -> Compared:
+        """In the label's own unit."""
         weights = batch[MASK] * jnp.isfinite(batch[LABEL])
         both = outputs[:, 0].astype(jnp.float32), jnp.where(weights > 0, batch[LABEL], 0)
         values, labels = (self._mean + self._deviation * standard for standard in both)
-        return values, labels, weights
+        return Compared(values, labels, weights)
 
-    def loss(self, forward: Forward, batch: Arrays) -> tuple[Any, Any]:
+    def loss(self, outputs: jax.Array, batch: Arrays) -> tuple[jax.Array, jax.Array]:
         if self._loss == "squared":
-            totals = self.tally(forward, batch)
-            return totals["squared"], totals["rows"]
-        logs, ratios = self._outputs(forward, batch).clip(-MAX_LOG, MAX_LOG), batch[RATIO]
+            errors = _values(outputs) - jnp.nan_to_num(batch[LABEL])
+            return errors**2, batch[MASK] * jnp.isfinite(batch[LABEL])
+        logs, ratios = _values(outputs).clip(-MAX_LOG, MAX_LOG), batch[RATIO]
         if self._loss == "gamma":  # half the deviance of each
             losses = ratios * jnp.exp(-logs) + logs - jnp.log(jnp.maximum(ratios, 1e-30)) - 1
         else:
             losses = jnp.exp(logs) - ratios * logs + xlogy(ratios, ratios) - ratios
-        return (losses * batch[MASK]).sum(), batch[MASK].sum()
+        return losses, batch[MASK]
 
-    def tally(self, forward: Forward, batch: Arrays) -> Arrays:
+    def tally(self, outputs: jax.Array, batch: Arrays) -> Arrays:
         counts = batch[MASK] * jnp.isfinite(batch[LABEL])
-        truth, values = jnp.nan_to_num(batch[LABEL]), self._outputs(forward, batch)
+        truth, values = jnp.nan_to_num(batch[LABEL]), _values(outputs)
         if self._loss != "squared":
             values = (self._ratios(values) - 1) * (self._mean / self._deviation)
         error = values - truth
@@ -85,7 +71,7 @@ class Regress(Task):
             output = (value - self._mean) / self._deviation
             if self._loss != "squared":
                 output = np.log(max(value / self._mean, 1e-12))
-            return Guess.of(lambda batch: jnp.full((len(batch[MASK]), 1), float(output)), only_for)
+            return Guess(lambda batch: jnp.full((len(batch[MASK]), 1), float(output)), only_for)
 
         mean = float(np.average(labels, weights=weights))
         return {"always the mean": always(mean), "always the median": always(median, "mae")}
@@ -101,8 +87,8 @@ class Regress(Task):
         }
         return Measures(metrics=metrics)
 
-    def predict(self, forward: Forward, batch: Arrays) -> Arrays:
-        outputs = self._outputs(forward, batch)
+    def predict(self, outputs: jax.Array, batch: Arrays) -> Arrays:
+        outputs = _values(outputs)
         return {"value": outputs if self._loss == "squared" else self._ratios(outputs)}
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
@@ -120,5 +106,6 @@ class Regress(Task):
             jnp.minimum(logs, np.log(2 * self.preprocessing.largest / self._mean).item())
         )
 
-    def _outputs(self, forward: Forward, batch: Arrays) -> jax.Array:
-        return forward(self.inputs.scale(batch))[:, 0].astype(jnp.float32)
+
+def _values(outputs: jax.Array) -> jax.Array:
+    return outputs[:, 0].astype(jnp.float32)

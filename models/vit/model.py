@@ -8,7 +8,7 @@ from flax import nnx
 from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
-from tpuflow.models.contracts import Arrays, Signature
+from tpuflow.models.contracts import Signature
 from tpuflow.models.layers import transformer
 from tpuflow.models.layers.pixels import ImageConfig
 from tpuflow.models.layers.transformer import Block, Layer, Matrix, head_size_of
@@ -29,7 +29,7 @@ class VitConfig(ImageConfig):
 
     def fit(self, signature: Signature) -> Self:
         head_size_of(self.width, self.heads)
-        side = min(signature.image("vit")[1][:2])
+        side = min(signature.image("vit")[:2])
         patch = next((p for p in PATCHES if side // p >= MIN_PATCHES_A_SIDE), 1)
         return self.model_copy(
             update={
@@ -57,6 +57,7 @@ class VitConfig(ImageConfig):
 
 class Vit(nnx.Module):
     Config = VitConfig
+    uses_runtime = True
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {
         "mini": {},
         "tiny": {"width": 192, "depth": 12, "heads": 3},
@@ -67,11 +68,17 @@ class Vit(nnx.Module):
     }
 
     def __init__(
-        self, config: VitConfig, signature: Signature, *, dtype: Any, rngs: nnx.Rngs
+        self,
+        config: VitConfig,
+        signature: Signature,
+        *,
+        dtype: Any,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
     ) -> None:
         assert config.patch and config.channels
-        self.config, self.runtime = config, Runtime()
-        self.input, shape = signature.image("vit")
+        self.config, self.runtime = config, runtime
+        shape = signature.image("vit")
         self.patch = patch = config.patch
         self.grid = tuple(-(-side // patch) for side in shape[:2])
         self.made_for = (config.image_size // patch,) * 2 if config.image_size else self.grid
@@ -86,11 +93,11 @@ class Vit(nnx.Module):
         self.norm = nnx.LayerNorm(config.width, epsilon=config.norm_epsilon, dtype=dtype, rngs=rngs)
         self.head = _dense(config.width, signature.outputs, ("embed", None), dtype, rngs)
 
-    def __call__(self, inputs: Arrays) -> jax.Array:
-        return self.head(self.embedding(inputs))
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.head(self.embedding(images))
 
-    def embedding(self, inputs: Arrays) -> jax.Array:
-        x = self.embed(_patches(self.config.standard(inputs[self.input]), self.patch))
+    def embedding(self, images: jax.Array) -> jax.Array:
+        x = self.embed(_patches(self.config.standard(images), self.patch))
         first = jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape)
         x = jnp.concatenate([first, x], axis=1) + self._positions().astype(x.dtype)
 

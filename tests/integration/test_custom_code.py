@@ -73,9 +73,9 @@ def test_a_plain_module_is_sharded_and_resumes_with_all_its_state(
     )
     [mean] = (array for key, array in weights.items() if key.endswith("mean"))
     assert np.abs(mean).max() > 0.01
-    rows = {"image": np.random.default_rng(0).normal(size=(8, 8, 8, 3)).astype("f4")}
+    rows = np.random.default_rng(0).normal(size=(8, 8, 8, 3)).astype("f4")
     call = functools.partial(jax.jit(lambda w, rows, key=None: network.bind(w, key)(rows)), weights)
-    np.testing.assert_allclose(call(rows)[:1], call({"image": rows["image"][:1]}), atol=1e-5)
+    np.testing.assert_allclose(call(rows)[:1], call(rows[:1]), atol=1e-5)
     assert np.abs(call(rows, jax.random.key(1)) - call(rows, jax.random.key(2))).max() > 0.01
 
 

@@ -12,6 +12,7 @@ from support import hlo, programs
 from support.families import FAMILIES, family
 from support.runs import changed, prepared_run
 from tpuflow.checkpoints.pretrained.staging import spec_of
+from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.parallel import sharding
 
 # With so many rows, any activation is far larger than all the weights of these small models.
@@ -50,7 +51,7 @@ def prepared(tmp_path_factory):
 def programs_of(run, spec, *changes):
     for program in ("train", "evaluate", "predict"):
         yield program, changed(run, *changes).settings, spec
-    if spec.form.asks:
+    if row_to_predict(run.settings.predict, spec) != spec.preprocessing.row:
         yield "predict", changed(run, *changes, "predict.source=rows").settings, spec
 
 

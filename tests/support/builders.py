@@ -48,3 +48,50 @@ class Empty(Measurements):
 class Broken(Measurements):
     def _generate_examples(self, split):
         yield from {}["the builder's own mistake"]
+
+
+def orders():
+    """The colour decides, and its number says nothing of how."""
+    for number in range(400):
+        colour, town = ["red", "green", "blue", "grey"][number % 4], f"town {number % 7}"
+        late = "late" if colour in ("red", "blue") else "early"
+        yield {"serial": f"o{number}", "colour": colour, "town": town, "price": number / 8} | {
+            "note": f"order {number} came {late}",
+            "answer": f"it was {late}",
+            "messages": [
+                {"role": "user", "content": f"order {number}?"},
+                {"role": "assistant", "content": late},
+            ],
+            "came": late,
+        }
+
+
+class Orders(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+    KEYS = None
+
+    def _info(self):
+        text = tfds.features.Text
+        features = {name: text() for name in ("serial", "town", "note", "answer")} | {
+            "colour": tfds.features.ClassLabel(names=["red", "green", "blue", "grey"]),
+            "price": np.float32,
+            "messages": tfds.features.Sequence({"role": text(), "content": text()}),
+            "came": tfds.features.ClassLabel(names=["early", "late"]),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=self.KEYS
+        )
+
+    def _split_generators(self, dl_manager):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        return enumerate(orders())
+
+
+class Notes(Orders):
+    KEYS = ("note", "came")
+
+
+class Answers(Orders):
+    KEYS = ("note", "answer")

@@ -38,7 +38,9 @@ def network_for(*changes, remat="none"):
 
 def logits_of(network, weights, tokens, segments=None):
     inputs = {"tokens": tokens, "segments": np.ones_like(tokens) if segments is None else segments}
-    return np.asarray(jax.jit(lambda w, x: network.bind(w)(x).whole())(weights, inputs))
+    return np.asarray(
+        jax.jit(lambda w, x: network.bind(w)(x["tokens"], x["segments"]).whole())(weights, inputs)
+    )
 
 
 def pieces_of(run, dataset, split):

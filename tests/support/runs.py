@@ -1,5 +1,6 @@
 """Runs a step's plain Python in the test's own process."""
 
+import contextlib
 import os
 import pkgutil
 import signal
@@ -54,7 +55,8 @@ def train(source, storage, *changes, run_id="one"):
     return run, record.hashed(run, loop.train(run, dataset, mesh_of(run.settings)))
 
 
-def stop_at(step, *arguments, **options):
+@contextlib.contextmanager
+def stopping_at(step):
     add = monitor.Monitor.add
 
     def preempting(self, now, metrics):
@@ -64,6 +66,11 @@ def stop_at(step, *arguments, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match=f"step {step}"):
         patch.setattr(monitor.Monitor, "add", preempting)
+        yield
+
+
+def stop_at(step, *arguments, **options):
+    with stopping_at(step):
         train(*arguments, **options)
     return prepared_run(*arguments, **options)[0]
 

@@ -21,7 +21,7 @@ class Stateful(nnx.Module):
         self.head = nnx.Linear(32, signature.outputs, rngs=rngs)
         self.calls = Calls(jnp.zeros((), jnp.int32))
 
-    def __call__(self, inputs):
+    def __call__(self, images):
         self.calls[...] += 1
-        x = self.first(inputs["image"].reshape(-1, 192))
+        x = self.first(images.reshape(-1, 192))
         return self.head(self.dropout(self.norm(x)))

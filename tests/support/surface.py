@@ -8,6 +8,7 @@ import typer.main
 
 import tpuflow
 import tpuflow.components
+import tpuflow.models
 from tpuflow.cli.main import app
 from tpuflow.config import reference, run_form
 from tpuflow.config.settings import Settings
@@ -38,6 +39,7 @@ def surface():
         lines |= {f"component {name} {port}" for port in [*spec.inputs, *(spec.outputs or ())]}
     for name in tpuflow.__all__:
         lines |= set(_python(name, getattr(tpuflow, name)))
+    lines |= {f"python models.{name}" for name in tpuflow.models.__all__}
     return lines | set(_python("components.load", tpuflow.components.load))
 
 

@@ -16,7 +16,7 @@ mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices()[:1]
 network, weights = load_model(open_model(sys.argv[1]), mesh, "float32")
 shapes = network.batch_shapes(size, sharding.batch_sharding(mesh))
 batch = {name: jnp.ones(like.shape, like.dtype) for name, like in shapes.items()}
-inputs = network.task.model_inputs(batch)
+inputs = network.task.model_inputs(batch)["inputs"]
 forward = jax.jit(lambda weights, inputs: network.bind(weights)(inputs))
 jax.block_until_ready(forward(weights, inputs))
 began = time.perf_counter()

@@ -21,9 +21,11 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
+from tpuflow.core.storage import memory
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.data.preparing import DatasetOrder, prepare_dataset
+from tpuflow.data.processors import processor_named
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.inference.predict_job import unit_rows
@@ -47,17 +49,17 @@ class LoadedModel:
         self.uri = locate_model(settings, location, _KEY)
         self._settings, _, self._tokenizer, _ = inheritance.for_predicting(settings, self.uri)
         checks.check_quantize(self._settings, trains=False)
+        checks.check_methods(self._settings, has_source=True)
         model = open_model(self.uri)
         self._row = row_to_predict(settings.predict, model.spec)
         self._reads = model.spec.preprocessing.model_copy(update={"row": self._row})
-        first, column = next(iter(self._row.inputs.items()))
-        self._images = {name for name, c in self._row.inputs.items() if c.kind == "image"}
-        names = (first,) if column.kind == "image" else column.names
-        self._field = (
-            names[0]
-            if names
-            else self._settings.data.text or ("prompt" if model.spec.form.packs else "sequence")
-        )
+        processor = processor_named(model.spec.processor)
+        self._field = processor.main_field(self._settings.data, self._row)
+        self._reads_images = any(column.kind == "image" for column in self._row.inputs.values())
+        # Kept here, so that a prediction reads nothing from the model's folder.
+        held = Layout(settings.storage).tokenizer(self._tokenizer)
+        names = storage.children(held) if self._tokenizer else []
+        self._tokenizer_files = {name: storage.read(storage.join(held, name)) for name in names}
         mesh = make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.local_devices()[:1])
         self._predictor = Predictor(self._settings, model, self._row, mesh)
 
@@ -66,14 +68,18 @@ class LoadedModel:
 
         `rows` is a path, glob or URI; a list of dicts or of texts; or a pandas or Arrow table.
         """
-        with tempfile.TemporaryDirectory(prefix="tpuflow-") as folder:
+        is_path = isinstance(rows, str | os.PathLike)  # of more rows, it may be, than memory holds
+        with (
+            tempfile.TemporaryDirectory(prefix="tpuflow-") if is_path else memory.folder() as folder
+        ):
             changes = {
                 "storage": f"{folder}/storage",
-                "predict.source": _source(rows, Path(folder), self._field, bool(self._images)),
+                "predict.source": _source(rows, folder, self._field, self._reads_images),
             }
             settings = settings_from(self._settings.model_dump(), changes.items())
             checks.check_sources(settings, "predict")
-            inheritance.adopt_tokenizer(settings, self.uri)
+            for name, content in self._tokenizer_files.items():
+                storage.write(Layout(settings.storage).tokenizer(self._tokenizer, name), content)
             request = replace(Request.to_predict(settings, self._tokenizer), allows_none=True)
             order = DatasetOrder(request, source_for(request).snapshot(request), self._reads)
             prepare_dataset(order)
@@ -117,7 +123,7 @@ def load_model(
     return LoadedModel(place, given | dict(settings or {}))
 
 
-def _source(rows: Any, folder: Path, field: str, reads_images: bool) -> str:
+def _source(rows: Any, folder: str, field: str, reads_images: bool) -> str:
     """`field` is the column that a bare value stands for."""
     if isinstance(rows, str | os.PathLike):
         path = locations.source_path(
@@ -130,23 +136,31 @@ def _source(rows: Any, folder: Path, field: str, reads_images: bool) -> str:
             f"rows: there is no file {rows!r:.80}. If that is a text, put it in a list."
         )
     if isinstance(rows, list | tuple):
-        records = ({field: row} if not isinstance(row, Mapping) else row for row in rows)
-        if not reads_images:
+        records = [row if isinstance(row, Mapping) else {field: row} for row in rows]
+        if not reads_images and not any(map(_has_bytes, records)):
             lines = (json.dumps(record, default=_plain) + "\n" for record in records)
-            (file := folder / "rows.jsonl").write_text("".join(lines))
-            return str(file)
-        listed = list(records)
-        names = dict.fromkeys(name for record in listed for name in record)
-        rows = {name: [_encoded(record.get(name)) for record in listed] for name in names}
+            storage.write(file := f"{folder}/rows.jsonl", "".join(lines).encode())
+            return file
+        names = dict.fromkeys(name for record in records for name in record)
+        rows = {
+            name: [_encoded(record.get(name), reads_images) for record in records] for name in names
+        }
     try:
-        pq.write_table(pa.table(rows), file := folder / "rows.parquet")
+        pq.write_table(pa.table(rows), content := io.BytesIO())
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(f"rows: must be a path, a list of rows or a table ({error}).") from None
-    return str(file)
+    storage.write(file := f"{folder}/rows.parquet", content.getvalue())
+    return file
 
 
-def _encoded(value: Any) -> Any:
+def _has_bytes(record: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, bytes | Image.Image) for value in record.values())
+
+
+def _encoded(value: Any, reads_images: bool) -> Any:
     """A Pillow image, or an array of pixels, becomes a file's content."""
+    if getattr(value, "ndim", 0) and not reads_images:
+        return value.tolist()
     if getattr(value, "ndim", 0) in (2, 3):
         pixels = np.asarray(value)
         pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels

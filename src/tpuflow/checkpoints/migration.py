@@ -1,7 +1,8 @@
 """Reads the arrays of format 1 under today's names.
 
 It had AdamW's moments in groups of their own, and a module for each of ViT's blocks, with Flax's
-kernels. Now the moments are part of Optax's state, and the blocks are stacked and transposed.
+kernels. Now the moments are part of Optax's state, and the blocks are stacked and transposed. And
+the weights of a user's model had the prefix `module.`.
 """
 
 import re
@@ -18,6 +19,7 @@ from tpuflow.parallel import sharding
 Checksums = Mapping[str, Mapping[str, int]]
 _MOMENTS = {"state.0.mu.": "mean", "state.0.nu.": "variance"}
 _STACKED = re.compile(r"(.*)layers\.(\w+?)(_bias)?")
+_PREFIX = "module."
 _IN_ATTENTION = ("query", "key", "value", "out")
 
 
@@ -28,7 +30,7 @@ def load(uri: str, shapes: Groups, stored: Checksums, step: int = 0) -> Groups:
         for name, like in likes.items():
             old_group, names = stored_names(group, name, stored)
             for old in names:
-                each = like if name.endswith(old) else _one_layer(like)
+                each = like if _is_renamed(name, old) else _one_layer(like)
                 wanted.setdefault(old_group, {})[old] = each
     loaded = arrays.load(uri, wanted, stored)
 
@@ -38,7 +40,7 @@ def load(uri: str, shapes: Groups, stored: Checksums, step: int = 0) -> Groups:
         if not found:
             count = np.full(like.shape, step, like.dtype)
             return jax.make_array_from_callback(like.shape, like.sharding, lambda _: count)
-        if name.endswith(names[0]):
+        if _is_renamed(name, names[0]):
             return found[0]
         return jax.jit(_stack, out_shardings=like.sharding)(found)
 
@@ -50,7 +52,7 @@ def holds(stored: Checksums, state: Mapping[str, jax.ShapeDtypeStruct]) -> bool:
     sources = {name: stored_names("optimizer", name, stored)[1] for name in state}
     # What is not kept for each weight, as Adafactor's factors are, cannot be stacked.
     is_whole = all(
-        name.endswith(old) or ".v_row." not in name for name in state for old in sources[name]
+        _is_renamed(name, old) or ".v_row." not in name for name in state for old in sources[name]
     )
     return is_whole and set().union(*sources.values()) == set(stored.get("optimizer", ()))
 
@@ -63,6 +65,10 @@ def stored_names(group: str, name: str, stored: Checksums) -> tuple[str, list[st
         for prefix in filter(name.startswith, _MOMENTS):
             group, name = _MOMENTS[prefix], name.removeprefix(prefix)
     held = stored.get(group, {})
+    is_prefixed = all(old.startswith(_PREFIX) for old in stored["weights"])
+    for old in held if is_prefixed else ():
+        if old != name == old.replace(_PREFIX, "", 1):
+            return group, [old]
     if name in held or not (found := _STACKED.fullmatch(name)):
         return group, [name]
     before, module, is_bias = found.groups()
@@ -70,6 +76,11 @@ def stored_names(group: str, name: str, stored: Checksums) -> tuple[str, list[st
     module = f"attention.{module}" if module in _IN_ATTENTION else module
     layers = (f"{before}blocks.{layer}.{module}.{leaf}" for layer in range(len(held)))
     return group, [layer for layer in layers if layer in held] or [name]
+
+
+def _is_renamed(name: str, old: str) -> bool:
+    """Else `old` is one of its layers."""
+    return name.endswith((old, old.replace(_PREFIX, "", 1)))
 
 
 def _one_layer(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -155,7 +155,7 @@ class ModelSettings(Record):
     options: Annotated[dict[str, JsonValue], BeforeValidator(typed)] = {}
     """The model's own, such as `{width: 256}`."""
     init_from: str = ""
-    """Trained weights: `hf:OWNER/NAME`, a folder, `champion` or a version."""
+    """Trained weights: `hf:OWNER/NAME`, a model's or Orbax's folder, `champion` or a version."""
     lora: LoraSettings = LoraSettings()
 
 

@@ -35,9 +35,15 @@ Kind = Literal[
     "name",  # as it was spelled
     "molecule",  # (atoms, fields), as core/molecules.py has them
     "places",  # (residues, 3) in angstroms, or NaN
+    # As a custom processor gives them.
+    "float32",
+    "int32",
+    "uint8",
 ]
-TOKEN_ROWS, TOKEN_LISTS = ("tokens", "maskable", "sequences", "sentence"), ("prompt", "passage")
+PACKED_ROWS = ("tokens", "maskable", "sequences")
+TOKEN_ROWS, TOKEN_LISTS = (*PACKED_ROWS, "sentence"), ("prompt", "passage")
 _DTYPES = {"image": "uint8", "numbers": "float32", "places": "float32", "ids": "uint64"}
+_DTYPES |= {"float32": "float32", "uint8": "uint8"}
 
 
 class Framing(Record):
@@ -73,7 +79,9 @@ class Column(Record):
     def row_bytes(self) -> int:
         """For what is stored as text or as a list, a guess."""
         size = min(self.size, 512) if self.kind in TOKEN_LISTS else self.size
-        return size * {"image": 1, "ids": 8, "categories": 16, "name": 16}.get(self.kind, 4)
+        return size * {"image": 1, "uint8": 1, "ids": 8, "categories": 16, "name": 16}.get(
+            self.kind, 4
+        )
 
     def describe(self) -> str:
         if self.kind in TOKEN_ROWS:
@@ -86,6 +94,12 @@ class Column(Record):
 class Schema(Record):
     inputs: dict[str, Column]
     label: str = ""  # the name of its column, in a table
+    processor: str = ""  # a custom one, as `module:Class`
+    processor_code: str = ""  # its fingerprint
+
+    @property
+    def is_packed(self) -> bool:
+        return TEXT in self.inputs and self.inputs[TEXT].kind in PACKED_ROWS
 
     @property
     def tokenizer(self) -> str:
@@ -145,6 +159,7 @@ class Preprocessing(Record):
     scales: dict[str, Scale] = {}  # of each `numbers` input
     quantiles: tuple[tuple[float, ...], ...] = ()  # of each of a table's numbers
     vocabularies: tuple[tuple[str, ...], ...] = ()  # of each of a table's categories
+    fitted: dict[str, JsonValue] = {}  # by a custom processor
     target: Scale | None = None  # of a label that is a number
     loss: Loss = "squared"  # of that number. The others predict its logarithm
     largest: float = 0  # of those labels

@@ -21,6 +21,7 @@ CODE_PATH_VARIABLE = "TPUFLOW_CODE_PATH"
 
 _packages: set[str] = set()
 
+_INSIDE = re.compile(r"^<|/(jax|flax|optax|numpy|tpuflow|importlib|collections)/|/contextlib\.py")
 REFERENCE = r"(?!(?:hf|tfds|gs|s3|file):)[^\W\d]\w*(\.\w+)*:[^\W\d]\w*"
 
 
@@ -84,17 +85,15 @@ def blamed(key: str, doing: str) -> Iterator[None]:
     except TpuflowError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        inside = re.compile(r"^<|/(jax|flax|optax|numpy|tpuflow|importlib)/|/contextlib\.py")
-        user_frames = [f for f in frames if not inside.search(f.filename)]
-        place = (
-            f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})"
-            if user_frames
-            else ""
-        )
-        raise InputError(
-            f"{key}: {doing} fails{place} with {type(error).__name__}: {error!s:.1000}"
-        ) from None
+        raise InputError(f"{key}: {explained(doing, error)}") from None
+
+
+def explained(doing: str, error: Exception) -> str:
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not _INSIDE.search(f.filename)
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{doing} fails{place} with {type(error).__name__}: {error!s:.1000}"
 
 
 def import_module(name: str, key: str) -> ModuleType:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tpuflow.data.batch_order import BatchOrder
 from tpuflow.data.blocks import Blocks
-from tpuflow.models.contracts import MASK, Arrays, Task, weights_of
+from tpuflow.models.contracts import MASK, Arrays, weights_of
+from tpuflow.models.tasks.base import Task
 
 READERS = 16
 

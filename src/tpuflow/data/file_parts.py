@@ -6,7 +6,7 @@ import functools
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -14,17 +14,17 @@ from tpuflow.core import storage
 from tpuflow.core.manifests import Manifest
 from tpuflow.core.progress import Progress
 from tpuflow.data import folder_formats, formats
+from tpuflow.data.file_splits import by_split
 from tpuflow.data.formats.contract import BadFile, Batch, ByteRange, Opened
 from tpuflow.data.formats.unpacking import DAMAGE
 from tpuflow.data.grouping import grouped
 from tpuflow.data.memo import remembered
-from tpuflow.data.sources.contract import Request, Row
+from tpuflow.data.sources.contract import Divided, InputSplit, Item, Records, Request, Row
 from tpuflow.runs import listing
 from tpuflow.runs.listing import Listed
 
 PART_BYTES = 32 * 2**20
 MAX_PART_FILES = 2048
-Item = TypeVar("Item")
 
 
 class FileSplit(NamedTuple):
@@ -43,6 +43,15 @@ class FileSplit(NamedTuple):
         """Stays the same when rows are added to the end of a text file."""
         return self.name, self.cut, "" if self.cut and self.cut.digest else self.file.digest
 
+    def read(
+        self, request: Request, reader: Callable[[Records], Iterable[Item]]
+    ) -> Iterator[Item | Row]:
+        def records(opened: Opened) -> Iterable[Item]:
+            is_plain = format_name(request, self, opened) == formats.PLAIN
+            return reader(Records(batches(request, self, opened), opened if is_plain else None))
+
+        return read(request, self, records)
+
 
 class ByteRanges(Manifest):
     FORMAT = "cuts"
@@ -50,10 +59,16 @@ class ByteRanges(Manifest):
     cuts: tuple[ByteRange, ...]
 
 
-def divide(request: Request, split: str, files: Sequence[Listed]) -> list[list[FileSplit]]:
+def divided(request: Request, files: Sequence[Listed]) -> Divided:
+    return {name: _divide(request, name, found) for name, found in by_split(request, files).items()}
+
+
+def _divide(request: Request, split: str, files: Sequence[Listed]) -> list[list[InputSplit]]:
     small = [file for file in files if not _is_large(file)]
     groups = grouped(request, split, small, lambda f: max(f.size / PART_BYTES, 1 / MAX_PART_FILES))
-    parts = [[FileSplit(file, file.size) for file in group] for group in groups]
+    parts: list[list[InputSplit]] = [
+        [FileSplit(file, file.size) for file in group] for group in groups
+    ]
     with ThreadPoolExecutor(4) as pool:
         for cut_up in pool.map(functools.partial(_cut, request), filter(_is_large, files)):
             parts += [[file_split] for file_split in cut_up]
@@ -61,7 +76,9 @@ def divide(request: Request, split: str, files: Sequence[Listed]) -> list[list[F
 
 
 def format_name(request: Request, file_split: FileSplit, opened: Opened) -> str:
-    return formats.name_of(file_split.file.path, opened.file, request.form, request.is_one_file)
+    return formats.name_of(
+        file_split.file.path, opened.file, request.processor.packs, request.is_one_file
+    )
 
 
 def batches(request: Request, file_split: FileSplit, opened: Opened) -> Iterator[Batch]:

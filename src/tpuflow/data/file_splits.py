@@ -37,7 +37,7 @@ def by_split(request: Request, files: Sequence[Listed]) -> dict[str, list[Listed
     inner = [path[shared:].split("/") for path in paths]
     # As in `2024-01/train.csv` beside `2024-02/test.csv`.
     is_deep = not any(name for _, name in request.data.splits) and not request.predicting
-    is_corpus = request.form.packs and len({names[0] for names in inner}) > MAX_NAMED_TOPS
+    is_corpus = request.processor.packs and len({names[0] for names in inner}) > MAX_NAMED_TOPS
 
     def split_of(name: str, is_deep: bool = False) -> str:
         """Among a corpus's many files, `unit_test.md` is no split. Nor is `group=test`."""

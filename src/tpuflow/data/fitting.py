@@ -62,9 +62,10 @@ def learn(
     }
     categories = columns.categories(sample, CATEGORIES) if CATEGORIES in row.inputs else []
     has_target = request.learns_numbers and (row.label or IDS not in row.inputs)
+    has_classes = request.has_labels and not request.learns_numbers
     learnt = Preprocessing(
         row=row,
-        classes=() if request.learns_numbers else _classes(request, contents, labels),
+        classes=_classes(request, contents, labels) if has_classes else (),
         scales={name: _scale(values) for name, values in numbers.items()},
         quantiles=_quantiles(numbers[NUMBERS]) if NUMBERS in numbers else (),
         vocabularies=tuple(map(_vocabulary, categories)),

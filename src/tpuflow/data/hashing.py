@@ -31,5 +31,11 @@ def named(hashes: np.ndarray, name: str) -> np.ndarray:
     return np.where(hashes, splitmix(hashes ^ np.frombuffer(_digest(name.encode()), "<u8")), 0)
 
 
+def random_keys(ids: pa.Array, seed: int) -> np.ndarray:
+    """JAX's key data for each row, so that what it draws is the same in any batch, on any host."""
+    keys = splitmix(of_values(ids) ^ splitmix(np.array([seed], np.uint64)))
+    return keys.view(np.uint32).reshape(-1, 2)
+
+
 def _digest(content: bytes | memoryview) -> bytes:
     return hashlib.blake2b(content, digest_size=8).digest()

@@ -1,12 +1,10 @@
 """From a snapshot of a source to a prepared dataset."""
 
 import shutil
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -15,8 +13,9 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.schema import IDS, Preprocessing
 from tpuflow.data import fitting, process_pool
 from tpuflow.data.blocks import Blocks
-from tpuflow.data.card import how_split, make_card, repeated_id, strange_columns
+from tpuflow.data.card import how_split, repeated_id, strange_columns
 from tpuflow.data.id_lookups import whole_lookups
+from tpuflow.data.processors.contract import Prepared
 from tpuflow.data.shards import NAMED_REJECTS, REJECTED_FILE, Assignment, PreparedPart
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Contents, Facts, Part, Request, join_facts
@@ -48,8 +47,8 @@ class DatasetOrder:
         choices = asked.data.model_dump(exclude={"source", "manual_dir"})
         how = asked.tokenizer, asked.split, asked.learns_numbers, asked.kept, asked.seen
         wanted = self.model and (self.model.row, table_of(self.model), self.model.vocabularies)
-        reading = asked.form.name, asked.partitions, asked.longest, asked.framing
-        reading += asked.like, asked.liked_above, self.barred.digest  # type: ignore[assignment]
+        reading = asked.processor.identity, asked.partitions, asked.longest, asked.framing
+        reading += asked.has_labels, asked.like, asked.liked_above, self.barred.digest  # type: ignore[assignment]
         return self.begun_on or reuse.data_key(self.snapshot, choices, how, reading, wanted)
 
     @property
@@ -185,7 +184,7 @@ def _settled(
     request = order.request
 
     def by_chance() -> bool:
-        if request.like or not request.form.is_table or IDS in contents.row.inputs:
+        if request.like or not request.processor.is_tabular or IDS in contents.row.inputs:
             return bool(request.like and request.like.by_chance)
         shards = [shard for group in totals.splits.values() for shard in group]
         return repeat_by_chance(contents.row, Blocks(request.layout, shards))
@@ -201,7 +200,7 @@ def _settled(
 
     has_ids = bool(request.data.id) and contents.key_kind == "name"
     found = [Draft(draft.uri(KEYS_FILE), draft.rule) for draft in drafts]
-    settled = settle(found, totals.sums["used"], has_ids, request.form.packs, by_chance)
+    settled = settle(found, totals.sums["used"], has_ids, contents.row.is_packed, by_chance)
     splitting = Splitting(
         compared=contents.compared,
         by_chance=settled.by_chance,
@@ -247,12 +246,12 @@ def sketch(order: DatasetOrder) -> tuple[Preprocessing, int]:
         _refuse_empty_splits(request, totals, ["train"])
     trained = Blocks(request.layout, totals.splits["train"]).rows
     trained = trained * max(1, size) // max(1, totals.sums["size"])
-    if not request.form.is_table:
+    if not request.processor.is_tabular:
         row = order.open(totals.facts)[0].row
         return Preprocessing(row=row, classes=()), trained * contents.row.length // row.length
     labels = sum(totals.labels.values(), Counter(contents.classes))
-    sample = fitting.train_sample(request, contents.row, rows := Blocks(request.layout, shards))
-    return fitting.learn(request, contents, {"train": labels}, sample, {"train": rows}), trained
+    prepared = Prepared({"train": Blocks(request.layout, shards)}, {"train": labels}, {})
+    return request.processor.fit(request, contents, prepared)[0], trained
 
 
 def _totals(assignments: Sequence[Assignment]) -> _Totals:
@@ -266,30 +265,19 @@ def _totals(assignments: Sequence[Assignment]) -> _Totals:
 
 
 def _describe(request: Request, contents: Contents, totals: _Totals) -> tuple[Preprocessing, Card]:
-    if request.predicting or not request.form.is_table:
-        has_chats = any(counts["chats"] for counts in totals.counts.values())
-        heals = any(counts["straddles"] for counts in totals.counts.values())
-        return Preprocessing(
-            row=contents.row,
-            classes=(),
-            has_chats=has_chats,
-            has_answers=any(counts["answers"] for counts in totals.counts.values()),
-            heals_prompts=heals,
-            table=contents.table,
-        ), Card()
+    if request.predicting:
+        return Preprocessing(row=contents.row, classes=(), table=contents.table), Card()
     splits = {split: Blocks(request.layout, shards) for split, shards in totals.splits.items()}
-    sample = fitting.train_sample(request, contents.row, splits["train"])
-    preprocessing = fitting.learn(request, contents, totals.labels, sample, splits)
-    return preprocessing, make_card(preprocessing, sample, totals.labels)
+    return request.processor.fit(request, contents, Prepared(splits, totals.labels, totals.counts))
 
 
 def _report_rejected(request: Request, totals: _Totals, uri: str) -> str:
-    with tempfile.TemporaryFile() as joined:
+    with storage.draft_for(uri) as joined:
         for part in totals.lists:
             with storage.open_file(part) as lines:
                 shutil.copyfileobj(lines, joined)
         joined.seek(0)
-        storage.write(uri, cast(BinaryIO, joined))
+        storage.write(uri, joined)
     rejected, used = totals.sums["rejected"], totals.sums["used"]
     lost = totals.sums["lost_bytes"] / max(1, totals.sums["size"])
     named = "".join(f"\n  {row_id}: {why}" for row_id, why in totals.named)

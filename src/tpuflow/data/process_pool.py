@@ -7,6 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 import joblib
 
 from tpuflow.core import lifeline, progress, storage
+from tpuflow.core.storage import memory
 from tpuflow.data.shards import Assignment, prepare_part
 
 PROCESS_BYTES = 16 * 2**20  # below this, starting processes takes longer than they save
@@ -27,7 +28,8 @@ def prepare_parts(assignments: Sequence[Assignment]) -> None:
     cores = max(1, min(joblib.cpu_count(), MAX_PROCESSES, len(assignments)))
     is_large = sum(found.part.size for found in assignments) > PROCESS_BYTES
     threads = NATIVE_THREADS if all(found.part.is_native for found in assignments) else 1
-    while cores > threads and is_large:
+    is_shared = is_large and not memory.holds(assignments[0].uri())  # with other processes
+    while cores > threads and is_shared:
         try:
             return _in_processes(assignments, cores)
         except BrokenProcessPool:

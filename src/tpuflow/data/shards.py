@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,14 +16,12 @@ from tpuflow.config.settings import SPLITS
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
-from tpuflow.core.schema import CONTENT, ERROR, ID, KEY, LABEL, TEXT, TOKEN_LISTS, WEIGHT, Schema
+from tpuflow.core.schema import CONTENT, ERROR, ID, KEY, LABEL, WEIGHT, Schema
 from tpuflow.data.shard_writer import BLOCK_BYTES, ShardWriter
 from tpuflow.data.sources.contract import Facts, Part, Request, Row, Rows, join_facts
 from tpuflow.data.splitting.key_files import KEYS_FILE, write_keys
 from tpuflow.data.splitting.keys import Keys
 from tpuflow.data.splitting.rule import LEFT_OUT, Moves, SplitRule, Splitter
-from tpuflow.data.text.rows import packed_rows
-from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.runs import reuse
 from tpuflow.runs.dataset import UNSPLIT, Shard, are_whole
 from tpuflow.runs.reuse import Stamp
@@ -68,7 +65,8 @@ class Assignment:
 
     @property
     def name(self) -> str:
-        how = self.row, str(self.kept), self.rule, self.request.learns_numbers
+        asked = self.request
+        how = self.row, str(self.kept), self.rule, asked.learns_numbers, asked.has_labels
         return reuse.data_key(self.part.fingerprint, how, self.moves.digest)
 
     def uri(self, file: str = "manifest.json") -> str:
@@ -86,10 +84,8 @@ class Assignment:
 def prepare_part(assignment: Assignment, advance: Callable[[int], None]) -> None:
     with contextlib.ExitStack() as files:
         sorter = _Sorter(assignment, files)
-        rows, request, row = assignment.part.read(), assignment.request, assignment.row
-        if request.form.packs and row.inputs[TEXT].kind not in TOKEN_LISTS:
-            tokenizer = Tokenizer(request.layout, row.tokenizer)
-            rows = packed_rows(rows, sorter.place, tokenizer, row, sorter.facts)
+        request, read = assignment.request, assignment.part.read()
+        rows = request.processor.packed(request, assignment.row, read, sorter.place, sorter.facts)
         for found in rows:
             join_facts(sorter.facts, found.facts)
             if isinstance(found, Rows):
@@ -108,7 +104,8 @@ class _Sorter:
         self._splitter, self._single = Splitter(assignment.rule, assignment.moves), list[Row]()
         self._weights = defaultdict[str, float](float)
         self._predicting = assignment.rule.given == UNSPLIT
-        self._counts_classes = not self._predicting and not assignment.request.learns_numbers
+        self._needs_label = assignment.request.has_labels and not self._predicting
+        self._counts_classes = self._needs_label and not assignment.request.learns_numbers
         self._writers: dict[str, ShardWriter] = {}
         self._labels = defaultdict[str, Counter[str]](Counter)
         self._held = defaultdict[str, Counter[str]](Counter)
@@ -124,10 +121,9 @@ class _Sorter:
         return keys, [(*SPLITS, None)[split] for split in splits.tolist()]
 
     def add(self, row: Row) -> None:
-        needs_label = self._assignment.request.form.is_table and not self._predicting
         if row.is_unlearnt or row.only_tells:
             self._unlearnt += row.is_unlearnt
-        elif problem := row.error or (needs_label and row.label is None and _NO_LABEL):
+        elif problem := row.error or (self._needs_label and row.label is None and _NO_LABEL):
             self._reject(row.id, problem, row.label)
             self._lost_bytes += row.lost_bytes
             if self._predicting:
@@ -164,7 +160,7 @@ class _Sorter:
 
     def extend(self, rows: Rows) -> None:
         table, errors = rows.table, rows.table[ERROR]
-        if not self._predicting:
+        if self._needs_label:
             errors = pc.coalesce(errors, pc.if_else(table[LABEL].is_null(), _NO_LABEL, None))
         good = errors.is_null().to_numpy()
         if not good.all():
@@ -225,7 +221,7 @@ class _Sorter:
     def _writer(self, split: str) -> ShardWriter:
         if split not in self._writers:
             assignment, hashes = self._assignment, pa.uint64()
-            hashes = pa.list_(hashes) if assignment.request.form.packs else hashes
+            hashes = pa.list_(hashes) if assignment.row.is_packed else hashes
             fields = {} if self._predicting else {KEY: hashes, CONTENT: hashes}
             fields |= {WEIGHT: pa.float32()} if assignment.is_weighted else {}
             writer = ShardWriter(self._file(), assignment.row, assignment.kept, pa.schema(fields))
@@ -234,7 +230,7 @@ class _Sorter:
         return self._writers[split]
 
     def _file(self) -> IO[bytes]:
-        return self._files.enter_context(tempfile.TemporaryFile())
+        return self._files.enter_context(storage.draft_for(self._assignment.uri()))
 
 
 def too_many_classes() -> InputError:

@@ -8,14 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding
 
-from tpuflow.models.contracts import MASK, VECTORS, Arrays, Task
+from tpuflow.models.axes import Axes, axes_of, rules_of
+from tpuflow.models.calling import Bound
+from tpuflow.models.catalogue import model_class
+from tpuflow.models.contracts import MASK, VECTORS, Arrays
 from tpuflow.models.layers.embedding_table import Table
 from tpuflow.models.layers.transformer import LORA_IN, LORA_OUT
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
+from tpuflow.models.tasks.base import Task
 from tpuflow.parallel import embedding_tables, int8, sharding
 from tpuflow.parallel.kernels import kernels_for
 
@@ -24,18 +28,25 @@ Weights = dict[str, Any]
 
 class Network:
     def __init__(
-        self, spec: ModelSpec, mesh: Mesh, dtype: str, remat: str = "none", quantize: str = "none"
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        dtype: str,
+        remat: str = "none",
+        quantize: str = "none",
+        runtime: Runtime | None = None,
     ) -> None:
         self.spec, self.mesh, self.task = spec, mesh, spec.make_task()
-        self.runtime = Runtime(mesh, remat, quantize, kernels_for(mesh))
+        self.runtime = runtime or Runtime(mesh, remat, quantize, kernels_for(mesh))
         self._dtype = jnp.dtype(dtype)
-        self._graph, self._state = _abstract(lambda: self._build(0))
+        self._graph, self._state, rules = _abstract(lambda: self._build(0))
+        self.is_linen = issubclass(model_class(spec.name), linen.Module)
         stored = _stored(self._state)
         self.trainable = tuple(n for n, found in stored.items() if isinstance(found, nnx.Param))
         self.tables = tuple(name for name, found in stored.items() if isinstance(found, Table))
-        self.shapes = {name: self._shape(variable) for name, variable in stored.items()}
-        self.axes = {name: found.get_metadata().get("axes") for name, found in stored.items()}
-        self.matrices = frozenset(name for name, found in stored.items() if _is_matrix(found))
+        self.axes = {name: axes_of(found, rules) for name, found in stored.items()}
+        self.shapes = {n: self._placed(it.get_value(), self.axes[n]) for n, it in stored.items()}
+        self.matrices = frozenset(n for n in stored if _is_matrix(self.shapes[n], self.axes[n]))
         layered = (n for n in self.matrices if sharding.STACKED in (self.axes[n] or ()))
         self.quantized = frozenset(
             n for n in layered if quantize != "none" and not n.endswith((LORA_IN, LORA_OUT))
@@ -54,7 +65,7 @@ class Network:
             pairs[name] = jax.tree.map(functools.partial(self._placed, axes=axes), pair)
         return self.shapes | pairs
 
-    def bind(self, weights: Mapping[str, Any], key: jax.Array | None = None) -> Any:
+    def bind(self, weights: Mapping[str, Any], key: jax.Array | None = None) -> Bound:
         """Return the model with these weights: for training if there is a random key."""
         flat = []
         for path, variable in nnx.to_flat_state(self._state):
@@ -72,14 +83,7 @@ class Network:
             else:
                 value = weights[name]
             flat.append((path, jax.tree.unflatten(jax.tree.structure(variable), [value])))
-        model = nnx.merge(self._graph, nnx.from_flat_state(flat))
-        if hasattr(model, "runtime"):
-            model.runtime = self.runtime
-        if key is None:
-            model.eval()
-        else:
-            model.train()
-        return model
+        return Bound(nnx.merge(self._graph, nnx.from_flat_state(flat)), self.runtime, key)
 
     def with_vectors(self, weights: Weights, batch: Arrays) -> Arrays:
         """Add what the batch needs of the model's tables."""
@@ -101,10 +105,8 @@ class Network:
         return {name: found.get_value() for name, found in _stored(nnx.state(model)).items()}
 
     def _build(self, seed: int) -> Any:
-        return self.spec.make_model(self._dtype, nnx.Rngs(jax.random.key(jnp.uint32(seed))))
-
-    def _shape(self, variable: Any) -> jax.ShapeDtypeStruct:
-        return self._placed(variable.get_value(), variable.get_metadata().get("axes"))
+        rngs = nnx.Rngs(jax.random.key(jnp.uint32(seed)))
+        return self.spec.make_model(self._dtype, self.runtime, rngs, self.task)
 
     def _placed(self, like: Any, axes: Any) -> jax.ShapeDtypeStruct:
         placed = sharding.weight_sharding(self.mesh, like.shape, axes)
@@ -114,37 +116,39 @@ class Network:
 def on_one_cpu(spec: ModelSpec, dtype: str = "float32", remat: str = "none") -> Network:
     """For questions about its shapes, as they would be on any device."""
     sizes = {"data": 1, "fsdp": 1, "tensor": 1}
-    network = Network(spec, sharding.make_mesh(sizes, jax.devices("cpu")[:1]), dtype, remat)
-    network.runtime = Runtime(network.mesh, remat)
-    return network
+    mesh = sharding.make_mesh(sizes, jax.devices("cpu")[:1])
+    return Network(spec, mesh, dtype, runtime=Runtime(mesh, remat))
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    _, state = _abstract(lambda: spec.make_model(jnp.float32, nnx.Rngs(0)))
-    return {name: found.get_value().shape for name, found in _stored(state).items()}
+    return {name: like.shape for name, like in on_one_cpu(spec).shapes.items()}
+
+
+def is_head(weight: str) -> bool:
+    """Such weights belong to one task and its classes."""
+    return "head" in weight.split(".")[:-1]
 
 
 def shardings_of(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: shape.sharding, shapes)
 
 
-def _abstract(build: Callable[[], Any]) -> tuple[Any, Any]:
-    """Return a model's graph, and its state as shapes."""
+def _abstract(build: Callable[[], Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """Return a model's graph, its state as shapes, and its sharding rules."""
     graphs = []
 
     def state() -> Any:
-        graph, found = nnx.split(build())
-        graphs.append(graph)
+        graph, found = nnx.split(module := build())
+        graphs.append((graph, rules_of(module)))
         return found
 
     shapes = jax.eval_shape(state)
-    return graphs[0], shapes
+    return graphs[0][0], shapes, graphs[0][1]
 
 
-def _is_matrix(variable: Any) -> bool:
+def _is_matrix(like: jax.ShapeDtypeStruct, axes: Axes | None) -> bool:
     """Biases and norms' scales are not, even when those of all layers are stacked."""
-    axes = variable.get_metadata().get("axes") or ()
-    return variable.get_value().ndim - axes.count(sharding.STACKED) > 1
+    return like.ndim - (axes or ()).count(sharding.STACKED) > 1
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -10,12 +10,16 @@ import jax
 import numpy as np
 import pyarrow as pa
 
+from tpuflow.core.schema import ID
+from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prefetch import prefetch
 from tpuflow.engine import compilations
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.placement import Placement
-from tpuflow.models.contracts import MASK, Arrays, Forward, Task, weights_of
+from tpuflow.models.calling import Bound
+from tpuflow.models.contracts import KEYS, MASK, Arrays, weights_of
+from tpuflow.models.tasks.base import Task
 from tpuflow.parallel import sharding
 
 IN_FLIGHT = 2
@@ -28,20 +32,21 @@ class Pass:
         network: Network,
         task: Task,
         batch_size: int,
-        compute: Callable[[Callable[[], Forward], Arrays], Arrays],
+        compute: Callable[[Callable[[], Bound], Arrays], Arrays],
         *,
         per_row: bool,
         more: Callable[[pa.Table], Arrays] = lambda _: {},
+        seed: int = 0,
     ) -> None:
         """`compute` binds the model itself, so that it may do so within a transformation."""
         mesh = network.mesh
         rows = sharding.distinct_rows_sharding(mesh)
         each = -(-batch_size // mesh.size)
-        if length := network.spec.preprocessing.row.length:
+        if (length := network.spec.preprocessing.row.length) and not task.custom.couples_rows:
             each = min(each, max(1, MAX_DEVICE_TOKENS // length))
         self._network, self._rows, self._size = network, rows, each * mesh.size
         self._task, self._per_row, self._no_rows = task, per_row, task.no_rows()
-        self._more = more
+        self._more, self._seed = more, seed
         self._compute = jax.jit(
             lambda weights, batch: compute(
                 lambda: network.bind(weights), network.with_vectors(weights, batch)
@@ -52,6 +57,7 @@ class Pass:
     def traced(self) -> jax.stages.Traced:
         """The program, from shapes alone. The mesh's devices need not exist."""
         batch = self._network.batch_shapes(self._size, self._rows, self._task)
+        batch[KEYS] = jax.ShapeDtypeStruct((self._size, 2), np.uint32, sharding=self._rows)
         return self._compute.trace(self._network.shapes_to_predict(), batch)
 
     def over(
@@ -59,9 +65,23 @@ class Pass:
     ) -> Iterator[tuple[pa.Table, Arrays]]:
         """Yield this host's rows with their results. `longest` is the most that any host has."""
         size = len(self._placement.slots)
-        fetch = self._placement.take if self._per_row else jax.device_get
         padded = itertools.chain(blocks.batches(start, stop, size), itertools.repeat(self._no_rows))
-        tables = itertools.islice(padded, -(-longest // size))
+        return self._run(weights, itertools.islice(padded, -(-longest // size)))
+
+    def over_all(self, weights: Weights, blocks: Blocks) -> Iterator[tuple[pa.Table, Arrays]]:
+        """Each host takes a share of the rows."""
+        if self._task.custom.couples_rows:  # then a batch has the same rows on any number of hosts
+            slots, whole = self._placement.slots, blocks.batches(0, blocks.rows, self._size)
+            return self._run(weights, (rows.take(slots[slots < len(rows)]) for rows in whole))
+        share = -(-blocks.rows // jax.process_count())
+        start = min(blocks.rows, share * jax.process_index())
+        return self.over(weights, blocks, start, min(blocks.rows, start + share), share)
+
+    def _run(
+        self, weights: Weights, tables: Iterator[pa.Table]
+    ) -> Iterator[tuple[pa.Table, Arrays]]:
+        size = len(self._placement.slots)
+        fetch = self._placement.take if self._per_row else jax.device_get
         pending: collections.deque[tuple[pa.Table, Any]] = collections.deque()
         for rows, batch in prefetch((rows, self._batch(rows, size)) for rows in tables):
             with compilations.storing():
@@ -78,6 +98,9 @@ class Pass:
 
     def _batch(self, rows: pa.Table, size: int) -> Arrays:
         arrays = self._task.encode(rows) | self._more(rows) | {MASK: weights_of(rows)}
+        arrays[KEYS] = np.zeros((len(rows), 2), np.uint32)
+        if self._task.custom.has("forward"):
+            arrays[KEYS] = hashing.random_keys(rows[ID].combine_chunks(), self._seed)
         if missing := size - len(rows):
             arrays = {
                 name: np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])

@@ -10,15 +10,16 @@ from tpuflow.core.progress import Progress
 from tpuflow.data.blocks import Blocks, Sample
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import Pass
-from tpuflow.models.contracts import Arrays, Forward, Measures
+from tpuflow.models.calling import Bound
+from tpuflow.models.contracts import Arrays, Measures
 
 
 class Evaluator:
     def __init__(self, network: Network, batch_size: int) -> None:
         self._task = network.task.to_score()
 
-        def tally(bind: Callable[[], Forward], batch: Arrays) -> Arrays:
-            return self._task.tally(bind(), batch)
+        def tally(bind: Callable[[], Bound], batch: Arrays) -> Arrays:
+            return self._task.totals(self._task.outputs(bind(), batch), batch)
 
         self._pass = Pass(network, self._task, batch_size, tally, per_row=False)
 
@@ -27,15 +28,12 @@ class Evaluator:
 
     def measure(self, weights: Weights, blocks: Blocks, limit: int | None = None) -> Measures:
         blocks = Sample(blocks, limit) if limit and limit < blocks.rows else blocks
-        return self._task.summarize(totals_of(self._pass, weights, blocks))
+        return self._task.measures(totals_of(self._pass, weights, blocks))
 
 
 def totals_of(each: Pass, weights: Weights, blocks: Blocks) -> Arrays:
-    rows = blocks.rows
-    share = -(-rows // jax.process_count())
-    start = min(rows, share * jax.process_index())
-    progress, totals = Progress("measuring rows", rows), None
-    for read, counts in each.over(weights, blocks, start, min(rows, start + share), share):
+    progress, totals = Progress("measuring rows", blocks.rows), None
+    for read, counts in each.over_all(weights, blocks):
         # In float64 on the host, which stays exact over billions of rows.
         counts = jax.tree.map(lambda count: np.asarray(count, np.float64), counts)
         totals = jax.tree.map(np.add, totals, counts) if totals else counts

@@ -16,7 +16,9 @@ from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import Pass
 from tpuflow.inference.evaluator import totals_of
 from tpuflow.inference.scores import Scored
-from tpuflow.models.contracts import LOT, MASK, Arrays, Forward, Guess, Task
+from tpuflow.models.calling import Bound
+from tpuflow.models.contracts import LOT, MASK, Arrays
+from tpuflow.models.tasks.base import Guess, Task
 from tpuflow.runs.dataset import Dataset
 
 FOLDS, TRAIN_ROWS = 32, 2**20
@@ -29,13 +31,16 @@ def score_by_fold(
     task = network.task.to_score()
     guesses = {} if dataset.counts else task.guesses(_train_sample(layout, dataset))
 
-    def tallies(bind: Callable[[], Forward], batch: Arrays) -> Arrays:
+    def tallies(bind: Callable[[], Bound], batch: Arrays) -> Arrays:
+        ours = task.outputs(bind(), batch)
+        every = {_MODEL: ours} | {
+            n: ours._replace(main=it.outputs(batch)) for n, it in guesses.items()
+        }
+
         def of_fold(fold: jax.Array) -> Arrays:
-            # Only the mask depends on the fold, so the model still runs once.
             inside = batch[_FOLD] == fold
             in_fold = batch | {MASK: (batch[MASK] * inside.T).T}
-            models = {_MODEL: bind()} | {name: it.model(batch) for name, it in guesses.items()}
-            found = {name: task.tally(model, in_fold) for name, model in models.items()}
+            found = {name: task.totals(outputs, in_fold) for name, outputs in every.items()}
             return found | {_ROWS: in_fold[MASK].sum()}
 
         return jax.vmap(of_fold)(jnp.arange(FOLDS))
@@ -58,8 +63,8 @@ def _scored(
         return {name: np.delete(total, fold, 0).sum(0) for name, total in totals.items()}
 
     return Scored(
-        measures=task.summarize({name: total.sum(0) for name, total in totals.items()}),
-        without={f: task.summarize(without(f)).metrics for f in folds if len(folds) > 1},
+        measures=task.measures({name: total.sum(0) for name, total in totals.items()}),
+        without={f: task.measures(without(f)).metrics for f in folds if len(folds) > 1},
         only_for=guess.only_for if guess else "",
     )
 

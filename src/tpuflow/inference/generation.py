@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpuflow.models.contracts import MASK, Arrays
+from tpuflow.models.calling import call
+from tpuflow.models.contracts import KEYS, MASK, Arrays
+from tpuflow.models.tasks.inputs import of_tokens
 
 BISECTIONS = 32
 
@@ -24,14 +26,20 @@ class Sampling(NamedTuple):
     follows_prompt: bool = True  # else the prompt is an encoder's, and no token of it is a repeat
 
 
+def prefill(model: Any, batch: Arrays, max_new_tokens: int) -> tuple[jax.Array, Any]:
+    inputs = of_tokens(jnp.asarray(batch["tokens"]), jnp.asarray(batch["segments"]))
+    return call(model.prefill, inputs, max_new_tokens=max_new_tokens)
+
+
 def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
-    """`batch` has `tokens` and `segments`, padded on the left, and a random `key` for each row.
+    """`batch` has `tokens` and `segments`, padded on the left, and random `keys`.
 
     Return the new `tokens`, their `count` with the one that ends them, and their `log_probability`.
     """
-    keys, rows = jax.random.wrap_key_data(batch["key"], impl="threefry2x32"), len(batch[MASK])
+    keys, rows = jax.random.wrap_key_data(batch[KEYS], impl="threefry2x32"), len(batch[MASK])
 
     def take(state: Arrays, step: jax.Array, logits: jax.Array) -> Arrays:
+        logits = logits.astype(jnp.float32)
         logits = jnp.where(jnp.arange(logits.shape[1]) < how.vocabulary, logits, -jnp.inf)
         allowed = _allowed(logits, step, state.get("is_met"), how)
         tokens = _pick(allowed, jax.vmap(jax.random.fold_in, (0, None))(keys, step), how)
@@ -55,7 +63,7 @@ def generate(model: Any, batch: Arrays, how: Sampling) -> Arrays:
     def is_going(carried: tuple[jax.Array, Arrays, Any]) -> jax.Array:
         return (carried[0] < how.max_new_tokens) & carried[1]["going"].any()
 
-    logits, cache = model.prefill(batch, how.max_new_tokens)
+    logits, cache = prefill(model, batch, how.max_new_tokens)
     state = {
         "tokens": jnp.zeros((rows, how.max_new_tokens), jnp.int32),
         "count": jnp.zeros(rows, jnp.int32),

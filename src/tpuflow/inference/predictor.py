@@ -18,6 +18,7 @@ from tpuflow.data.prediction_rows import are_prompts
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import Pass
 from tpuflow.inference.prompting import Prompted
+from tpuflow.models.calling import call
 from tpuflow.models.contracts import Arrays, embeddings
 from tpuflow.runs.registry import Model
 
@@ -69,10 +70,15 @@ class _Fixed:
     def __init__(self, settings: Settings, network: Network, row: Schema) -> None:
         self._task = network.task.to_predict(row, settings.predict)
         self._embeds = settings.predict.output == "embedding"
-        compute = self._embed if self._embeds else self._task.predict
+        compute = self._embed if self._embeds else self._task.answers
         size = _batch_size(settings, network)
         self._pass = Pass(
-            network, self._task, size, lambda bind, batch: compute(bind(), batch), per_row=True
+            network,
+            self._task,
+            size,
+            lambda bind, batch: compute(bind(), batch),
+            per_row=True,
+            seed=settings.predict.seed,
         )
 
     def traced(self) -> jax.stages.Traced:
@@ -100,7 +106,7 @@ class _Fixed:
     def _embed(self, model: Any, batch: Arrays) -> Arrays:
         if not hasattr(model, "embedding"):
             raise InputError("predict.output: the model has no method `embedding`. Add one.")
-        return {"vector": model.embedding(self._task.model_inputs(batch)).astype(jnp.float32)}
+        return {"vector": call(model.embedding, self._task.model_inputs(batch)).astype(jnp.float32)}
 
 
 def _batch_size(settings: Settings, network: Network) -> int:

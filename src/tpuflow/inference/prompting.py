@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from tpuflow.config.settings import Settings
 from tpuflow.core.layout import Layout
-from tpuflow.core.mixing import splitmix
 from tpuflow.core.schema import ID, TEXT, input_column
 from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks
@@ -22,10 +21,12 @@ from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import MAX_DEVICE_TOKENS
 from tpuflow.engine.placement import Placement
 from tpuflow.inference import batching
-from tpuflow.inference.generation import Sampling, generate
+from tpuflow.inference.generation import Sampling, generate, prefill
+from tpuflow.models.calling import call
 from tpuflow.models.catalogue import task_entry
-from tpuflow.models.contracts import MASK, Arrays, embeddings, results
+from tpuflow.models.contracts import KEYS, MASK, Arrays, embeddings, results
 from tpuflow.models.generation_config import HONOURED
+from tpuflow.models.tasks.inputs import of_tokens
 from tpuflow.parallel import sharding
 
 WEIGHTS_SHARE, CACHE_SHARE = 0.4, 0.2  # of a device's memory
@@ -38,7 +39,7 @@ class Prompted:
         self._settings, self._network = settings, network
         self._tokenizer = Tokenizer(Layout(settings.storage), row.tokenizer)
         self._embeds = predict.output == "embedding" or not task_entry(network.spec.task).generates
-        self._context = CONTEXT_TOKENS if network.spec.form.asks == "prompt" else 0
+        self._context = CONTEXT_TOKENS if row.inputs[TEXT].kind == "tokens" else 0
         learnt = network.spec.preprocessing
         generation: dict[str, Any] = learnt.generation
         self._how = Sampling(
@@ -50,6 +51,7 @@ class Prompted:
             **{name: generation[name] for name in HONOURED[1:] if name in generation},
             follows_prompt=bool(self._context),
         )
+        self._traced_bytes = dict[int, float]()
         self._room = device_room(settings, network.mesh)
         self._rows = sharding.distinct_rows_sharding(network.mesh)
         self._compute = jax.jit(self._step, out_shardings=self._rows)
@@ -81,7 +83,8 @@ class Prompted:
     ) -> Iterator[tuple[pa.Table, pa.Table]]:
         rows = next(blocks.batches(start, stop, max(1, stop - start)), None)
         prompts = [p or [] for p in rows[input_column(TEXT)].to_pylist()] if rows else []
-        keys = self._keys(rows) if rows else np.zeros((0, 2), np.uint32)
+        ids = rows[ID].combine_chunks() if rows else pa.array([], pa.string())
+        keys = hashing.random_keys(ids, self._settings.predict.seed)
         lengths = np.array(list(map(len, prompts)), int)
         order, outputs = np.argsort(-lengths, kind="stable"), dict[str, np.ndarray]()
         mesh = self._network.mesh
@@ -112,7 +115,7 @@ class Prompted:
     def _step(self, weights: Weights, batch: Arrays) -> Arrays:
         model = self._network.bind(weights)
         return (
-            {"vector": model.embedding(batch)}
+            {"vector": call(model.embedding, of_tokens(batch["tokens"], batch["segments"]))}
             if self._embeds
             else generate(model, batch, self._how)
         )
@@ -139,9 +142,7 @@ class Prompted:
 
     def _rows_each(self, length: int, needed: int) -> int:
         """As many as the settings and the cache allow, and not many more than a device needs."""
-        config, mesh = self._network.spec.make_config(), self._network.mesh
-        cached = max(1, config.cached_values(length, self._how.max_new_tokens))
-        cached *= jnp.dtype(self._settings.compute_dtype).itemsize
+        mesh, cached = self._network.mesh, self._cache_bytes(length)
         each = min(
             -(-self._settings.inference_batch_size // mesh.size),
             1 << (needed - 1).bit_length(),
@@ -151,11 +152,20 @@ class Prompted:
         enough = self._settings.predict.batch_size or self._network.runtime.kernels.decode_rows
         return max(1, min(each, enough or each))
 
-    def _keys(self, rows: pa.Table) -> np.ndarray:
-        """From the id, so that a row's text is the same in any batch and on any host."""
-        seed = splitmix(np.array([self._settings.predict.seed], np.uint64))
-        keys = splitmix(hashing.of_values(rows[ID].combine_chunks()) ^ seed)
-        return keys.view(np.uint32).reshape(-1, 2)
+    def _cache_bytes(self, length: int) -> float:
+        """For one row. A model that does not state it is traced."""
+        network, more = self._network, self._how.max_new_tokens
+        values = network.spec.make_config().cached_values(length, more)
+        if values or self._embeds:
+            return max(1, values) * jnp.dtype(self._settings.compute_dtype).itemsize
+        if length not in self._traced_bytes:
+            batch = _padded([], np.zeros((0, 2), np.uint32), network.mesh.size, length)
+            _, cache = jax.eval_shape(
+                lambda weights: prefill(network.bind(weights), batch, more), network.shapes
+            )
+            size = sum(like.size * like.dtype.itemsize for like in jax.tree.leaves(cache))
+            self._traced_bytes[length] = max(1, size / network.mesh.size)
+        return self._traced_bytes[length]
 
     def _texts(self, rows: pa.Table, prompts: list[list[int]], outputs: Arrays) -> pa.Table:
         texts, tokens, reasons = [], [], []
@@ -185,4 +195,4 @@ def _padded(prompts: list[list[int]], keys: np.ndarray, size: int, length: int) 
     for row, prompt in enumerate(prompts):
         tokens[row, length - len(prompt) :], segments[row, length - len(prompt) :] = prompt, 1
     keys = np.pad(keys, ((0, size - len(keys)), (0, 0)))
-    return {"tokens": tokens, "segments": segments, "key": keys, MASK: segments[:, -1]}
+    return {"tokens": tokens, "segments": segments, KEYS: keys, MASK: segments[:, -1]}

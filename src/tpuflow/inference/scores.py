@@ -1,6 +1,7 @@
 """Stored scores on the test split, so that no model is measured twice on the same rows."""
 
 from tpuflow.core.manifests import Manifest, Record
+from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import Measures
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Run
@@ -36,4 +37,5 @@ def score_uri(run: Run, model: Model, dataset: Dataset, at_start: bool = False) 
         model.spec,
     )
     which = start if at_start else model.identity
-    return run.result("scores", reuse.key(run.code, task, which, rows, precision))
+    together = task_entry(model.spec.task).couples_rows and run.settings.inference_batch_size
+    return run.result("scores", reuse.key(run.code, task, which, rows, precision, together))

@@ -11,6 +11,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 BATCH_AXES = ("data", "fsdp")
 # Logical names, which a model may give to a weight's dimensions, and their mesh axes.
 AXIS_RULES = {"embed": "fsdp", "mlp": "tensor", "heads": "tensor", "vocab": "tensor"}
+# It may name the mesh's axes too, also as they are usually called in a mesh of two.
+AXIS_RULES |= {"fsdp": "fsdp", "tensor": "tensor", "data": "fsdp", "model": "tensor"}
+WHOLE_AXES = ("kv", "head_dim", "norm")  # usual names that ask for nothing
 STACKED = "layers"  # the axis that a model scans over, which is never split
 ROWS = "rows"  # of an embedding table, which are spread over all devices and never gathered
 
@@ -46,6 +49,13 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+
+
+def by_row_sharding(mesh: Mesh, shape: Sequence[int]) -> NamedSharding | None:
+    if shape[0] % math.prod(mesh.shape[axis] for axis in BATCH_AXES):
+        return None
+    rest = [PartitionSpec.UNCONSTRAINED] * (len(shape) - 1)
+    return NamedSharding(mesh, PartitionSpec(BATCH_AXES, *rest))
 
 
 def distinct_rows_sharding(mesh: Mesh) -> NamedSharding:

@@ -96,7 +96,7 @@ def _shorter_rows(
 ) -> Iterator[_Idea]:
     spec = workload.spec
     inputs = spec.preprocessing.row.inputs
-    length = inputs[TEXT].shape[-1] if spec.form.packs else 0
+    length = inputs[TEXT].shape[-1] if spec.preprocessing.row.is_packed else 0
     while (length := length // 2) >= SHORTEST:
         column = inputs[TEXT].model_copy(update={"shape": (inputs[TEXT].shape[0], length)})
         row = spec.preprocessing.row.model_copy(update={"inputs": inputs | {TEXT: column}})

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from tpuflow.engine.network import Network
-from tpuflow.models.contracts import SALT, VECTORS
+from tpuflow.models.contracts import VECTORS
 from tpuflow.models.cost import CostModel, Matmul, Values
 from tpuflow.parallel import sharding
 
@@ -21,11 +21,13 @@ _RECOMPUTING = ("checkpoint", "remat", "remat2")
 def traced_cost_model(network: Network) -> CostModel:
     """`network` must rematerialise fully, so that the trace shows what it can recompute."""
 
+    task, key = network.task, jax.random.key(0)
+
     def loss(weights: Any, batch: Any) -> Any:
-        return network.task.loss(network.bind(weights, jax.random.key(0)), batch)
+        return task.losses(task.outputs(network.bind(weights, key), batch), batch)
 
     batch = network.batch_shapes(ROWS, sharding.batch_sharding(network.mesh))
-    batch[SALT] = jax.ShapeDtypeStruct((ROWS,), "uint32")
+    batch = jax.eval_shape(lambda rows: task.for_training(rows, key), batch)
     batch = jax.eval_shape(network.with_vectors, network.shapes, batch)
     matmuls, blocks, recomputed, carried = list[Matmul](), list[float](), 0.0, 0.0
     largest_result = 0.0

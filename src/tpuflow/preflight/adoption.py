@@ -10,8 +10,8 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
 from tpuflow.data.formats.contract import plain_name
+from tpuflow.data.processors import processor_for
 from tpuflow.data.sources.contract import Request
-from tpuflow.data.text.layouts import row_for
 from tpuflow.data.text.tokenizer_files import store_tokenizer
 from tpuflow.models import catalogue
 from tpuflow.models.spec import specify
@@ -81,18 +81,19 @@ def _adopt(settings: Settings, named: str, key: str) -> str:
 
 
 def _row(settings: Settings, pretrained: Pretrained) -> Schema:
-    form, data = catalogue.form_of(settings.model.name, settings.task), settings.data
-    if not form.tokenizer:
+    processor, data = processor_for(settings.model.name, settings.task), settings.data
+    if not processor.tokenizer:
         side = data.image_size or pretrained.options["image_size"]
         shape = side, side, pretrained.options["channels"]
         image = Column(kind="image", shape=shape, framing=pretrained.framing)  # type: ignore[arg-type]
         return Schema(inputs={"image": image})
     tokenizer = store_tokenizer(pretrained.location, Layout(settings.storage))
-    usual = (
-        form.longest if form.is_table else form.length
-    )  # so that no text is cut that it can read
+    # So that no text is cut that it can read.
+    usual = processor.longest if processor.is_tabular else processor.length
     length = data.length or min(usual, int(str(pretrained.options.get("max_length") or usual)))
     settings = settings_from(settings.model_dump(), [("data.length", length)])
-    row = row_for(Request.to_train(settings, tokenizer))
-    names = tuple(map(plain_name, data.input or (data.text or TEXT,))) if form.is_table else ()
+    row = processor.row(Request.to_train(settings, tokenizer))
+    names = (
+        tuple(map(plain_name, data.input or (data.text or TEXT,))) if processor.is_tabular else ()
+    )
     return Schema(inputs=row.inputs | {TEXT: row.inputs[TEXT].model_copy(update={"names": names})})

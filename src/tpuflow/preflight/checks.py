@@ -11,6 +11,7 @@ from tpuflow.config.settings import Settings
 from tpuflow.core import ownership, storage, user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
+from tpuflow.data.processors import processor_for
 from tpuflow.models import catalogue
 from tpuflow.runs import sweep_space
 
@@ -72,16 +73,37 @@ def _check_trials(settings: Settings) -> None:
 
 
 def check_prediction(settings: Settings) -> None:
-    predict, form = settings.predict, catalogue.form_of(settings.model.name, settings.task)
+    predict, processor = settings.predict, processor_for(settings.model.name, settings.task)
     if predict.incremental and locations.source_path(predict.source) != (predict.source or None):
         raise InputError("predict.incremental: needs files in predict.source. Name some.")
-    if predict.output == "score" and not form.asks:
+    if predict.output == "score" and not processor.can_score:
         raise InputError(
             "predict.output: score is for language models and recommenders. Remove it."
         )
-    if form.packs and not predict.source and (predict.columns or predict.output == "embedding"):
+    check_methods(settings, bool(predict.source))
+    if (
+        processor.packs
+        and not predict.source
+        and (predict.columns or predict.output == "embedding")
+    ):
         key = "columns" if predict.columns else "output"
         raise InputError(f"predict.{key}: for a language model, needs predict.source. Name one.")
+
+
+def check_methods(settings: Settings, has_source: bool) -> None:
+    """Whether a user's model has those that the predictions need."""
+    if not user_code.is_reference(name := settings.model.name):
+        return
+    from tpuflow.models import custom  # which imports JAX
+
+    output, entry = settings.predict.output, catalogue.task_entry(settings.task)
+    answers = has_source and output == "auto"
+    if answers and entry.generates:
+        custom.check_generates(name)
+        return
+    embeds = output == "embedding" or (answers and processor_for(name, settings.task).packs)
+    if embeds and not hasattr(custom.module_class(name), "embedding"):
+        raise InputError(f"predict.output: {name} has no method `embedding`. Add one.")
 
 
 def check_quantize(settings: Settings, trains: bool = True) -> None:
@@ -167,7 +189,7 @@ def may_share_rows(settings: Settings) -> bool:
         return False
     name, train = settings.model.name, settings.train
     rows, rest = divmod(train.global_batch, train.accumulation or 1)
-    can_split = not name or catalogue.form_of(name, "") == catalogue.DOCUMENTS
+    can_split = not name or catalogue.model_entry(name).shares_rows
     return can_split and not rest and settings.hardware.devices % rows == 0
 
 

@@ -2,7 +2,7 @@
 
 from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.config.settings import USUAL_BATCH, USUAL_INTERVAL, USUAL_STEPS
-from tpuflow.models.catalogue import form_of
+from tpuflow.data.processors import processor_for
 from tpuflow.runs.artifacts import Run
 
 STEPS_AN_EPOCH = 8  # at least, for which a small dataset of text, or for tuning, gets small batches
@@ -12,7 +12,7 @@ VALIDATIONS, LEAST_INTERVAL = 40, 25
 def chosen_for(run: Run, rows: int) -> dict[str, int]:
     """`rows` are those of train, after packing. A run that has begun keeps what it began with."""
     settings, saved = run.settings, checkpoints(run)[-1:] if run.run_id else []
-    train, packs = settings.train, form_of(settings.model.name, settings.task).packs
+    train, packs = settings.train, processor_for(settings.model.name, settings.task).packs
     batch = train.batch_size or (saved[0].recipe["train.batch_size"] if saved else 0)
     steps = train.steps or (saved[0].planned_steps if saved else 0)
     if settings.data.source == "synthetic":  # which is as long as one likes

@@ -10,6 +10,7 @@ from tpuflow.core import progress, storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.data import formats
+from tpuflow.data.processors import processor_for
 from tpuflow.data.text import tokenizer_files
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
@@ -17,7 +18,7 @@ from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import TOKENIZER_FOLDER, open_model
 
-FORM_KEYS = ("text", "tokenizer", "length", "target_length", "user", "item")
+PROCESSOR_KEYS = ("text", "tokenizer", "length", "target_length", "user", "item")
 HARSH_RATE = 1e-3
 
 
@@ -47,36 +48,53 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     task = catalogue.task_for(name, settings.task)
     settings = settings_from(settings.model_dump(), [("model.name", name), ("task", task)])
     checks.check_task_options(settings)
-    form, config = catalogue.form_of(name, task), None
-    if unused := [key for key in FORM_KEYS if getattr(data, key) and key not in form.keys]:
+    settings = _in_one_pass(settings)
+    processor, config = processor_for(name, task), None
+    if unused := [
+        key for key in PROCESSOR_KEYS if getattr(data, key) and key not in processor.settings
+    ]:
         raise InputError(
             f"data.{unused[0]}: {name} has no use for it in the task {task}. Remove it, or use one "
             f"of: {', '.join(_readers_of(unused[0]))}."
         )
     is_own = user_code.is_reference(name)
-    if form.tokenizer or pretrained or is_own or model.size or model.options or model.lora.rank:
+    if (
+        processor.tokenizer
+        or pretrained
+        or is_own
+        or model.size
+        or model.options
+        or model.lora.rank
+    ):
         config = model_config(
             settings.model, pretrained.options if pretrained else None
         )  # it imports JAX
-    if (
-        is_own
-        and settings.predict.output == "embedding"
-        and not hasattr(catalogue.model_class(name), "embedding")
-    ):
-        raise InputError(f"predict.output: {name} has no method `embedding`. Add one.")
     if pretrained and pretrained.format == "hf" and not data.image_size:
         side = pretrained.options.get("image_size")
         settings = settings_from(settings.model_dump(), [("data.image_size", side)])
-    if not form.tokenizer:
+    if not processor.tokenizer:
         return Inheritance(settings, pretrained)
     if begun and begun.tokenizer and begun.settings.data.tokenizer == data.tokenizer:
         tokenizer = begun.tokenizer
     else:
-        tokenizer = _tokenizer(settings, pretrained, form)
-    longest = min(form.longest or form.length, getattr(config, "max_length", 0) or MAX_LENGTH)
-    length = data.length or min(form.length, longest)
+        tokenizer = _tokenizer(settings, pretrained, processor.tokenizer)
+    longest = min(
+        processor.longest or processor.length, getattr(config, "max_length", 0) or MAX_LENGTH
+    )
+    length = data.length or min(processor.length, longest)
     settings = settings_from(settings.model_dump(), [("data.length", length)])
     return Inheritance(settings, pretrained, tokenizer, 0 if data.length else longest)
+
+
+def _in_one_pass(settings: Settings) -> Settings:
+    if not catalogue.task_entry(settings.task).couples_rows:
+        return settings
+    if (settings.train.accumulation or 1) > 1:
+        raise InputError(
+            f"train.accumulation: the loss of {settings.task} couples the rows of a batch, so "
+            "microbatches would change it. Remove the setting."
+        )
+    return settings_from(settings.model_dump(), [("train.accumulation", 1)])
 
 
 def for_predicting(settings: Settings, model_uri: str) -> Inheritance:
@@ -97,16 +115,17 @@ def _readers_of(key: str) -> list[str]:
     return [
         name
         for name, entry in catalogue.MODELS.items()
-        if any(key in catalogue.form_of(name, task).keys for task in entry.tasks)
+        if any(key in processor_for(name, task).settings for task in entry.tasks)
     ]
 
 
-def _tokenizer(settings: Settings, pretrained: Pretrained | None, form: catalogue.Form) -> str:
+def _tokenizer(settings: Settings, pretrained: Pretrained | None, default: str) -> str:
     named = settings.data.tokenizer
     if pretrained and not named and pretrained.format == "tpuflow":
         return adopt_tokenizer(settings, pretrained.location)
     is_protein = formats.format_name(settings.data.source) == formats.FASTA
-    usual = locations.PROTEIN if is_protein else form.tokenizer
+    usual = locations.PROTEIN if is_protein else default
+    pretrained = None if pretrained and pretrained.format == "orbax" else pretrained  # has none
     location = named or (pretrained.location if pretrained else usual)
     name = tokenizer_files.store_tokenizer(location, Layout(settings.storage))
     if pretrained and named:

@@ -7,7 +7,7 @@ import numpy as np
 from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import KEPT, MOLECULE, Preprocessing
+from tpuflow.core.schema import KEPT, Preprocessing
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.history import met_before, seen_by
 from tpuflow.data.prediction_rows import row_to_predict
@@ -15,7 +15,6 @@ from tpuflow.data.preparing import DatasetOrder, NoTestRows, prepare_dataset
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.splitting.rule import Moves
 from tpuflow.inference.ledger import seen_files
-from tpuflow.models.catalogue import TABLE
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs import claims
 from tpuflow.runs.artifacts import Run
@@ -125,16 +124,13 @@ def _claimed(run: Run, order: DatasetOrder) -> DatasetOrder:
 
 
 def _check_reads(run: Run, spec: ModelSpec) -> None:
-    if spec.form != Request.to_train(run.settings).form:
+    if spec.processor != Request.to_train(run.settings).processor.name:
         shown = spec.preprocessing.row.describe()
         raise InputError(f"The model reads {shown}, which this task's data is not.")
 
 
 def _inherited(run: Run) -> Preprocessing | None:
-    """Text and molecules may come in rows of any length, but other inputs must keep their shape."""
     if not run.pretrained or run.pretrained.format != "tpuflow":
         return None
     earlier = open_model(run.pretrained.location).spec.preprocessing
-    if (molecule := earlier.row.inputs.get(MOLECULE)) and not molecule.vocabulary:  # no stereo
-        return earlier
-    return earlier if Request.to_train(run.settings).form == TABLE else None
+    return Request.to_train(run.settings).processor.inherited(earlier)

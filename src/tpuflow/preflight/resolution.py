@@ -107,7 +107,7 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
         raise InputError(
             "Its tokenizer is not that of the other trials, so their losses differ in kind."
         )
-    if Request.to_train(settings).form != Request.to_train(sweep.settings).form:
+    if Request.to_train(settings).processor != Request.to_train(sweep.settings).processor:
         raise InputError(
             "It reads the data in another way than the other trials, with other splits."
         )

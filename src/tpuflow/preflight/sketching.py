@@ -15,7 +15,6 @@ from tpuflow.core.schema import Preprocessing
 from tpuflow.data.preparing import sketch
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
-from tpuflow.data.text.layouts import row_for
 from tpuflow.models.spec import ModelSpec
 from tpuflow.preflight import checks, inheritance
 from tpuflow.preflight.defaults import chosen_for
@@ -41,10 +40,10 @@ def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
     )
     request = Request.to_train(settings, tokenizer)
     is_given = settings.train.steps or settings.data.source == "synthetic"
-    if not request.form.is_table and (is_given or not _is_here(settings)):
+    if not request.processor.is_tabular and (is_given or not _is_here(settings)):
         if not is_given:
             progress.note(f"data.source is not here, so the plan is for {USUAL_STEPS:,} steps")
-        return settings, spec_of(run, Preprocessing(row=row_for(request), classes=()))
+        return settings, spec_of(run, Preprocessing(row=request.processor.row(request), classes=()))
     checks.check_sources(settings_from(settings.model_dump(), [("predict.source", "")]), "train")
     with tempfile.TemporaryDirectory() as listings:
         run = run.model_copy(update={"snapshots": listings})

@@ -26,7 +26,7 @@ def status(ran: bool) -> Status:
 class Pretrained(Record):
     """What `model.init_from` turned out to be."""
 
-    format: Literal["hf", "tpuflow"]
+    format: Literal["hf", "orbax", "tpuflow"]
     location: str  # a folder, or a name on the Hub with its commit
     model: str
     options: dict[str, JsonValue]

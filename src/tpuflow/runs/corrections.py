@@ -26,7 +26,7 @@ def source_config(uri: str, init_from: str) -> dict[str, Any]:
 
 
 def corrected(spec: ModelSpec, uri: str, init_from: str) -> ModelSpec:
-    if spec.task not in catalogue.TASKS or not spec.form.packs:
+    if spec.task not in catalogue.TASKS or not spec.preprocessing.row.is_packed:
         return spec
     folder, config = source_folder(uri, init_from), source_config(uri, init_from)
     if not catalogue.TASKS[spec.task].generates:

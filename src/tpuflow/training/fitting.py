@@ -32,7 +32,7 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
     if remat == "auto" and plan:
         remat = plan.remat
     elif remat == "auto":
-        remat = "full" if platform != "cpu" and spec.form.tokenizer else "none"
+        remat = "full" if platform != "cpu" and spec.preprocessing.row.tokenizer else "none"
     rows = train.global_batch // (mesh.shape["data"] * mesh.shape["fsdp"])
     microbatches, room = (
         train.accumulation or (plan.accumulation if plan else 1),

@@ -46,5 +46,6 @@ class Monitor:
                 )
         self._throughput.count(metrics.pop("tokens"))
         if step in (1, self._train.total_steps) or step % self._train.log_every == 0:
+            metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
             self._log.add(step, metrics | self._throughput.since_last(step))
         self._progress.advance(detail=f"loss {metrics['loss']:.4f}")

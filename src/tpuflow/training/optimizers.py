@@ -15,7 +15,10 @@ from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.engine.network import Network, Weights
 from tpuflow.models.catalogue import task_entry
+from tpuflow.models.contracts import Arrays
 from tpuflow.parallel import sharding
+from tpuflow.training.gradients import Gradients
+from tpuflow.training.sparse_tables import SparseTables
 
 FINAL_RATE_SHARE = 0.01
 KEY = "train.optimizer"
@@ -32,10 +35,13 @@ def learning_rate(train: TrainSettings, step: Any) -> jax.Array:
 
 
 class Optimizer:
-    """One of Optax's, whose state is a flat dict of arrays that lie like their weights."""
+    """One of Optax's, whose state is a flat dict of arrays that lie like their weights.
+
+    Embedding tables are too large for that, and have `SparseTables`.
+    """
 
     def __init__(self, network: Network, train: TrainSettings) -> None:
-        self._network = network
+        self._network, self._train, self._tables = network, train, SparseTables(network)
         params = {name: network.shapes[name] for name in network.trainable}
         is_custom = user_code.is_reference(train.optimizer) and params
         adamw = functools.partial(optax.adamw, b2=task_entry(network.spec.task).adam_beta2)
@@ -56,18 +62,33 @@ class Optimizer:
 
     def shapes(self) -> Groups:
         flat = jax.eval_shape(_flat, self._state)
-        return {"optimizer": {name: self._placed(name, like) for name, like in flat.items()}}
+        dense = {name: self._placed(name, like) for name, like in flat.items()}
+        return _filled({"optimizer": dense} | self._tables.shapes())
 
-    def initial(self, params: Weights) -> Groups:
-        return {"optimizer": _flat(self._optax.init(params))}
+    def initial(self, weights: Weights) -> Groups:
+        dense = self._optax.init({name: weights[name] for name in self._network.trainable})
+        return _filled({"optimizer": _flat(dense)} | self._tables.initial(weights))
 
-    def apply(self, state: Groups, params: Weights, gradients: Weights) -> tuple[Weights, Groups]:
+    def apply(
+        self, state: Groups, batch: Arrays, gradients: Gradients, step: jax.Array
+    ) -> tuple[Groups, Arrays]:
+        """Return the next state, and figures to log."""
+        train = self._train
+        rate, norm = learning_rate(train, step), jnp.float32(optax.tree.norm(gradients.dense))
+        scale = train.clip_norm / jnp.maximum(norm, train.clip_norm)
+        params, dense = self._apply_dense(state, optax.tree.scale(scale, gradients.dense))
+        tables, sparse = self._tables.apply(state, batch, gradients.vectors, rate / train.peak_rate)
+        after = {"weights": state["weights"] | params | tables} | dense | sparse
+        return _filled(after), {"learning_rate": rate, "gradient_norm": norm}
+
+    def _apply_dense(self, state: Groups, gradients: Weights) -> tuple[Weights, Groups]:
         def stored(path: Any, like: Any) -> Any:
             if not like.size:
                 return jnp.zeros(like.shape, like.dtype)
             array = state["optimizer"][_name(path)]
             return jax.random.wrap_key_data(array) if _is_key(like) else array
 
+        params = {name: state["weights"][name] for name in gradients}
         before = jax.tree.map_with_path(stored, self._state)
         updates, after = self._optax.update(gradients, before, params)
         return optax.apply_updates(params, updates), {"optimizer": _flat(after)}
@@ -81,6 +102,10 @@ class Optimizer:
         )
         placed = sharding.weight_sharding(network.mesh, like.shape, network.axes.get(alike))
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
+
+
+def _filled(groups: Groups) -> Groups:
+    return {name: arrays for name, arrays in groups.items() if arrays}
 
 
 def _offered(make: Callable[..., Any], network: Network, train: TrainSettings) -> dict[str, Any]:

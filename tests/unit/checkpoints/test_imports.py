@@ -81,7 +81,7 @@ def test_a_vit_gets_a_new_head_for_other_classes_and_keeps_one_for_its_own(photo
     network, weights, _ = start_of(photos, tmp_path, tmp_path / "other")
     assert network.shapes.keys() - weights.keys() == {"head.bias", "head.kernel"}
     images = np.random.default_rng(0).uniform(-1, 1, (2, 16, 16, 3)).astype("f4")
-    ours = network.bind(initial_state(network, 0, weights)["weights"]).embedding({"image": images})
+    ours = network.bind(initial_state(network, 0, weights)["weights"]).embedding(images)
     assert_close(ours, theirs.vit(torch.tensor(images).permute(0, 3, 1, 2))[0][:, 0], "a new head")
     changes = ("model.name=", f"model.init_from={tmp_path}/other", "data.image_size=8")
     changes += ("train.learning_rate=0.01", "train.steps=30", "checkpoint.every_steps=30")
@@ -98,7 +98,9 @@ def test_bert_base_gives_the_logits_of_each_document_in_a_packed_row(tmp_path):
     network, weights, rows = start_of(tmp_path / "data", tmp_path, f"hf:{BERT}", *changes)
     inputs = network.task.model_inputs(network.task.encode(rows))
     assert network.task.row.inputs["text"].mask_token == 103
-    [ours] = jax.jit(lambda w, x: network.bind(w)(x).whole())(weights, inputs)
+    [ours] = jax.jit(lambda w, x: network.bind(w)(x["tokens"], x["segments"]).whole())(
+        weights, inputs
+    )
     tokenizer, theirs = (
         transformers.AutoTokenizer.from_pretrained(BERT),
         transformers.BertForMaskedLM.from_pretrained(BERT),
@@ -164,10 +166,9 @@ def test_t5_gives_the_logits_and_the_greedy_text(tmp_path, name):
     write_jsonl(tmp_path / "data/test.jsonl", pairs)
     changes = ("data.length=320", "data.target_length=96", "data.validation_share=0")
     network, weights, rows = start_of(tmp_path / "data", tmp_path, f"hf:{name}", *changes)
-    batch = network.task.encode(rows)
-    targets, segments = batch["input.target"].swapaxes(0, 1)
-    inputs = network.task.model_inputs(batch) | {"targets": targets, "target_segments": segments}
-    [ours] = jax.jit(lambda w, x: network.bind(w)(x).whole())(weights, inputs)
+    batch = network.task.encode(rows) | {"mask": np.ones(1)}
+    _, segments = batch["input.target"].swapaxes(0, 1)
+    [ours] = jax.jit(lambda w: network.task.outputs(network.bind(w), batch).main.whole())(weights)
     for number, pair in enumerate(pairs, 1):
         source, labels = (torch.tensor([tokenizer(text)["input_ids"]]) for text in pair.values())
         assert_close(ours[segments[0] == number], theirs(source, labels=labels).logits[0], name)

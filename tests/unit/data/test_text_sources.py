@@ -14,11 +14,11 @@ from support.runs import prepared_run
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Column, Schema
 from tpuflow.data import file_parts
+from tpuflow.data.processors.documents import of_next_tokens
 from tpuflow.data.splitting.keys import Key
 from tpuflow.data.text.chat import Chat
 from tpuflow.data.text.documents import Document
 from tpuflow.data.text.packing import Packer
-from tpuflow.data.text.pieces import of_next_tokens
 from tpuflow.data.text.tokenizer import Tokens
 from tpuflow.preflight.preparation import prepare
 

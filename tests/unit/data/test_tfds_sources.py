@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 from support import builders
 from support.command import ROOT
+from support.language import write_jsonl
 from support.runs import ids_by_split, prepared_run, rows_of
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.errors import InputError
@@ -122,7 +124,6 @@ def test_the_examples_builder_has_the_official_test_rows(tmp_path):
         (BUILDER, "data.splits={train: train, test: 'train[:5]'}", "do not overlap"),
         (BUILDER, "data.splits.test=test[:0]", "data.splits.test"),
         (BUILDER, "data.label=kinds", "Did you mean 'kind'"),
-        (BUILDER, "data.input=serial", "neither an image nor numbers"),
         (BUILDER, "model.name=cnn", "cnn reads one image"),
         (BUILDER, "model.size=huge", "mlp has no size 'huge'"),
         (BUILDER, "model.options.widht=3", "model.options.widht: unknown setting"),
@@ -131,6 +132,43 @@ def test_the_examples_builder_has_the_official_test_rows(tmp_path):
 def test_a_mistake_is_named_with_its_fix(storage, source, change, message):
     with pytest.raises(InputError, match=message):
         prepared_run(source, storage, change)
+
+
+@pytest.mark.parametrize(
+    ("builder", "changes", "only_for_files"),
+    [
+        ("Orders", "data.label=came data.input=colour,town,price", ""),
+        ("Orders", "data.label=came data.input=price data.categories=price", ""),
+        ("Orders", "model.name=decoder data.length=32", ""),
+        ("Orders", "model.name=dlrm data.user=town data.item=colour data.ignore=messages", ""),
+        ("Notes", "model.name=bert data.length=32", "data.text=note data.label=came"),
+        ("Notes", "model.name=bert task=masked data.length=32", "data.text=note"),
+        ("Answers", "model.name=t5 data.length=32", "data.text=note data.label=answer"),
+    ],
+)
+def test_it_gives_what_the_same_records_give_as_json_lines(
+    storage, builder, changes, only_for_files
+):
+    def content(source, *more):
+        run, dataset = prepared_run(source, storage, "data.id=serial", *changes.split(), *more)
+        row, found = dataset.preprocessing.row, {}
+        for split in dataset.splits:
+            for each in rows_of(run, dataset, split).to_pylist():
+                inputs = [each[f"input.{name}"] for name in row.inputs]
+                if not row.is_packed:
+                    found[each["id"]] = split, each["label"], inputs
+                    continue
+                planes = [
+                    np.frombuffer(it, "i4").reshape(c.shape)
+                    for it, c in zip(inputs, row.inputs.values(), strict=True)
+                ]
+                for number, name in enumerate(json.loads(each["id"]), 1):
+                    found[name] = split, [it[:-1, it[-1] == number].tolist() for it in planes]
+        return row, dataset.preprocessing.vocabularies, dataset.preprocessing.classes, found
+
+    file = write_jsonl(storage / "files/orders.jsonl", list(builders.orders()))
+    expected = content(file, *only_for_files.split())
+    assert len(expected[3]) == 400 and content(f"tfds:{builders.__file__}:{builder}") == expected
 
 
 def test_a_model_is_never_fed_features_of_other_names(storage):

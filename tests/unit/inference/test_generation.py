@@ -24,7 +24,7 @@ def test_the_cache_gives_what_reading_everything_again_gives():
         "tokens": prompts,
         "segments": segments,
         "mask": np.ones(3),
-        "key": np.zeros((3, 2), np.uint32),
+        "keys": np.zeros((3, 2), np.uint32),
     }
     new = jax.jit(lambda w: generate(network.bind(w), batch, Sampling(9, [999], 258)))(weights)
     whole = np.concatenate([prompts, new["tokens"]], 1)

@@ -13,7 +13,7 @@ from support.runs import changed, mesh_of, prepared_run, rows_of, train
 from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.checkpoints.loading import load_model
 from tpuflow.core.mixing import permutation
-from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.data.blocks import Blocks
 from tpuflow.inference import units
 from tpuflow.inference.evaluator import Evaluator
@@ -33,7 +33,9 @@ def barely_trained(photos, tmp_path_factory):
     network, weights = load_model(model, mesh_of(run.settings), "float32")
     rows, plain = rows_of(run, dataset, "train"), network.bind(weights)
     images = network.task.encode(rows)["input.image"] / 127.5 - 1
-    probabilities = np.array([softmax(np.array(plain({"image": one[None]}))[0]) for one in images])
+    probabilities = np.array(
+        [softmax(np.array(plain(numbers=one.reshape(1, -1)))[0]) for one in images]
+    )
     return run, dataset, model, rows, probabilities
 
 
@@ -91,9 +93,13 @@ def test_stopped_predictions_go_on_and_hold_each_row_once(barely_trained):
 
 
 def test_a_class_that_the_model_never_saw_counts_against_it():
-    task = Classify(Preprocessing(row=Schema(inputs={}), classes=("a", "b")))
+    task = Classify(
+        Preprocessing(
+            row=Schema(inputs={"x": Column(kind="image", shape=(1, 1, 1))}), classes=("a", "b")
+        )
+    )
     batch = {"label": np.array([0, -1]), "mask": np.ones(2)}
-    totals = task.tally(lambda _: np.array([[9.0, 0.0], [9.0, 0.0]]), batch)
+    totals = task.tally(np.array([[9.0, 0.0], [9.0, 0.0]]), batch)
     probabilities = [[*softmax([9, 0]), 0]] * 2
     expected = metrics.log_loss(["a", "new"], probabilities, labels=["a", "b", "new"])
     found = task.summarize({name: np.asarray(total) for name, total in totals.items()}).metrics

@@ -1,6 +1,9 @@
 """Predicting users' tables, in the pipeline and from Python."""
 
 import json
+import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,8 @@ from sklearn import metrics
 import tpuflow
 from support.command import benchmark
 from support.data import customers, write_csv
+from support.families import family
+from support.language import write_jsonl
 from support.runs import launched, settings_for, whole_run
 from tpuflow.core.errors import InputError
 
@@ -115,3 +120,22 @@ def test_regression_has_the_metrics_of_scikit_learn(tmp_path):
 @pytest.mark.full
 def test_each_row_is_there_once_on_any_slice_and_through_kills():
     assert benchmark("exactly_once.py", "2", "1001")["kills"] == 2
+
+
+@pytest.mark.parametrize("name", ["mlp", "decoder"])
+def test_rows_in_memory_are_predicted_with_no_file_touched(name, tmp_path, monkeypatch):
+    source, changes = family(name, tmp_path)
+    result = whole_run(settings_for(source, tmp_path / "s", *changes, "train.steps=1"))
+    rows = customers(3) if name == "mlp" else [{"prompt": "1+1="}]
+    model = tpuflow.load_model(result.model, {"predict.max_new_tokens": 2})
+    expected = model.predict(write_jsonl(tmp_path / "new.jsonl", rows))
+    model.predict(rows)  # which imports what it needs
+    shutil.rmtree(tmp_path / "s")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "none"))
+    touched, listening = [], [True]
+    events = ("open", "os.mkdir", "os.scandir", "os.listdir")
+    sys.addaudithook(lambda event, args: listening and event in events and touched.append(args[0]))
+    found = model.predict(rows)
+    listening.clear()
+    assert found.drop_columns("id") == expected.drop_columns("id")
+    assert not [path for path in touched if not str(path).startswith(("/proc", "/sys"))]

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import types
 
 import gemmi
 import jax
@@ -81,23 +82,15 @@ def test_masking_hides_a_seventh_of_the_residues_anew_at_each_step(tmp_path):
     batch, shown = task.encode(rows_of(run, dataset, "train")), []
     tokens, maskable, _ = batch["input.text"].swapaxes(0, 1)
 
-    class Copier:
-        """Trusts the token that it is shown."""
-
-        def __init__(self, inputs):
-            shown.append(np.asarray(inputs["tokens"]))
-
-        def at(self, places):
-            self.guesses = np.take_along_axis(shown[-1], np.asarray(places), 1)
-            return self
-
-        def score(self, truth):
-            return 0.0 * truth, self.guesses == truth
+    def copied(batch):
+        """What a model gets right that trusts the token which it is shown."""
+        shown.append(np.asarray(task.model_inputs(batch)["tokens"]))
+        targets = task.targets(batch)
+        is_first = np.take_along_axis(shown[-1], np.asarray(targets.places), 1) == targets.tokens
+        return types.SimpleNamespace(is_first=is_first, is_learnt=targets.is_learnt)
 
     salts = np.random.default_rng(0).integers(2**32, size=(2, len(tokens)), dtype="u4")
-    tested, first, _ = (
-        task.scores(Copier, batch | salt) for salt in ({}, *({"salt": s} for s in salts))
-    )
+    tested, first, _ = (copied(batch | salt) for salt in ({}, *({"salt": s} for s in salts)))
     assert tested.is_learnt.sum() / (maskable >= 0).sum() == pytest.approx(1 / 7, abs=0.015)
     assert not (tested.is_first & tested.is_learnt).any() and set(shown[0][shown[0] != tokens]) == {
         3
@@ -178,7 +171,9 @@ def test_a_molecule_is_the_same_however_it_is_written_and_however_much_room_it_h
         run, dataset = prepared_run(tmp_path / "data", tmp_path, *changes, run_id=f"r{length}")
         network = on_one_cpu(spec_of(run, dataset.preprocessing))
         inputs = network.task.model_inputs(network.task.encode(rows_of(run, dataset, "test")))
-        outputs.append(jax.jit(lambda x, n=network: n.bind(n.initial_weights(0))(x))(inputs)[:, 0])
+        outputs.append(
+            jax.jit(lambda x, n=network: n.bind(n.initial_weights(0))(x["molecules"]))(inputs)[:, 0]
+        )
     np.testing.assert_allclose(*outputs, atol=1e-5)
     assert np.ptp(outputs[0][:4]) < 1e-5 < 1e-4 < abs(outputs[0][4] - outputs[0][0])
 

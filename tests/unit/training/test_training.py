@@ -8,6 +8,7 @@ from support.runs import mesh_of, prepared_run, rows_of, train
 from tpuflow.config.settings import TrainSettings
 from tpuflow.engine.network import Network
 from tpuflow.engine.placement import Placement
+from tpuflow.models import Runtime
 from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
 from tpuflow.runs.metrics_log import read_metrics
@@ -31,7 +32,7 @@ def test_the_step_is_optax_adamw_with_clipping_on_a_plain_model(photos, tmp_path
         photos, tmp_path, *changes, "train.warmup_share=0.25", "train.augment=none"
     )
     state, step = train_step.initial_state(network, 0), train_step.compile_step(network, settings)
-    model = network.spec.make_model("float32", nnx.Rngs(jax.random.key(0)))
+    model = network.spec.make_model("float32", Runtime(), nnx.Rngs(jax.random.key(0)))
     rates = optax.warmup_cosine_decay_schedule(1e-3 / 4, 1e-3, 3, 12, 1e-5)
     adamw = optax.adamw(
         rates, weight_decay=0.05, mask=lambda tree: jax.tree.map(lambda p: p.ndim > 1, tree)
@@ -41,7 +42,7 @@ def test_the_step_is_optax_adamw_with_clipping_on_a_plain_model(photos, tmp_path
 
     @nnx.value_and_grad
     def reference(model):
-        logits = model({"image": batch["input.image"] / 127.5 - 1})
+        logits = model(numbers=batch["input.image"].reshape(16, -1) / 127.5 - 1)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
 
     for index in range(8):
@@ -69,7 +70,7 @@ def test_each_of_8_devices_holds_an_eighth_and_the_step_reuses_it(photos, tmp_pa
 
 def test_bfloat16_computes_on_float32_weights(photos, tmp_path):
     _, network, batch, _ = setup(photos, tmp_path, "train.precision=bfloat16", "model.name=vit")
-    images = {"image": batch["input.image"].astype("f4")}
+    images = batch["input.image"].astype("f4")
     outputs = jax.eval_shape(lambda weights: network.bind(weights)(images), network.shapes)
     assert outputs.dtype == "bfloat16"
     assert {str(shape.dtype) for shape in network.shapes.values()} == {"float32"}
@@ -78,7 +79,7 @@ def test_bfloat16_computes_on_float32_weights(photos, tmp_path):
 @pytest.mark.parametrize("model", ["cnn", "vit"])
 def test_an_image_of_any_size_fits(photos, tmp_path, model):
     _, network, batch, _ = setup(photos, tmp_path, f"model.name={model}", "data.image_size=37")
-    images = {"image": batch["input.image"].astype("f4")}
+    images = batch["input.image"].astype("f4")
     assert jax.eval_shape(lambda w: network.bind(w)(images), network.shapes).shape == (16, 3)
 
 

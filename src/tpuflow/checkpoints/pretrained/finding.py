@@ -15,6 +15,7 @@ from tpuflow.runs.listing import take_listing
 from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry, open_model
 
 KEY = "model.init_from"
+_ORBAX_FILE = "_METADATA"
 
 
 def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretrained:
@@ -36,6 +37,13 @@ def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretraine
             dtype=published_dtype(folder, ModelManifest.read(storage.join(folder, MODEL_FILE))),
         )
     config = read_object(key, storage.join(folder, "config.json"))
+    if key == KEY and "model_type" not in config and (tree := _orbax_tree(folder)):
+        if not settings.model.name:
+            raise InputError(f"model.name: {named} holds only weights. Name their model.")
+        content = take_listing(tree, Layout(settings.storage), bool)[0]
+        return Pretrained(
+            format="orbax", location=tree, model=settings.model.name, options={}, content=content
+        )
     if not config:
         raise InputError(
             f"{key}: {named} has neither a config.json nor a {MODEL_FILE}. Name a model's folder, "
@@ -73,6 +81,21 @@ def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretraine
         framing=framing,
         dtype=published_files.dtype_of(config),
     )
+
+
+def _orbax_tree(folder: str) -> str:
+    """The folder of one saved tree. A CheckpointManager has one for each item of each step."""
+    if storage.is_file(storage.join(folder, _ORBAX_FILE)):
+        return folder
+    inner = [name for name in storage.children(folder) if not storage.is_file(f"{folder}/{name}")]
+    trees = [name for name in inner if storage.is_file(storage.join(folder, name, _ORBAX_FILE))]
+    steps = sorted(filter(str.isdecimal, inner), key=int)
+    if steps or len(trees) > 1:
+        raise InputError(
+            f"{KEY}: {folder} holds several checkpoints or items. Add one of "
+            f"{', '.join(steps[-10:] or trees[:10])} to the path."
+        )
+    return storage.join(folder, trees[0]) if trees else ""
 
 
 def published_dtype(uri: str, manifest: ModelManifest) -> str:

@@ -5,10 +5,10 @@ import functools
 import jax
 
 from tpuflow.checkpoints.loading import load_model
-from tpuflow.checkpoints.pretrained import staging
+from tpuflow.checkpoints.pretrained import plain_orbax, staging
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.core import progress
-from tpuflow.engine.network import Network, Weights
+from tpuflow.engine.network import Network, Weights, is_head
 from tpuflow.models import catalogue
 from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import open_model
@@ -31,6 +31,11 @@ def starting_weights(run: Run, network: Network) -> Weights:
 def inherited_weights(run: Run, pretrained: Pretrained, network: Network) -> Weights:
     if pretrained.format == "tpuflow":
         return _from_model(pretrained.location, network)
+    if pretrained.format == "orbax":
+        weights = plain_orbax.load(pretrained.location, network)
+        if any(is_head(name) and name not in weights for name in network.shapes):
+            progress.note(_NEW_HEAD)
+        return weights
     with_head = staging.keeps_head(pretrained.task, pretrained.classes, network.spec)
     if not with_head:
         progress.note(_NEW_HEAD)

@@ -16,7 +16,7 @@ from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Preprocessing, Scale
 from tpuflow.data.id_lookups import have_same_ids
 from tpuflow.data.text.tokenizer import Tokenizer
-from tpuflow.engine.network import weight_shapes
+from tpuflow.engine.network import is_head, on_one_cpu, weight_shapes
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec, specify
 from tpuflow.runs.artifacts import Pretrained, Run
@@ -39,7 +39,7 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
             model.lookups, run.layout.lookups(lookups)
         ):
             raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
-        kept = ["scales", "quantiles", "vocabularies"]
+        kept = ["scales", "quantiles", "vocabularies", "fitted"]
         loss = _options(run, preprocessing.model_copy(update={"loss": earlier.loss}))["loss"]
         if earlier.target and preprocessing.target and _have_same_link(earlier.loss, loss):
             kept += ["target", "loss"]
@@ -47,6 +47,9 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
     elif pretrained and pretrained.task == "regress" == run.settings.task and is_linear:
         # Its head is kept.
         preprocessing = preprocessing.model_copy(update={"target": UNSCALED, "loss": "squared"})
+    elif pretrained and pretrained.format == "orbax":
+        if preprocessing.target and run.settings.task_options.loss == "auto":
+            preprocessing = preprocessing.model_copy(update={"loss": "squared"})  # as its head has
     elif pretrained and sorted(pretrained.classes) == sorted(preprocessing.classes):
         preprocessing = preprocessing.model_copy(update={"classes": pretrained.classes})
     chosen = {"generation": pretrained.generation if pretrained else {}} | _options(
@@ -67,6 +70,8 @@ def _options(run: Run, learnt: Preprocessing) -> dict[str, Any]:
 
 def starts_whole(run: Run, spec: ModelSpec) -> bool:
     """Whether `model.init_from` can do the task as it is."""
+    if run.pretrained and run.pretrained.format == "orbax":
+        return {*filter(is_head, weight_shapes(spec))} <= {*_in_orbax(run.pretrained, spec)}
     if not (pretrained := run.pretrained) or pretrained.format == "hf":
         return bool(pretrained and keeps_head(pretrained.task, pretrained.classes, spec))
     return shares_head(open_model(pretrained.location).spec, spec)
@@ -91,7 +96,16 @@ def shares_head(earlier: ModelSpec, spec: ModelSpec) -> bool:
     return keeps_head(earlier.task, learnt.classes, spec, learnt.loss)
 
 
+def _in_orbax(pretrained: Pretrained, spec: ModelSpec) -> list[str]:
+    from tpuflow.checkpoints.pretrained import plain_orbax  # which takes seconds to import Orbax
+
+    return plain_orbax.names_in(pretrained.location, on_one_cpu(spec))
+
+
 def stage(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> None:
+    if pretrained.format == "orbax":
+        _in_orbax(pretrained, spec)
+        return
     if pretrained.format == "tpuflow":
         inherited_names(open_model(pretrained.location).spec, spec)
         return
@@ -130,7 +144,7 @@ def tensors_of(
     """Return the tensor, or the layers' tensors, of each weight but LoRA's and the new ones."""
     terms, config, found = catalogue.hub_terms(spec.name), spec.make_config(), {}
     for weight, shape in weight_shapes(spec.without_lora()).items():
-        if _is_head(weight) and not with_head:
+        if is_head(weight) and not with_head:
             continue
         names = terms.tensor_names(config, weight)
         if weight.startswith("pooler.") and names not in tensors and not with_head:
@@ -156,7 +170,7 @@ def inherited_names(earlier: ModelSpec, spec: ModelSpec) -> list[str]:
         names = [
             name
             for name in names
-            if not _is_head(name)
+            if not is_head(name)
             and (earlier.task == spec.task or (name in before and name in now))
             and (
                 before.get(name) == now.get(name)
@@ -169,10 +183,6 @@ def inherited_names(earlier: ModelSpec, spec: ModelSpec) -> list[str]:
             f"{before.get(wrong[0])}. Remove the options that change the model's shape."
         )
     return names
-
-
-def _is_head(weight: str) -> bool:
-    return "head" in weight.split(".")[:-1]
 
 
 def _check(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:

@@ -8,9 +8,10 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from tpuflow.core.errors import InputError
+from tpuflow.core.storage import memory
 from tpuflow.core.storage.base import File, Retention, Store
 
 STORES = {
@@ -42,7 +43,7 @@ def join(uri: str, *parts: str) -> str:
 
 
 def check_scheme(key: str, uri: str) -> None:
-    if scheme(uri) not in STORES:
+    if scheme(uri) not in STORES and not memory.holds(uri):
         known = " or ".join(f"{name}://" if name else "a folder" for name in STORES)
         raise InputError(f"{key}: cannot use {scheme(uri)}:// locations. Use {known}.")
 
@@ -58,7 +59,12 @@ def _store_for(name: str) -> Store:
 
 
 def _store(uri: str) -> Store:
-    return _store_for(scheme(uri))
+    return memory.Memory() if memory.holds(uri) else _store_for(scheme(uri))
+
+
+def draft_for(uri: str) -> BinaryIO:
+    """A file in which to build what is then stored there."""
+    return io.BytesIO() if memory.holds(uri) else cast(BinaryIO, tempfile.TemporaryFile())
 
 
 def exists(uri: str) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from tpuflow.data.formats import unpacking
 from tpuflow.data.formats.contract import BadFile, Format
-from tpuflow.models.catalogue import STRUCTURES, Form
 
 PLAIN, DELIMITED, FASTA, STRUCTURE = "plain", "delimited", "fasta", "structure"
 JSON = "json_rows"
@@ -34,28 +33,19 @@ def format_name(path: str) -> str:
     return next((name for pattern, name in _PATTERNS.items() if pattern.fullmatch(path)), "")
 
 
-def suits(name: str, form: Form) -> bool:
-    """Whether a folder's files of this format count as its data."""
-    if form == STRUCTURES:
-        return name in (FASTA, STRUCTURE)
-    return {"": False, STRUCTURE: False, PLAIN: form.packs, FASTA: bool(form.tokenizer)}.get(
-        name, True
-    )
-
-
-def name_of(path: str, file: Any, form: Form, is_named: bool) -> str:
+def name_of(path: str, file: Any, is_text: bool, is_named: bool) -> str:
     """The content decides for a file that the user has named, and where the suffix says nothing."""
     name = format_name(path)
-    if is_named or not name or (name == PLAIN and not form.packs):
+    if is_named or not name or (name == PLAIN and not is_text):
         start = unpacking.start_of(file, _START_BYTES)
         if unread := next((it for magic, it in _UNREAD.items() if start.startswith(magic)), ""):
             raise BadFile(f"it is in the format {unread} (save it as Parquet)")
-        if found := _by_content(start, may_be_json=not (name == PLAIN and form.packs)):
+        if found := _by_content(start, may_be_json=not (name == PLAIN and is_text)):
             return found
-        if name == JSON and not form.packs and not re.search(rb"[{\[]", start):
+        if name == JSON and not is_text and not re.search(rb"[{\[]", start):
             return DELIMITED
     # Else it is what the task needs: Excel saves tables as `.txt` too.
-    return DELIMITED if name in ("", PLAIN) and not form.packs else name or PLAIN
+    return DELIMITED if name in ("", PLAIN) and not is_text else name or PLAIN
 
 
 def module_of(name: str) -> Format:

@@ -1,9 +1,9 @@
 """What a kind of source must offer: a fingerprint, and its rows in parts."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +12,20 @@ from tpuflow.config.settings import DataSettings, Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Framing, Schema, TableSchema
 from tpuflow.data.folder_formats import partitions_above
-from tpuflow.data.formats.contract import plain_name
+from tpuflow.data.formats.contract import Batch, Opened, plain_name
+from tpuflow.data.processors import processor_for
 from tpuflow.data.splitting.keys import Key, KeyKind, Keys
-from tpuflow.models.catalogue import TABLE, Form, form_of, task_entry
+from tpuflow.models.catalogue import task_entry
 from tpuflow.runs.dataset import Splitting
 from tpuflow.runs.listing import folder_of
 
+if TYPE_CHECKING:
+    from tpuflow.data.processors.contract import Processor
+
+Item = TypeVar("Item")
 # By column, what its values have shown of how they are written, each with an example.
 Facts = dict[str, dict[str, str]]
 
@@ -32,13 +38,13 @@ class Request:
     location: str
     data: DataSettings
     layout: Layout
+    processor: "Processor"
     tokenizer: str = ""  # its fingerprint, where the task reads text
     split: str | None = None  # None to train on it; else what to predict, where "" is the default
     task: str = "classify"
     kept: tuple[str, ...] = ()  # columns to pass through to the predictions
     seen: str = ""  # a listing of files to pass over
     allows_none: bool = False  # as when nothing has come in since the last run
-    form: Form = TABLE
     is_for_a_model: bool = False  # that exists, and so has decided how rows are read
     table: TableSchema | None = None  # of that model
     facts: Facts | None = None  # that all of the source has shown, once it has been read
@@ -50,9 +56,9 @@ class Request:
     @classmethod
     def to_train(cls, settings: Settings, tokenizer: str = "") -> "Request":
         data, predict, layout = settings.data, settings.predict, Layout(settings.storage)
-        task, form = settings.task, form_of(settings.model.name, settings.task)
-        kept = predict.columns if form.is_table and not predict.source else ()
-        return cls("data.source", data.source, data, layout, tokenizer, None, task, kept, form=form)
+        task, processor = settings.task, processor_for(settings.model.name, settings.task)
+        kept = predict.columns if processor.is_tabular and not predict.source else ()
+        return cls("data.source", data.source, data, layout, processor, tokenizer, None, task, kept)
 
     @classmethod
     def to_predict(cls, settings: Settings, tokenizer: str = "") -> "Request":
@@ -73,6 +79,11 @@ class Request:
     @property
     def learns_numbers(self) -> bool:
         return task_entry(self.task).learns_numbers
+
+    @property
+    def has_labels(self) -> bool:
+        is_needed = not self.task or task_entry(self.task).needs_labels
+        return self.processor.is_tabular and bool(is_needed or self.data.label)
 
     @functools.cached_property
     def folder(self) -> str:
@@ -108,7 +119,13 @@ class Request:
     @property
     def reading(self) -> object:
         """All that decides, beside its bytes, which cells a file gives."""
-        return self.data.encoding, self.headers, self.partitions, self.is_one_file, self.form.packs
+        return (
+            self.data.encoding,
+            self.headers,
+            self.partitions,
+            self.is_one_file,
+            self.processor.packs,
+        )
 
 
 def join_facts(into: Facts, more: Mapping[str, Mapping[str, str]]) -> Facts:
@@ -171,6 +188,59 @@ class Contents:
     group: str = ""  # the columns with these roles, if any
     time: str = ""
     weight: str = ""
+
+
+class Records(NamedTuple):
+    batches: Iterator[Batch]
+    plain_text: Opened | None = None  # where it is a file of that, and need not be read by line
+
+
+class InputSplit(Protocol):
+    """Some consecutive raw records of any source."""
+
+    @property
+    def name(self) -> str:
+        """Starts the ids of its rows."""
+
+    @property
+    def identity(self) -> Any:
+        """Changes with its records."""
+
+    @property
+    def size(self) -> int:
+        """In bytes, roughly."""
+
+    def read(
+        self, request: Request, reader: Callable[[Records], Iterable[Item]]
+    ) -> Iterator[Item | Row]:
+        """Yield what `reader` makes of it. A row with an error stands for what cannot be read."""
+
+
+Divided = Mapping[str, Sequence[list[InputSplit]]]  # by the source's split, those of each part
+
+
+def parts_of(
+    divided: Divided,
+    how: object,
+    read: Callable[[list[InputSplit]], Iterator[Any]],
+    is_native: bool = False,
+) -> list[Part]:
+    """`how` is all that decides what `read` makes of the records."""
+    return [
+        Part(
+            fingerprint([each.identity for each in part], how),
+            split,
+            sum(each.size for each in part),
+            functools.partial(read, part),
+            is_native,
+        )
+        for split, parts in divided.items()
+        for part in parts
+    ]
+
+
+def count_files(divided: Divided) -> int:
+    return len({each.name for parts in divided.values() for part in parts for each in part})
 
 
 class Source(Protocol):

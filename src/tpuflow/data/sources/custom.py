@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,13 +18,14 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
 from tpuflow.core.schema import Schema
-from tpuflow.data.sources import files
-from tpuflow.data.sources.contract import Contents, Request
+from tpuflow.data import file_parts
+from tpuflow.data.sources.contract import Contents, InputSplit, Request
 from tpuflow.runs import listing, reuse
 from tpuflow.runs.reuse import Stamp
 
 FETCHERS = 4
 BATCH_ROWS, FILE_BYTES = 512, 2**25
+_ARROW = pa.Table, pa.RecordBatch
 _PART = re.compile(r"\w[\w.=-]{0,99}")
 
 
@@ -43,6 +44,22 @@ class Reading(Manifest):
     stamps: tuple[Stamp, ...] = ()  # of its files
 
 
+@dataclasses.dataclass(frozen=True)
+class _Fetched:
+    """Named by its part, for its file's name differs with each attempt, and ids must not."""
+
+    file: InputSplit
+
+    @property
+    def name(self) -> str:
+        part, _, file = self.file.name.partition("/")
+        number = int(file.removesuffix(".parquet").rpartition("-")[2])
+        return f"{part}#{number + 1}" if number else part
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "file"), name)
+
+
 def snapshot(request: Request) -> str:
     key, name = request.key, request.location
     with user_code.blamed(key, f"{name}.parts"):
@@ -54,7 +71,7 @@ def snapshot(request: Request) -> str:
             f"{key}: {name}.parts should give a dict from each part's name to its version, as in "
             '{"train": "2026-01-31"}. A name is a string of letters, digits, dots and hyphens.'
         )
-    code = user_code.fingerprint(name, key)
+    code = user_code.fingerprint(name, key) + " nested" * request.processor.keeps_shapes
     parts = Parts(stamps={n: fingerprint(code, str(v))[:12] for n, v in versions.items()})
     parts.write(request.layout.snapshot(f"parts-{fingerprint(name, parts)}.json"))
     return fingerprint(name, parts)
@@ -74,8 +91,13 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
     name, count = listing.take_listing(folder, request.layout, is_current) if stamps else ("", 0)
     if not count:
         raise InputError(f"{request.key}: {request.location} gives no rows. Name other data.")
-    found = files.contents(dataclasses.replace(request, location=folder), name, wanted)
-    return dataclasses.replace(found, ignored=0)
+    request = dataclasses.replace(request, location=folder)
+    files = [file for file in listing.read_listing(request.layout, name) if file.digest]
+    divided: Any = {
+        split: [list(map(_Fetched, part)) for part in parts]
+        for split, parts in file_parts.divided(request, files).items()
+    }
+    return request.processor.contents(request, divided, wanted)
 
 
 def _opened(request: Request) -> Any:
@@ -118,9 +140,8 @@ def _fetch(request: Request, folder: str, name: str, stamp: str, meter: Progress
 def _tables(request: Request, part: str, meter: Progress) -> Iterator[pa.Table]:
     held, size = list[pa.Table](), 0
     with user_code.blamed(request.key, f"{request.location}.rows({part!r})"):
-        rows = map(_copied, _opened(request).rows(part))
-        while batch := list(itertools.islice(rows, BATCH_ROWS)):
-            held.append(_table(batch))
+        for batch in _batches(_opened(request).rows(part), request.processor.keeps_shapes):
+            held.append(batch)
             meter.advance(len(batch))
             if (size := size + held[-1].nbytes) >= FILE_BYTES:
                 yield pa.concat_tables(held, promote_options="permissive")
@@ -129,21 +150,35 @@ def _tables(request: Request, part: str, meter: Progress) -> Iterator[pa.Table]:
             yield pa.concat_tables(held, promote_options="permissive")
 
 
+def _batches(found: Iterable[Any], keeps_shapes: bool) -> Iterator[pa.Table]:
+    for are_arrow, run in itertools.groupby(found, lambda it: isinstance(it, _ARROW)):
+        if are_arrow:
+            yield from filter(len, map(pa.table, run))
+            continue
+        rows = (_copied(row, keeps_shapes) for row in run)
+        while batch := list(itertools.islice(rows, BATCH_ROWS)):
+            yield _table(batch)
+
+
 def _table(rows: list[dict[str, Any]]) -> pa.Table:
     names = dict.fromkeys(name for row in rows for name in row)
     return pa.table({name: [row.get(name) for row in rows] for name in names})
 
 
-def _copied(row: Any) -> dict[str, Any]:
+def _copied(row: Any, keeps_shapes: bool) -> dict[str, Any]:
     """At once, since the source may go on to reuse its arrays or close its files."""
     if not isinstance(row, Mapping):
-        raise TypeError(f"a row should be a dict of columns, and not a {type(row).__name__}")
-    return {name: _plain(value) for name, value in row.items()}
+        raise TypeError(
+            f"a row should be a dict of columns or an Arrow batch, and not a {type(row).__name__}"
+        )
+    return {name: _plain(value, keeps_shapes) for name, value in row.items()}
 
 
-def _plain(value: Any) -> Any:
-    """An array becomes a flat list, and a Pillow image a PNG file."""
+def _plain(value: Any, keeps_shapes: bool) -> Any:
+    """An array becomes a list, and a Pillow image a PNG file."""
     if hasattr(value, "getbands"):
         value.save(content := io.BytesIO(), "PNG")
         return content.getvalue()
-    return value.ravel().tolist() if getattr(value, "ndim", 0) else copy.deepcopy(value)
+    if not getattr(value, "ndim", 0):
+        return copy.deepcopy(value)
+    return (value if keeps_shapes else value.ravel()).tolist()

@@ -160,7 +160,7 @@ def _by_split(
             Entry(file, told)
         )
     has_labels = labels or any(entry.told.label for entry in splits.get("train", ()))
-    if not request.predicting and not has_labels:
+    if not request.predicting and request.has_labels and not has_labels:
         raise InputError(
             f"{request.key}: the images to train on in {request.location} are in no class folder. "
             "Put each in a folder named for its class, or add a table of files and labels."

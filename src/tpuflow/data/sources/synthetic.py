@@ -12,19 +12,20 @@ from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, Column, Schema
 from tpuflow.data.sources.contract import Contents, Part, Request, Row
 from tpuflow.data.splitting.keys import Key, hash_of
-from tpuflow.data.text.layouts import row_for
 from tpuflow.runs.dataset import UNSPLIT
 
 ROWS = {"train": 1024, "validation": 16, "test": 16}
 
 
 def snapshot(request: Request) -> str:
+    if not request.processor.packs or request.processor.row(request).inputs[TEXT].kind != "tokens":
+        raise InputError(f"{request.key}: synthetic has only tokens, for the task language.")
     return fingerprint(request.location, ROWS)
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
     request.refuse_roles("names a column, and synthetic has none. Remove it.")
-    row = wanted or row_for(request)
+    row = wanted or request.processor.row(request)
     if row.inputs[TEXT].kind == "prompt":
         raise InputError(f"{request.key}: synthetic has no prompts. Set predict.output to score.")
     splits = {UNSPLIT: ROWS["test"]} if request.predicting else ROWS

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tpuflow.core import storage
@@ -11,9 +12,11 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema, TableSchema
 from tpuflow.data import images
+from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.sources import tfds_builders
-from tpuflow.data.sources.contract import Contents, Part, Request, Row
-from tpuflow.data.sources.tfds_features import Features
+from tpuflow.data.sources.contract import Contents, InputSplit, Part, Request, Row
+from tpuflow.data.sources.tfds_examples import Examples, declared_in, readable_leaves
+from tpuflow.data.sources.tfds_features import Features, are_arrays, spelled_out
 from tpuflow.data.sources.tfds_records import READERS, read_records
 from tpuflow.data.splitting.names import USUAL_NAMES
 from tpuflow.runs.dataset import UNSPLIT
@@ -34,7 +37,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
-    request.refuse_unused("is for files, and not for TFDS", "columns", "missing", "ignore")
+    request.refuse_unused("is for files, and not for TFDS", "columns", "encoding")
     info, folder = tfds_builders.prepared(request, snapshot)
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in READERS:
@@ -42,7 +45,6 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
             f"{request.key}: cannot read {file_format} files. Generate the dataset as one of: "
             f"{', '.join(READERS)}."
         )
-    features = Features(request, info, wanted)
     spans = [
         (split, span)
         for split, expression in _expressions(request, list(info.splits)).items()
@@ -53,6 +55,9 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
     def records(span: Span) -> Iterator[bytes]:
         return read_records(storage.join(folder, span.file), file_format, span.skip, span.take)
 
+    if not are_arrays(request, info, wanted):
+        return _of_records(request, snapshot, info, spans, records, wanted)
+    features = Features(request, info, wanted)
     row = features.schema(list(itertools.islice(records(spans[0][1]), images.SAMPLE)), wanted)
 
     depth = images.depth_for(request, {})
@@ -83,6 +88,37 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
         group=group,
         time=time,
         weight=weight,
+    )
+
+
+def _of_records(
+    request: Request,
+    snapshot: str,
+    info: Any,
+    spans: list[tuple[str, Span]],
+    records: Callable[[Span], Iterator[bytes]],
+    wanted: Schema | None,
+) -> Contents:
+    leaves, unread = readable_leaves(info)
+    declared, data = declared_in(info, leaves), request.data
+    if not request.has_labels and request.processor.is_tabular:
+        others = [*declared.others, *filter(None, [declared.label])]
+        declared = declared._replace(label="", others=others)
+    grouped = {key: tuple(spelled_out(getattr(data, key), leaves)) for key in ("input", "ignore")}
+    data = request.processor.with_declared(data.model_copy(update=grouped), declared)
+    divided = dict[str, list[list[InputSplit]]]()
+    for split, span in spans:
+        whole = info.splits[span.tfds_split]
+        size = whole.num_bytes * span.take // whole.num_examples
+        read = functools.partial(records, span)
+        examples = Examples(span.tfds_split, (snapshot, span), size, span.first, read, leaves)
+        divided.setdefault(split, []).append([examples])
+    found = request.processor.contents(replace(request, data=data), divided, wanted)
+    label = next((it for n, it in leaves.items() if plain_name(n) == found.row.label), None)
+    return replace(
+        found,
+        classes=tuple(getattr(label, "names", ())) if getattr(label, "num_classes", 0) else (),
+        left_out={**found.left_out, **dict.fromkeys(unread, "needs TensorFlow to be read")},
     )
 
 

@@ -1,8 +1,8 @@
-"""Chooses a TFDS dataset's inputs and label, and decodes them."""
+"""Reads the images and numbers of a TFDS dataset as arrays, and its label."""
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,38 @@ from tpuflow.data.splitting.keys import Key, hash_of
 from tpuflow.data.table.roles import roles_of, told_by
 
 
+def are_arrays(request: Request, info: Any, wanted: Schema | None) -> bool:
+    """Whether the inputs are only images and numbers, which are then read in their own shapes."""
+    data, leaves = request.data, dict(leaves_of(info.features))
+    if not request.processor.reads_images:
+        return False
+    if wanted:
+        return not any(column.names for column in wanted.inputs.values())
+    if data.categories or data.ignore or data.missing is not None:
+        return False
+    chosen = _chosen(data.input, names_in((info.supervised_keys or ((), ()))[0]), leaves)
+    return bool(chosen) and all(name not in leaves or _usable(leaves[name]) for name in chosen)
+
+
+def _chosen(named: Sequence[str], supervised: list[str], leaves: Mapping[str, Any]) -> list[str]:
+    pictures = [name for name, found in leaves.items() if isinstance(found, tfds.features.Image)]
+    return spelled_out(named or supervised or (pictures if len(pictures) == 1 else []), leaves)
+
+
+def spelled_out(names: Sequence[str], leaves: Collection[str]) -> list[str]:
+    """The name of a group stands for all that is in it."""
+    return [
+        n for name in names for n in [it for it in leaves if it.startswith(f"{name}/")] or [name]
+    ]
+
+
 class Features:
     def __init__(self, request: Request, info: Any, wanted: Schema | None) -> None:
         self._request = request
-        self._all = dict(_leaves(info.features))
+        self._all = dict(leaves_of(info.features))
         supervised = info.supervised_keys or ((), ())
-        self._label = self._choose_label(_names(supervised[1]))
-        self._inputs = self._choose_inputs(_names(supervised[0]), wanted)
+        self._label = self._choose_label(names_in(supervised[1]))
+        self._inputs = self._choose_inputs(names_in(supervised[0]), wanted)
         self._id = request.data.id and self._scalar("data.id", request.data.id)
         names = {plain_name(name): name for name in self._all}
         self.roles = roles_of(request, names)
@@ -104,22 +129,17 @@ class Features:
         ]
         if len(labels) == 1:
             return self._scalar("data.label", labels[0])
-        if predicting:
+        if predicting or not self._request.has_labels:
             return ""
         raise InputError(f"data.label: name the feature to learn, of {', '.join(self._all)}.")
 
     def _choose_inputs(self, supervised: list[str], wanted: Schema | None) -> list[str]:
         if wanted and set(wanted.inputs) <= set(self._all):
             return list(wanted.inputs)
-        named = list(self._request.data.input)
-        pictures = [n for n, found in self._all.items() if isinstance(found, tfds.features.Image)]
-        chosen = named or supervised or (pictures if len(pictures) == 1 else [])
+        chosen = _chosen(self._request.data.input, supervised, self._all)
         if not chosen:
             raise InputError(f"data.input: name the features to read, of {', '.join(self._all)}.")
-        inputs: list[str] = []
-        for name in chosen:  # the name of a group stands for all that is in it
-            inner = [leaf for leaf in self._all if leaf.startswith(f"{name}/")]
-            inputs += inner or [self._known("data.input", name)]
+        inputs = [self._known("data.input", name) for name in chosen]
         if self._label in inputs:
             raise InputError(f"data.input: {self._label!r} is the label. Leave it out.")
         if unusable := [name for name in inputs if not _usable(self._all[name])]:
@@ -145,6 +165,7 @@ def _usable(feature: Any) -> bool:
         return True
     return (
         isinstance(feature, tfds.features.Tensor)
+        and not isinstance(feature, tfds.features.ClassLabel)
         and None not in feature.shape
         and np.dtype(feature.np_dtype).kind in "biuf"
     )
@@ -158,20 +179,20 @@ def _form(row: Schema) -> list[Any]:
     ]
 
 
-def _leaves(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves_of(feature: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(feature, tfds.features.FeaturesDict):
         yield path, feature
         return
     for name in sorted(feature.keys()):
-        yield from _leaves(feature[name], f"{path}/{name}".lstrip("/"))
+        yield from leaves_of(feature[name], f"{path}/{name}".lstrip("/"))
 
 
-def _names(keys: Any) -> list[str]:
+def names_in(keys: Any) -> list[str]:
     """Flatten one side of `supervised_keys`, which may be nested."""
     if isinstance(keys, str):
         return [keys]
     inner = keys.values() if isinstance(keys, Mapping) else keys or ()
-    return [name for key in inner for name in _names(key)]
+    return [name for key in inner for name in names_in(key)]
 
 
 def _spell(value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -39,6 +39,10 @@ class Keys(NamedTuple):
 
     def take(self, chosen: np.ndarray) -> "Keys":
         return Keys(*(values[chosen] for values in self))
+
+
+# Gives the keys to store, and each row's split, or None for one that is left out.
+Place = Callable[[Keys], tuple[Keys, list[str | None]]]
 
 
 def hash_of(identity: bytes) -> int:

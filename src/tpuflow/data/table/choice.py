@@ -31,6 +31,10 @@ def label_column(named: str, columns: Sequence[str]) -> str:
     )
 
 
+def label_of(request: Request, survey: Survey) -> str:
+    return label_column(request.data.label, list(survey.columns)) if request.has_labels else ""
+
+
 def text_column(request: Request, survey: Survey, usual: Sequence[str], what: str) -> str:
     """The one that `data.text` names, one with a usual name, or else the only one of free text."""
     if request.data.text:
@@ -61,7 +65,7 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
         return {known_column(f"data.{key}", name, profiles) for name in getattr(data, key)}
 
     label, categories, ignored = (
-        label_column(data.label, list(profiles)),
+        label_of(request, survey),
         named("categories"),
         named("ignore"),
     )
@@ -73,7 +77,9 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
         name: why
         for name in others
         if not asked and name not in (*categories, *pictures)
-        if (why := "beside an image" if pictures else profiles[name].unfit)
+        if (
+            why := "beside an image" if pictures else profiles[name].unfit or _as_label(name, label)
+        )
     }
     chosen = sorted(asked - ignored) or [name for name in others if name not in left_out]
     paths = [name for name in chosen or others if images.has_suffix(profiles[name].example)]
@@ -100,6 +106,11 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
         elif kinds[name] == "vector":
             inputs[name] = Column(kind="numbers", shape=shape)
     return Schema(inputs=inputs, label=label), left_out
+
+
+def _as_label(name: str, label: str) -> str:
+    """A task that has no labels must not get them as an input."""
+    return "named like a label" if not label and name in USUAL_LABELS else ""
 
 
 def sources_of(request: Request, survey: Survey, row: Schema) -> dict[str, tuple[str, ...]]:

@@ -13,7 +13,6 @@ from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.sources.contract import Facts, Request
 from tpuflow.data.table import times
 from tpuflow.data.table.cells import Cells
-from tpuflow.models.catalogue import INTERACTIONS
 
 USUAL_WEIGHTS = (
     "sample_weight",
@@ -23,7 +22,6 @@ USUAL_WEIGHTS = (
     "row_weight",
     "class_weight",
 )
-USUAL_TIMES = ("timestamp", "time", "ts", "datetime", "date", "event_time", "created_at")
 NONE = "none"  # turns off a column that would be found by its name
 MAX_WEIGHT = 1e30
 
@@ -104,7 +102,9 @@ def told_in(
     return zip(groups.tolist(), seconds.tolist(), weights.tolist(), strict=True)
 
 
-def roles_of(request: Request, columns: Collection[str], cuts: bool = True) -> Roles:
+def roles_of(
+    request: Request, columns: Collection[str], cuts: bool = True, usual_times: Collection[str] = ()
+) -> Roles:
     """`cuts` says whether any split is left to be cut from train."""
     data = request.data
     if request.predicting:
@@ -122,7 +122,7 @@ def roles_of(request: Request, columns: Collection[str], cuts: bool = True) -> R
             raise InputError(f"data.{key}: {name!r} is the label. Name another column.")
         return name
 
-    time = column("time", USUAL_TIMES if request.form == INTERACTIONS and cuts else ())
+    time = column("time", usual_times if cuts else ())
     if time and not cuts:
         raise InputError("data.time: the source gives its own validation and test. Remove it.")
     day_first = times.is_day_first(time, (request.facts or {}).get(times.FACTS, {}))

@@ -13,12 +13,10 @@ import pyarrow.compute as pc
 
 from tpuflow.core.manifests import Manifest, Record
 from tpuflow.core.schema import ColumnSchema, TableSchema
-from tpuflow.data import file_parts, images
-from tpuflow.data.file_parts import FileSplit
+from tpuflow.data import images
 from tpuflow.data.file_splits import SPLIT_KEYS
-from tpuflow.data.formats.contract import Opened
 from tpuflow.data.memo import remembered
-from tpuflow.data.sources.contract import Facts, Request, Row, join_facts
+from tpuflow.data.sources.contract import Facts, InputSplit, Records, Request, Row, join_facts
 from tpuflow.data.splitting.names import usual_split
 from tpuflow.data.table.cells import DATE, Cells, cells_of
 from tpuflow.data.table.fitting import column_schema
@@ -62,21 +60,21 @@ class Survey(Manifest):
         return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.columns[name].stored_as)))[0].type
 
 
-def survey(request: Request, every: Sequence[FileSplit]) -> Survey:
+def survey(request: Request, every: Sequence[InputSplit]) -> Survey:
     places = np.unique(np.linspace(0, len(every) - 1, min(PLACES, len(every))).round().astype(int))
     chosen = [every[place] for place in places]
-    about = [file_split.identity for file_split in chosen], request.reading, request.data.missing
+    about = [input_split.identity for input_split in chosen], request.reading, request.data.missing
     return remembered(request.layout, Survey, about, lambda: _survey(request, chosen))
 
 
-def _survey(request: Request, chosen: list[FileSplit]) -> Survey:
+def _survey(request: Request, chosen: list[InputSplit]) -> Survey:
     samples = collections.defaultdict[str, list[Cells]](list)
     headers, problems, separators = list[set[str]](), list[str](), set[str]()
     facts, kinds, table = Facts(), set[bool](), TableSchema(missing=request.data.missing)
 
-    def sample(file_split: FileSplit, opened: Opened) -> Iterator[None]:
+    def sample(input_split: InputSplit, records: Records) -> Iterator[None]:
         rows, size = SAMPLE_ROWS // len(chosen), SAMPLE_BYTES // len(chosen)
-        for batch in file_parts.batches(request, file_split, opened):
+        for batch in records.batches:
             for name, cells in (columns := cells_of(batch, table)).items():
                 join_facts(facts, {name: cells.facts(batch.separator)})
                 samples[name].append(cells)
@@ -85,13 +83,13 @@ def _survey(request: Request, chosen: list[FileSplit]) -> Survey:
             kinds.add(batch.has_header)
             separators.add(batch.separator)
             errors = list(batch.errors.items())[:1]
-            problems.extend(f"{file_split.name}:{batch.first + at}: {why}" for at, why in errors)
+            problems.extend(f"{input_split.name}:{batch.first + at}: {why}" for at, why in errors)
             if (rows := rows - len(batch)) <= 0 or size <= 0:
                 return
             yield
 
-    for file_split in chosen:
-        found = file_parts.read(request, file_split, functools.partial(sample, file_split))
+    for input_split in chosen:
+        found = input_split.read(request, functools.partial(sample, input_split))
         problems += [f"{row.id}: {row.error}" for row in found if isinstance(row, Row)]
     rows = max(
         (sum(len(cells.values) for cells in of_column) for of_column in samples.values()), default=0

@@ -3,18 +3,18 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from tpuflow.core.schema import TEXT, Schema
+from tpuflow.core.schema import Schema
 from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.sources.contract import Facts, Row, join_facts
-from tpuflow.data.splitting.keys import Keys
+from tpuflow.data.splitting.keys import Keys, Place
 from tpuflow.data.text.documents import Document
-from tpuflow.data.text.layouts import needs
+from tpuflow.data.text.lengths import needs
 from tpuflow.data.text.packing import Packer
-from tpuflow.data.text.pieces import CUTTERS, Pieces, TooLong
+from tpuflow.data.text.pieces import Cutter, Pieces, TooLong
 from tpuflow.data.text.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**20  # tokenised together, on every core
@@ -23,15 +23,18 @@ BATCHES_AHEAD = 2
 PLACED_AT_ONCE = 256
 
 Placed = tuple[str, Document]
-Place = Callable[[Keys], tuple[Keys, list[str | None]]]
 
 
 def packed_rows(
-    found: Iterable[Document | Row], place: Place, tokenizer: Tokenizer, row: Schema, facts: Facts
+    found: Iterable[Document | Row],
+    cutter: Cutter,
+    place: Place,
+    tokenizer: Tokenizer,
+    row: Schema,
+    facts: Facts,
 ) -> Iterator[Row]:
     """Rows among the documents pass through. `facts` learns how long rows would have to be."""
     packers: dict[str, Packer] = {}
-    cutter = CUTTERS[row.inputs[TEXT].kind]
 
     def pack(batch: list[Placed], cuts: Iterable[Pieces | BadRow]) -> Iterator[Row]:
         for (split, document), cut in zip(batch, cuts, strict=True):

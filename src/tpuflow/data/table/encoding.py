@@ -1,7 +1,8 @@
 """The one way from a table's raw cells to prepared rows, in training and in prediction."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,6 @@ from tpuflow.data.formats.contract import Batch, plain_name
 from tpuflow.data.sources.contract import Facts, Rows, join_facts
 from tpuflow.data.splitting.keys import Keys, hash_of
 from tpuflow.data.table.cells import Cells, cells_of
-from tpuflow.data.table.forms import Encoder
 from tpuflow.data.table.kept import kept_columns
 from tpuflow.data.table.roles import Reject, Roles, rejecting
 
@@ -35,8 +35,20 @@ _TRUTHS = pa.array(["false", "true", "no", "yes"])
 PLAIN_KINDS = ("numbers", "categories", "image")  # any other has an encoder
 
 
+class Encoded(NamedTuple):
+    values: pa.Array
+    errors: Mapping[int, str]  # by the row's place
+    keys: np.ndarray | None = None  # where this input decides a row's split
+    contents: np.ndarray | None = None  # and where it tells copies
+    facts: Facts = {}
+
+
+ColumnEncoder = Callable[[Sequence[Cells]], Encoded]  # from the columns that an input names
+Encoder = Callable[[Batch, Mapping[str, Sequence[Cells]]], Mapping[str, Encoded]]  # by input
+
+
 @dataclass(frozen=True)
-class Processor:
+class RowEncoder:
     row: Schema
     table: TableSchema
     sources: Mapping[str, tuple[str, ...]]  # the columns of each input
@@ -44,6 +56,7 @@ class Processor:
     id: str
     kept: pa.Schema
     learns_numbers: bool
+    needs_label: bool
     predicting: bool
     depth: images.Depth
     roles: Roles
@@ -74,14 +87,14 @@ class Processor:
         splitting = self.roles, self.keyed, self.compared
         return self.sources, self.label, self.id, self.depth, used, commas, table, splitting
 
-    def rows(self, batch: Batch, path: str, encoders: Mapping[str, Encoder]) -> Rows:
+    def rows(self, batch: Batch, path: str, encode: Encoder) -> Rows:
         cells, count, errors = cells_of(batch, self.table), len(batch), dict(batch.errors)
         numeric = (name for name in (*self.numeric, self.roles.weight) if name in cells)
         facts = {name: cells[name].facts(batch.separator) for name in numeric}
         nothing, reject = Cells(pa.nulls(count)), rejecting(errors)
         if why := self._lack(batch, cells):
             reject(np.ones(count), nothing, why)
-        if not batch.has_header:
+        if not batch.has_header and self.needed:
             given = [cells[n].values.is_valid().to_numpy(False) for n in self.needed if n in cells]
             is_bare = ~np.any([np.zeros(count, bool), *given], 0)
             for place in np.flatnonzero(is_bare).tolist():  # unless it says that they are null
@@ -91,8 +104,10 @@ class Processor:
             for name, other, are_renamed in self._renamings(cells):
                 reject(are_renamed, nothing, f"it has {other!r:.40}, and no {name!r}")
         table, keys, contents = {}, None, None
+        taken = {name: [cells.get(n, nothing) for n in of] for name, of in self.sources.items()}
+        special = encode(batch, taken)
         for name, column in self.row.inputs.items():
-            sources = {source: cells.get(source, nothing) for source in self.sources[name]}
+            sources = dict(zip(self.sources[name], taken[name], strict=True))
             if column.kind == "image":
                 [files] = (column_values.values.to_pylist() for column_values in sources.values())
                 found = [self._image(c, column, at, errors, facts) for at, c in enumerate(files)]
@@ -100,10 +115,10 @@ class Processor:
             elif column.kind in PLAIN_KINDS:
                 table[input_column(name)] = _input(column, sources, reject, self.predicting)
             else:
-                encoded = encoders[name](list(sources.values()))
+                encoded = special[name]
                 table[input_column(name)] = encoded.values
-                if encoded.keys is not None:
-                    keys, contents = encoded.keys, encoded.contents
+                keys = keys if encoded.keys is None else encoded.keys
+                contents = contents if encoded.contents is None else encoded.contents
                 errors.update({**encoded.errors, **errors})
                 join_facts(facts, encoded.facts)
         labels = cells.get(self.label, nothing) if self.label else Cells(pa.repeat(1, count))
@@ -195,7 +210,7 @@ class Processor:
         if not self.learns_numbers:
             classes = cells.classes
             reject(_are_long(classes), cells, f"its label has over {MAX_CATEGORY:,} characters")
-            if classes.null_count and not self.predicting:
+            if classes.null_count and self.needs_label:
                 is_spelled = pc.and_(classes.is_null(), cells.text.is_valid()).to_numpy(False)
                 reject(
                     is_spelled, cells, "its label is {}, which counts as missing (see data.missing)"

@@ -7,60 +7,80 @@ from typing import Any
 
 import numpy as np
 
+from tpuflow.config.locations import PROTEIN
+from tpuflow.config.settings import DataSettings
 from tpuflow.core.errors import InputError
-from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import PLACES, TEXT, Schema
-from tpuflow.data import file_parts, formats
-from tpuflow.data.file_parts import FileSplit
-from tpuflow.data.file_splits import by_split
-from tpuflow.data.formats.contract import BadRow, Opened
+from tpuflow.core.schema import PLACES, TEXT, Column, Schema
+from tpuflow.data import formats
+from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.formats.fasta import residues_in
-from tpuflow.data.sources.contract import Contents, Part, Request, Row
+from tpuflow.data.processors.contract import Processor
+from tpuflow.data.sources.contract import (
+    Contents,
+    Divided,
+    InputSplit,
+    Records,
+    Request,
+    Row,
+    count_files,
+    parts_of,
+)
 from tpuflow.data.splitting.keys import Key, hash_of
-from tpuflow.data.text.layouts import row_for
+from tpuflow.data.text.lengths import length_for
 from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.runs.listing import Listed
 
 WORD = 8  # residues
 
 
-def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
-    request.refuse_roles("names a column, and structures have none. Remove it, or give the splits.")
-    if not request.predicting:
-        files = [file for file in files if formats.format_name(file.path) != formats.FASTA]
-        if not files:
-            raise InputError(
-                f"{request.key}: contacts are learnt from PDB or mmCIF files. Add some."
-            )
-    splits, row = by_split(request, files), wanted or row_for(request)
-    parts = [
-        Part(
-            fingerprint(
-                [file_split.identity for file_split in part], request.data.encoding, request.data.id
-            ),
-            split,
-            sum(file_split.size for file_split in part),
-            functools.partial(_read, request, part, row),
+class Structures(Processor):
+    settings, tokenizer, length, keeps_shapes = ("tokenizer", "length"), PROTEIN, 256, True
+    file_formats = (formats.FASTA, formats.STRUCTURE)
+    usual_files = "structures (.pdb, .ent, .cif), or to predict, sequences (.fasta)"
+
+    def row(self, request: Request) -> Schema:
+        tokenizer, length = Tokenizer(request.layout, request.tokenizer), length_for(request)
+        places = Column(kind="places", shape=(length, 3))
+        return Schema(inputs={TEXT: tokenizer.column("sentence", 2, length), PLACES: places})
+
+    def of_files(
+        self, request: Request, files: Sequence[Listed], wanted: Schema | None
+    ) -> Contents:
+        if not request.predicting:
+            files = [file for file in files if formats.format_name(file.path) != formats.FASTA]
+            if not files:
+                raise InputError(
+                    f"{request.key}: contacts are learnt from PDB or mmCIF files. Add some."
+                )
+        return super().of_files(request, files, wanted)
+
+    def contents(self, request: Request, divided: Divided, wanted: Schema | None) -> Contents:
+        request.refuse_roles(
+            "names a column, and structures have none. Remove it, or give the splits."
         )
-        for split, found in splits.items()
-        for part in file_parts.divide(request, split, found)
-    ]
-    return Contents(row, parts, files=sum(map(len, splits.values())), key_kind="family")
+        row, how = wanted or self.row(request), (request.data.encoding, request.data.id)
+        parts = parts_of(divided, how, functools.partial(_read, request, row))
+        return Contents(row, parts, files=count_files(divided), key_kind="family")
+
+    def main_field(self, data: DataSettings, row: Schema) -> str:
+        return "sequence"
 
 
-def _read(request: Request, part: list[FileSplit], row: Schema) -> Iterator[Row]:
+def _read(request: Request, row: Schema, part: list[InputSplit]) -> Iterator[Row]:
     tokenizer = Tokenizer(request.layout, row.tokenizer)
 
-    def rows(file_split: FileSplit, opened: Opened) -> Iterator[Row]:
-        for batch in file_parts.batches(request, file_split, opened):
+    def rows(input_split: InputSplit, records: Records) -> Iterator[Row]:
+        for batch in records.batches:
             for at, record in enumerate(batch.records()):
                 record = record if isinstance(record, dict) else {}
-                name = f"{file_split.name}:{record.get('chain') or batch.first + at}"
+                name = f"{input_split.name}:{record.get('chain') or batch.first + at}"
                 name = str(record.get(request.data.id) or name)
                 try:
                     if at in batch.errors or not isinstance(record.get("sequence"), str):
                         raise BadRow(batch.errors.get(at, "it has no sequence"))
                     record["sequence"] = residues_in(record["sequence"])
+                    if not request.predicting and not _has_places(record):
+                        raise BadRow("it has no `places`, with three numbers for each residue")
                     if request.predicting and len(record["sequence"]) > row.length - 2:
                         raise BadRow(
                             f"it has {len(record['sequence']):,} residues, and the model was "
@@ -70,8 +90,8 @@ def _read(request: Request, part: list[FileSplit], row: Schema) -> Iterator[Row]
                 except BadRow as error:
                     yield Row(name, None, error=str(error))
 
-    for file_split in part:
-        yield from file_parts.read(request, file_split, functools.partial(rows, file_split))
+    for input_split in part:
+        yield from input_split.read(request, functools.partial(rows, input_split))
 
 
 def _windows(name: str, record: dict[str, Any], tokenizer: Tokenizer, length: int) -> Iterator[Row]:
@@ -82,7 +102,9 @@ def _windows(name: str, record: dict[str, Any], tokenizer: Tokenizer, length: in
     )
     if (len(before), len(residues), len(after)) != (1, len(sequence), 1):
         raise InputError("data.tokenizer: contacts need a token for each residue. Use protein.")
-    known = np.array(record.get("places") or np.full((len(sequence), 3), np.nan))
+    known = np.array(
+        record["places"] if _has_places(record) else [[np.nan] * 3] * len(sequence), float
+    )
     pieces = np.array_split(np.arange(len(sequence)), -(-len(sequence) // max(1, length - 2)))
     family = hash_of(_family(sequence))
     for number, piece in enumerate(pieces, 1):
@@ -92,6 +114,12 @@ def _windows(name: str, record: dict[str, Any], tokenizer: Tokenizer, length: in
         window_id = f"{name}#{number}" if number > 1 else name
         key = Key(family, hash_of(sequence[piece[0] : piece[-1] + 1].encode()))
         yield Row(window_id, None, key, {TEXT: tokens, PLACES: places})
+
+
+def _has_places(record: dict[str, Any]) -> bool:
+    places = record.get("places")
+    is_list = isinstance(places, list) and len(places) == len(record["sequence"])
+    return is_list and all(isinstance(place, list) and len(place) == 3 for place in places or ())
 
 
 def _family(sequence: str) -> bytes:

@@ -1,52 +1,61 @@
-"""Files of rows, each with its inputs and its label."""
+"""From a table's records, of any source, to the parts that give its rows."""
 
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from tpuflow.core.errors import InputError
-from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Schema, TableSchema
-from tpuflow.data import file_parts, images
-from tpuflow.data.file_parts import FileSplit
-from tpuflow.data.file_splits import by_split
-from tpuflow.data.formats.contract import Opened, plain_name
-from tpuflow.data.sources.contract import Contents, Part, Request, Row, Rows, join_facts
+from tpuflow.data import images
+from tpuflow.data.formats.contract import plain_name
+from tpuflow.data.sources.contract import (
+    Contents,
+    Divided,
+    InputSplit,
+    Records,
+    Request,
+    Row,
+    Rows,
+    count_files,
+    join_facts,
+    parts_of,
+)
 from tpuflow.data.splitting.keys import KeyKind
 from tpuflow.data.table import choice
+from tpuflow.data.table.encoding import RowEncoder
 from tpuflow.data.table.fitting import with_marks
-from tpuflow.data.table.forms import table_form
 from tpuflow.data.table.kept import kept_schema
 from tpuflow.data.table.key_columns import key_columns
-from tpuflow.data.table.processor import PLAIN_KINDS, Processor
 from tpuflow.data.table.roles import Roles, roles_of
 from tpuflow.data.table.survey import NOT_IN_EVERY_FILE, Survey, survey
-from tpuflow.models.catalogue import INTERACTIONS, MOLECULES
-from tpuflow.runs import listing
-from tpuflow.runs.listing import Listed
+
+if TYPE_CHECKING:
+    from tpuflow.data.processors.tabular import Tabular
 
 DECODED_BYTES = 2**25  # at once: images and padded tokens are far larger than they are in a file
 _EMPTY = "It is empty, or has only a header."
 _NO_HEADER = "If the header is missing, as it seems, name the columns in data.columns."
 
 
-def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -> Contents:
-    splits = by_split(request, files)
-    divided = {split: file_parts.divide(request, split, found) for split, found in splits.items()}
+def contents(
+    request: Request, processor: "Tabular", divided: Divided, wanted: Schema | None
+) -> Contents:
+    divided = dict(divided)
     if wanted and not any(divided.values()):
         return Contents(wanted, (), table=request.table)
     main = divided.get("train") or [part for parts in divided.values() for part in parts]
-    surveyed = survey(request, [file_split for part in main for file_split in part])
+    surveyed = survey(request, [input_split for part in main for input_split in part])
     if not surveyed.columns and not request.allows_none:
         hint = f" {_NO_HEADER}" * ("columns are called" in surveyed.problem)
         said = f"no row of {request.location} can be read. {surveyed.problem or _EMPTY}{hint}"
         raise InputError(f"{request.key}: {said}".strip())
     try:
-        roles = roles_of(request, surveyed.columns, not {"validation", "test"} <= splits.keys())
-        row, left_out = (wanted, {}) if wanted else _choose(request, surveyed, roles)
-        processor = _processor(request, surveyed, row, roles)
+        cuts = not {"validation", "test"} <= divided.keys()
+        roles = roles_of(request, surveyed.columns, cuts, processor.usual_times)
+        row, left_out = (wanted, {}) if wanted else _choose(request, processor, surveyed, roles)
+        encoder = _encoder(request, processor, surveyed, row, roles)
         for key in (key for key in ("group", "time") if getattr(roles, key) == row.label != ""):
             raise InputError(f"data.{key}: {row.label!r} is the label. Name another column.")
     except InputError:
@@ -57,72 +66,68 @@ def contents(request: Request, files: Sequence[Listed], wanted: Schema | None) -
         for name, why in left_out.items()
         if why == NOT_IN_EVERY_FILE
     ]
-    for split in {"validation", "test"} & divided.keys() if processor.label else ():
+    for split in (
+        {"validation", "test"} & divided.keys() if encoder.label and request.has_labels else ()
+    ):
         columns = survey(
-            request, [file_split for part in divided[split] for file_split in part]
+            request, [input_split for part in divided[split] for input_split in part]
         ).columns
-        is_unlabelled = processor.label not in columns or columns[processor.label].unfit == "empty"
-        if is_unlabelled and columns.keys() & set(processor.needed):
+        is_unlabelled = encoder.label not in columns or columns[encoder.label].unfit == "empty"
+        if is_unlabelled and columns.keys() & set(encoder.needed):
             if getattr(request.data.splits, split):
-                raise InputError(f"data.splits.{split}: its rows have no {processor.label}.")
-            names = ", ".join(listing.as_text(file.path) for file in splits.pop(split)[:3])
-            warnings.append(f"{names} has no {processor.label}, so it is left out as unlabelled")
+                raise InputError(f"data.splits.{split}: its rows have no {encoder.label}.")
+            names = ", ".join(sorted({each.name for part in divided[split] for each in part})[:3])
+            warnings.append(f"{names} has no {encoder.label}, so it is left out as unlabelled")
             del divided[split]
-    how = request.reading, processor.key(surveyed.has_records), request.learns_numbers
+    how = request.reading, encoder.key(surveyed.has_records), request.learns_numbers
     is_plain = all(column.kind in ("numbers", "categories") for column in row.inputs.values())
-    parts = [
-        Part(
-            fingerprint([file_split.identity for file_split in part], how),
-            split,
-            sum(file_split.size for file_split in part),
-            functools.partial(_read, request, part, processor),
-            is_native=is_plain and not surveyed.has_records,
-        )
-        for split, parts in divided.items()
-        for part in parts
-    ]
+    read = functools.partial(_read, request, processor, encoder)
+    parts = parts_of(divided, how, read, is_native=is_plain and not surveyed.has_records)
     return Contents(
         row,
         parts,
-        files=sum(map(len, splits.values())),
-        kept=processor.kept,
+        files=count_files(divided),
+        kept=encoder.kept,
         left_out=left_out,
-        table=processor.table,
+        table=encoder.table,
         warnings=warnings + _of_ids(request, surveyed),
-        key_kind=_key_kind(request, roles),
-        numbers_repeats=_key_kind(request, roles) == "cells"
+        key_kind=_key_kind(request, processor, roles),
+        numbers_repeats=_key_kind(request, processor, roles) == "cells"
         and not request.predicting
-        and not set(processor.compared) <= set(processor.keyed),
-        compared=processor.compared,
+        and not set(encoder.compared) <= set(encoder.keyed),
+        compared=encoder.compared,
         group=roles.group,
         time=roles.time,
         weight=roles.weight,
     )
 
 
-def _key_kind(request: Request, roles: Roles) -> KeyKind:
+def _key_kind(request: Request, processor: "Tabular", roles: Roles) -> KeyKind:
     if roles.group:
         return "group"
-    if request.form in (MOLECULES, INTERACTIONS):
-        return "family"
-    return "name" if request.data.id else "cells"
+    return processor.key_kind or ("name" if request.data.id else "cells")
 
 
-def _choose(request: Request, surveyed: Survey, roles: Roles) -> tuple[Schema, dict[str, str]]:
+def _choose(
+    request: Request, processor: "Tabular", surveyed: Survey, roles: Roles
+) -> tuple[Schema, dict[str, str]]:
     """A column with a role is an input only if `data.input` says so, or a recommender's id."""
     data, reasons = request.data, {name: f"data.{key}" for key, name in roles._asdict().items()}
     hidden = roles.columns - {*map(plain_name, (data.label, *data.input)), *choice.USUAL_LABELS}
     ignored = data.model_copy(update={"ignore": (*data.ignore, *sorted(hidden))})
     request = dataclasses.replace(request, data=ignored)
-    row, left_out = table_form(request).choose(request, surveyed)
+    row, left_out = processor.choose(request, surveyed)
     read = {name for column in row.inputs.values() for name in column.names}
     return row, left_out | {name: reasons[name] for name in sorted(hidden - read)}
 
 
-def _processor(request: Request, surveyed: Survey, row: Schema, roles: Roles) -> Processor:
+def _encoder(
+    request: Request, processor: "Tabular", surveyed: Survey, row: Schema, roles: Roles
+) -> RowEncoder:
     data, columns = request.data, list(surveyed.columns)
-    label, has_label = data.label or row.label, bool(row.label) or request.form != INTERACTIONS
-    if has_label and not request.predicting:
+    label, has_label = data.label or row.label, bool(row.label) or processor.needs_label
+    needs_label = request.has_labels and not request.predicting
+    if has_label and needs_label:
         label = choice.label_column(label, columns)
     if data.id and not request.predicting:
         choice.known_column("data.id", data.id, columns)
@@ -133,10 +138,10 @@ def _processor(request: Request, surveyed: Survey, row: Schema, roles: Roles) ->
         columns={name: profile.read_as for name, profile in surveyed.columns.items()},
         is_typed=surveyed.is_typed,
     )
-    sources = choice.sources_of(request, surveyed, row)
+    sources = processor.sources(request, surveyed, row)
     compared = tuple(sorted({name for names in sources.values() for name in names}))
-    is_keyed = not request.predicting and _key_kind(request, roles) == "cells"
-    processor = Processor(
+    is_keyed = not request.predicting and _key_kind(request, processor, roles) == "cells"
+    encoder = RowEncoder(
         row=row,
         table=table,
         sources=sources,
@@ -144,22 +149,23 @@ def _processor(request: Request, surveyed: Survey, row: Schema, roles: Roles) ->
         id=plain_name(data.id),
         kept=kept_schema(request, surveyed),
         learns_numbers=request.learns_numbers,
+        needs_label=needs_label,
         predicting=request.predicting,
         depth=images.depth_for(request, facts),
         roles=roles,
         keyed=tuple(key_columns(request, surveyed, label, [roles.weight])) if is_keyed else (),
         compared=request.like.compared if request.like else compared,
     )
-    used = [name for name in processor.numeric if name != processor.label or not request.predicting]
+    used = [name for name in encoder.numeric if name != encoder.label or not request.predicting]
     used += [roles.weight] if roles.weight else []
     numeric = {name for name, profile in surveyed.columns.items() if profile.kind == "numbers"}
-    numeric -= {*processor.needed, processor.id, *map(plain_name, data.categories)} - set(used)
+    numeric -= {*encoder.needed, encoder.id, *map(plain_name, data.categories)} - set(used)
     columns_read = with_marks(request, table, facts, numeric, used)
-    fitted: dict[str, Any] = {"columns": columns_read, "pixels": processor.depth.spans}
+    fitted: dict[str, Any] = {"columns": columns_read, "pixels": encoder.depth.spans}
     found = table.model_copy(
         update=fitted | ({} if data.missing is None else {"missing": data.missing})
     )
-    return dataclasses.replace(processor, table=found)
+    return dataclasses.replace(encoder, table=found)
 
 
 def _of_ids(request: Request, surveyed: Survey) -> list[str]:
@@ -178,16 +184,15 @@ def _refuse_if_headerless(request: Request, surveyed: Survey) -> None:
         raise InputError(f"{request.key}: the first row is {first:.200}. {_NO_HEADER}") from None
 
 
-def _read(request: Request, part: list[FileSplit], processor: Processor) -> Iterator[Rows | Row]:
-    inputs = processor.row.inputs
-    special = {name: column for name, column in inputs.items() if column.kind not in PLAIN_KINDS}
-    encoders = {name: table_form(request).encoder(request, c) for name, c in special.items()}
-    at_once = DECODED_BYTES // sum(column.row_bytes for column in inputs.values()) or 1
+def _read(
+    request: Request, processor: "Tabular", encoder: RowEncoder, part: list[InputSplit]
+) -> Iterator[Rows | Row]:
+    encode = processor.encoder(request, encoder.row)
+    at_once = DECODED_BYTES // sum(column.row_bytes for column in encoder.row.inputs.values()) or 1
 
-    def rows(file_split: FileSplit, opened: Opened) -> Iterator[Rows]:
-        for batch in file_parts.batches(request, file_split, opened):
-            for piece in batch.pieces(at_once):
-                yield processor.rows(piece, file_split.name, encoders)
+    def rows(name: str, records: Records) -> Iterator[Rows]:
+        for batch in records.batches:
+            yield from (encoder.rows(piece, name, encode) for piece in batch.pieces(at_once))
 
-    for file_split in part:
-        yield from file_parts.read(request, file_split, functools.partial(rows, file_split))
+    for input_split in part:
+        yield from input_split.read(request, functools.partial(rows, input_split.name))

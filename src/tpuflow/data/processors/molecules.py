@@ -9,13 +9,14 @@ import pyarrow as pa
 from tpuflow.core.columns import from_numpy
 from tpuflow.core.extras import imported
 from tpuflow.core.molecules import ATOM_FIELDS, BOND_KINDS, FIELDS, MAX_BONDS, PLAIN_BONDS
-from tpuflow.core.schema import MOLECULE, Column, Schema
+from tpuflow.core.schema import MOLECULE, Column, Preprocessing, Schema
 from tpuflow.data import hashing
 from tpuflow.data.formats.contract import BadRow
+from tpuflow.data.processors.tabular import Tabular
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.table import choice
 from tpuflow.data.table.cells import Cells
-from tpuflow.data.table.forms import Encoded, Encoder
+from tpuflow.data.table.encoding import ColumnEncoder, Encoded
 from tpuflow.data.table.survey import Survey
 
 USUAL_NAMES = ("smiles", "canonical_smiles", "isomeric_smiles", "smi", "mol", "molecule")
@@ -23,44 +24,50 @@ MAX_SMILES = 10_000  # characters
 _LARGEST = np.array(list(ATOM_FIELDS.values())) - 1
 
 
-def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
-    imported("rdkit.Chem", "molecules")
-    request.refuse_unused("gnn reads one column of SMILES, which data.text names", "input")
-    name = choice.text_column(request, survey, USUAL_NAMES, "the SMILES")
-    shape = request.data.length or request.form.length, FIELDS
-    label = choice.label_column(request.data.label, list(survey.columns))
-    return Schema(
-        inputs={
-            MOLECULE: Column(
-                kind="molecule", shape=shape, names=(name,), vocabulary=len(BOND_KINDS)
+class Molecules(Tabular):
+    settings, length, key_kind = ("text", "length"), 64, "family"
+
+    def choose(self, request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
+        imported("rdkit.Chem", "molecules")
+        request.refuse_unused("gnn reads one column of SMILES, which data.text names", "input")
+        name = choice.text_column(request, survey, USUAL_NAMES, "the SMILES")
+        shape = request.data.length or self.length, FIELDS
+        label = choice.label_of(request, survey)
+        return Schema(
+            inputs={
+                MOLECULE: Column(
+                    kind="molecule", shape=shape, names=(name,), vocabulary=len(BOND_KINDS)
+                )
+            },
+            label=label,
+        ), choice.others(request, survey, (name, label), "beside a molecule")
+
+    def column_encoder(self, request: Request, column: Column) -> ColumnEncoder:
+        chem, base = imported("rdkit.Chem", "molecules"), imported("rdkit.rdBase", "molecules")
+
+        def encode(sources: Sequence[Cells]) -> Encoded:
+            texts, errors, families = sources[0].text.to_pylist(), {}, list[str | None]()
+            rows, canonical = np.zeros((len(texts), *column.shape), np.int32), [""] * len(texts)
+            with base.BlockLogs():
+                for at, text in enumerate(texts):
+                    try:
+                        molecule = _parsed(chem, text, column)
+                        _fill(rows[at], molecule, BOND_KINDS[: column.vocabulary or PLAIN_BONDS])
+                        families.append(None if request.predicting else _family(chem, molecule))
+                        canonical[at] = "" if request.predicting else chem.MolToSmiles(molecule)
+                    except BadRow as error:
+                        errors[at] = str(error)
+                        families.append(None)
+            hashes = (
+                hashing.of_values(pa.array(strings, "string")) for strings in (families, canonical)
             )
-        },
-        label=label,
-    ), choice.others(request, survey, (name, label), "beside a molecule")
+            return Encoded(from_numpy(rows, column), errors, next(hashes), next(hashes))
 
+        return encode
 
-def encoder(request: Request, column: Column) -> Encoder:
-    chem, base = imported("rdkit.Chem", "molecules"), imported("rdkit.rdBase", "molecules")
-
-    def encode(sources: Sequence[Cells]) -> Encoded:
-        texts, errors, families = sources[0].text.to_pylist(), {}, list[str | None]()
-        rows, canonical = np.zeros((len(texts), *column.shape), np.int32), [""] * len(texts)
-        with base.BlockLogs():
-            for at, text in enumerate(texts):
-                try:
-                    molecule = _parsed(chem, text, column)
-                    _fill(rows[at], molecule, BOND_KINDS[: column.vocabulary or PLAIN_BONDS])
-                    families.append(None if request.predicting else _family(chem, molecule))
-                    canonical[at] = "" if request.predicting else chem.MolToSmiles(molecule)
-                except BadRow as error:
-                    errors[at] = str(error)
-                    families.append(None)
-        hashes = (
-            hashing.of_values(pa.array(strings, "string")) for strings in (families, canonical)
-        )
-        return Encoded(from_numpy(rows, column), errors, next(hashes), next(hashes))
-
-    return encode
+    def inherited(self, earlier: Preprocessing) -> Preprocessing | None:
+        """Rows may have any length, but a model of 0.1.0 knows no stereo bonds."""
+        return None if earlier.row.inputs[MOLECULE].vocabulary else earlier
 
 
 def _parsed(chem: Any, text: str | None, column: Column) -> Any:

@@ -1,0 +1,48 @@
+"""Texts and chats, in which each token is told from those before it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tpuflow.core.schema import NO_TARGET, TEXT, Schema
+from tpuflow.data.formats.contract import BadRow
+from tpuflow.data.processors.packed import Packed
+from tpuflow.data.sources.contract import Request
+from tpuflow.data.text.documents import Document
+from tpuflow.data.text.lengths import length_for
+from tpuflow.data.text.pieces import Pieces, TooLong
+from tpuflow.data.text.tokenizer import Tokenizer, Tokens
+
+
+class Documents(Packed):
+    length, longest, asks = 1024, 8192, "prompt"
+
+    def row(self, request: Request) -> Schema:
+        tokenizer = Tokenizer(request.layout, request.tokenizer)
+        return Schema(inputs={TEXT: tokenizer.column("tokens", 3, length_for(request))})
+
+    def cut(
+        self, batch: Sequence[Document], tokenizer: Tokenizer, row: Schema
+    ) -> Iterator[Pieces | BadRow]:
+        texts = iter(tokenizer.texts([document for document in batch if document.text]))
+        for document in batch:
+            try:
+                tokens = next(texts) if document.text else tokenizer.dialogue(document)
+                yield of_next_tokens(document, tokens, row.length)
+            except BadRow as error:
+                yield error
+
+
+def of_next_tokens(document: Document, tokens: Tokens, length: int) -> Pieces:
+    """Long text goes on in further rows. A response makes no sense there, so it is cut off."""
+    planes = np.stack([tokens.ids[:-1], np.where(tokens.learnt, tokens.ids, NO_TARGET)[1:]])
+    learnt = np.flatnonzero(planes[1] != NO_TARGET)
+    kept = learnt[learnt < length] if document.messages else learnt
+    needed = {TEXT: planes.shape[1]}
+    if not len(learnt):
+        raise BadRow("it has no token to learn")
+    if not len(kept):
+        raise TooLong(f"its prompt takes {learnt[0]:,} tokens, so raise data.length", needed)
+    planes = planes[:, :length] if document.messages else planes
+    pieces = [{TEXT: planes[:, at : at + length]} for at in range(0, planes.shape[1], length)]
+    return Pieces(pieces, len(kept) < len(learnt), needed, tokens.straddles)

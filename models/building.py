@@ -24,7 +24,9 @@ def build(
     options = {name: _hashable(value) for name, value in (config.model_extra or {}).items()}
     if config.model_extra is None:
         offered["config"] = config
-    elif "max_length" in options:  # which is tpuflow's to know, whether the class takes it or not
+    else:
+        rngs.dropout()  # passed over, for a seed must give the same weights in every version
+    if "max_length" in options:  # which is tpuflow's to know, whether the class takes it or not
         offered["max_length"] = options.pop("max_length")
     arguments = {name: offered[name] for name in parameters_of(kind) if name in offered} | options
     if issubclass(kind, linen.Module):

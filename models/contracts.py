@@ -80,10 +80,6 @@ class ModelConfig(Record):
         """The highest learning rate of its tables, if it has any."""
         return 0
 
-    def tried(self, task: Any) -> Self:
-        """Refuse a model that cannot do the task. The built-in ones can do all of theirs."""
-        return self
-
     def check_module(self, module: Any) -> None:
         """Refuse a module that is not the one which these options were stored with."""
 

@@ -1,11 +1,10 @@
-"""Finds a user's model, and tries it on shapes, so that its mistakes show before a chip is used."""
+"""Finds a user's model, and gives it a config that tells when its code has changed."""
 
 import functools
 import inspect
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 from flax import linen, nnx
 from pydantic import ConfigDict, model_validator
 
@@ -13,15 +12,9 @@ from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT
-from tpuflow.models import axes
-from tpuflow.models.building import build, parameters_of
-from tpuflow.models.calling import Bound
-from tpuflow.models.contracts import VECTORS, ModelConfig, Signature
-from tpuflow.models.layers.embedding_table import Table
+from tpuflow.models.building import parameters_of
+from tpuflow.models.contracts import ModelConfig, Signature
 from tpuflow.models.layers.transformer import vocabulary_for
-from tpuflow.models.runtime import Runtime
-from tpuflow.models.tasks.base import TRIAL_ROWS, Task
-from tpuflow.parallel.sharding import AXIS_RULES, make_mesh
 
 KEY = "model.name"
 
@@ -34,32 +27,8 @@ class Fingerprinted(ModelConfig):
     tpuflow_code: str = ""
     tpuflow_shapes: str = ""
 
-    def tried(self, task: Task) -> Self:
-        shapes, name = list[str](), self.REFERENCE
-        mesh = make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices("cpu")[:1])
-
-        def trial() -> None:
-            with user_code.blamed(KEY, f"building {name}"):
-                module = build(module_class(name), self, task, jnp.float32, runtime, nnx.Rngs(0))
-            shapes.append(_shapes(module))
-            _check_axes(name, module)
-            tables = [found for _, found in nnx.iter_graph(module) if isinstance(found, Table)]
-            for key in (jax.random.key(0), None):
-                batch = task.example(TRIAL_ROWS)
-                batch = batch if key is None else task.for_training(batch, key)
-                wanted = zip(tables, task.lookups(batch), strict=False)
-                batch[VECTORS] = [table[...][rows] for table, rows in wanted]
-                main = jax.tree.leaves(next(iter(task.model_inputs(batch).values())))[0]
-                with user_code.blamed(KEY, f"calling {name} on an array {main.shape}"):
-                    task.losses(task.outputs(Bound(module, runtime, key), batch), batch)
-
-        runtime = Runtime(mesh)
-        jax.eval_shape(trial)
-        code = user_code.fingerprint(name, KEY)
-        return self.model_copy(update={"tpuflow_code": code, "tpuflow_shapes": shapes[0]})
-
     def check_module(self, module: nnx.Module) -> None:
-        if self.tpuflow_shapes not in ("", _shapes(module)):
+        if self.tpuflow_shapes not in ("", shapes_fingerprint(module)):
             raise InputError(
                 f"{KEY}: {self.REFERENCE} now has other weights than the stored model. Restore its "
                 "code, and give the changed class another name."
@@ -141,18 +110,7 @@ def _config_class(reference: str, kind: type) -> type[ModelConfig]:
     return type("Config", bases, {"REFERENCE": reference, "__module__": __name__})
 
 
-def _check_axes(reference: str, module: nnx.Module) -> None:
-    rules = axes.rules_of(module)
-    for path, found in nnx.iter_graph(module):
-        if isinstance(found, nnx.Variable) and (odd := axes.unknown_in(axes.axes_of(found, rules))):
-            raise InputError(
-                f"{KEY}: {'.'.join(map(str, path))} of {reference} has the axis {odd[0]!r:.40}. "
-                f"Use one of {', '.join(AXIS_RULES)}, or give the class an attribute such as "
-                f'sharding_rules = {{"{odd[0]:.40}": "tensor"}}.'
-            )
-
-
-def _shapes(module: nnx.Module) -> str:
+def shapes_fingerprint(module: nnx.Module) -> str:
     """Stored models hold this fingerprint, with the prefix that format 1 gave each weight."""
     flat = nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState)))
     return fingerprint(

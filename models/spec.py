@@ -74,14 +74,16 @@ def specify(
     settings: Settings, preprocessing: Preprocessing, inherited: Options | None = None
 ) -> ModelSpec:
     task = catalogue.task_for(settings.model.name, settings.task)
-    made = _make_task(task, preprocessing)
-    config = model_config(settings.model, inherited).fit(made.signature).tried(made)
-    return ModelSpec(
+    config = model_config(settings.model, inherited).fit(_make_task(task, preprocessing).signature)
+    spec = ModelSpec(
         task=task,
         name=settings.model.name,
         options=config.model_dump(mode="json"),
         preprocessing=preprocessing,
     )
+    if user_code.is_reference(spec.name) or user_code.is_reference(task):
+        return pkgutil.resolve_name("tpuflow.models.trial:tried")(spec)  # which imports JAX
+    return spec
 
 
 def _make_task(name: str, preprocessing: Preprocessing) -> "Task":

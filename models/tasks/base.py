@@ -18,7 +18,6 @@ from tpuflow.models.contracts import KEYS, MASK, SALT, Arrays, Measures, Signatu
 from tpuflow.models.tasks.custom import Definition
 from tpuflow.models.tasks.inputs import Inputs
 
-TRIAL_ROWS = 3
 _IMAGES, _SALT, _KEYS = range(2**31, 2**31 + 3)  # keep these keys apart from the microbatches'
 _OWN = "own "  # starts the names of a custom task's totals
 

@@ -15,7 +15,6 @@ from tpuflow.config.settings import DataSettings
 from tpuflow.core import storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.outages import is_loss
-from tpuflow.models.custom import adapted
 from tpuflow.preflight.preparation import prepare
 from tpuflow.preflight.resolution import resolve, resolve_trial
 from tpuflow.runs import removal, reuse, sweep_space
@@ -175,7 +174,6 @@ def test_a_model_runs_only_with_code_that_gives_its_outputs(project, tmp_path, m
     def with_code(text):
         (tmp_path / "changing.py").write_text(text)
         sys.modules.pop("changing", None)
-        adapted.cache_clear()
         return project("model={name: 'changing:Net'}", "model.options={}")
 
     def predictions(text):

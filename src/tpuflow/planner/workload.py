@@ -5,8 +5,6 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
-
 from tpuflow.config.settings import TrainSettings
 from tpuflow.engine.network import on_one_cpu
 from tpuflow.models.spec import ModelSpec
@@ -55,7 +53,7 @@ class Workload:
         self.share = functools.cache(self._share)
         one = MeshShape(1, 1, 1)
         self.parameters = int(sum(self.share(one)) + self.table_share(one))
-        state = jax.tree.leaves(Optimizer(network, train or TrainSettings()).shapes())
+        state = Optimizer(network, train or TrainSettings()).shapes().get("optimizer", {}).values()
         total = sum(like.size * like.dtype.itemsize for like in state)
         self.optimizer_bytes = total / max(1, self.share(one).trained)  # for each trained weight
 

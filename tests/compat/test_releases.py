@@ -54,6 +54,23 @@ def test_a_vit_with_unstacked_layers_predicts_as_it_did():
     assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["Plain", "Compact"])
+def test_a_users_model_with_prefixed_weights_predicts_and_trains_on(name, tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests/releases/0.1.0/custom", tmp_path / "moved")
+    monkeypatch.setenv(user_code.CODE_PATH_VARIABLE, str(folder))
+    unbroken = json.loads((folder / "unbroken.json").read_text())[name]
+    summary = whole_run(settings_for(folder / "rows.csv", folder / name, *unbroken["changes"]))
+    assert summary.resumed_from_step == 2
+    stored = tpuflow.load_model(folder / f"{name}-model").predict(folder / "rows.csv")
+    for found in (stored.to_pydict(), pq.read_table(summary.predictions).to_pydict()):
+        scores = {
+            k: v
+            for k, v in zip(found["id"], found["score"], strict=True)
+            if k in unbroken["scores"]
+        }
+        assert scores == pytest.approx(unbroken["scores"], abs=1e-5)
+
+
 @every_release
 def test_the_code_in_its_manual_runs(release, tmp_path, monkeypatch):
     monkeypatch.setenv(user_code.CODE_PATH_VARIABLE, str(release))

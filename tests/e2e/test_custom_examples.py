@@ -39,7 +39,7 @@ def test_it_is_the_same_on_two_hosts_resumes_and_lowers_for_a_slice(name, tmp_pa
         return load_settings(config, [f"storage={tmp_path / storage}", *SHORT, *changes])
 
     one = whole_run(settings("one"))
-    two = whole_run(settings("two", "accelerator=cpu-4", "launch.chips_per_host=2"))
+    two = whole_run(settings("two", "accelerator=cpu-2x2"))
     losses = [logged_losses(tmp_path / storage, "one") for storage in ("one", "two")]
     assert len(losses[0]) == 8 and losses[1] == pytest.approx(losses[0], 1e-4)
     assert two.metrics == pytest.approx(one.metrics, 1e-3)

@@ -32,7 +32,7 @@ def test_it_is_short_and_imports_nothing_of_tpuflow(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param(NAMES[0], marks=pytest.mark.long), *NAMES[1:]])
 def test_it_is_the_same_on_two_hosts_resumes_and_lowers_for_a_slice(name, tmp_path):
     def settings(storage, *changes):
         config = ROOT / "examples/custom" / name / "settings.yaml"

@@ -244,6 +244,7 @@ def saved_by_nnx(folder, classes):
     return folder, module(jnp.asarray(IMAGES), None)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "save"), [(f"{HERE}:LinenDeep", saved_by_linen), ("support.own:Net", saved_by_nnx)]
 )

@@ -122,7 +122,7 @@ def test_each_row_is_there_once_on_any_slice_and_through_kills():
     assert benchmark("exactly_once.py", "2", "1001")["kills"] == 2
 
 
-@pytest.mark.parametrize("name", ["mlp", "decoder"])
+@pytest.mark.parametrize("name", ["mlp", pytest.param("decoder", marks=pytest.mark.full)])
 def test_rows_in_memory_are_predicted_with_no_file_touched(name, tmp_path, monkeypatch):
     source, changes = family(name, tmp_path)
     result = whole_run(settings_for(source, tmp_path / "s", *changes, "train.steps=1"))

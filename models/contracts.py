@@ -19,6 +19,7 @@ LOT = "lot"  # for guesses: a number from 0 to 1 for each row
 SALT = "salt"  # in training alone: random bits for each row, which are new at each step
 KEYS = "keys"  # the data of a random key for each row
 VECTORS = "vectors"  # for each of the model's tables, those that the task's `lookups` ask for
+GIVES_NAN = "the model gives NaN for it"
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,17 @@ def weights_of(rows: pa.Table) -> np.ndarray:
     return (
         rows[WEIGHT].to_numpy() if WEIGHT in rows.column_names else np.ones(len(rows), np.float32)
     )
+
+
+def with_nan_errors(rows: pa.Table, outputs: Arrays) -> pa.Table:
+    """The class or the token that is picked from NaN looks like any other."""
+    checked = [outputs["prediction"]] if "prediction" in outputs else outputs.values()
+    floats = (np.asarray(it, np.float32) for it in checked if it.dtype.kind not in "biu")
+    has_nan = np.any(
+        [np.zeros(len(rows)), *(np.isnan(it).reshape(len(rows), -1).any(1) for it in floats)], 0
+    )
+    errors = pc.coalesce(rows[ERROR], pc.if_else(has_nan, GIVES_NAN, None))
+    return rows.set_column(rows.column_names.index(ERROR), ERROR, errors)
 
 
 def results(rows: pa.Table, answers: Mapping[str, Any], labels: Any = None) -> pa.Table:

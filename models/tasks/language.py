@@ -20,7 +20,7 @@ from tpuflow.core.schema import (
     Preprocessing,
     input_column,
 )
-from tpuflow.models.contracts import MASK, Arrays, Measures, Signature
+from tpuflow.models.contracts import GIVES_NAN, MASK, Arrays, Measures, Signature
 from tpuflow.models.layers.logits import DenseLogits, Logits
 from tpuflow.models.tasks.base import Compared, Task
 from tpuflow.models.tasks.inputs import of_tokens
@@ -120,7 +120,9 @@ class Language(Task):
             counts = np.bincount(segments[outputs["learnt"][row]], minlength=len(sums))
             for name, total, tokens in zip(names, sums[1:], counts[1:], strict=True):
                 results.append({ID: name, "tokens": tokens})
-                if tokens:  # none of a short text may have been masked
+                if math.isnan(total):
+                    results[-1][ERROR] = GIVES_NAN
+                elif tokens:  # none of a short text may have been masked
                     results[-1] |= {
                         "prediction": total / tokens,
                         "score": math.exp(-total / tokens),

@@ -167,6 +167,14 @@ def test_an_autoencoder_reads_no_label_and_gives_each_row_its_loss(tmp_path):
     assert set(found["label"]) == {row["label"] for row in rows}
 
 
+def test_a_row_for_which_the_model_gives_nan_has_an_error_and_no_class(tmp_path):
+    source = write_csv(tmp_path / "a.csv", [{"code": n, "label": n % 2} for n in range(100)])
+    result = whole_run(settings_for(source, tmp_path, f"model.name={HERE}:Lookup", *SHORT))
+    known, new = tpuflow.load_model(result.model).predict([{"code": 5}, {"code": 500}]).to_pylist()
+    assert known["prediction"] in ("0", "1") and not known["error"]
+    assert (new["prediction"], new["error"]) == (None, "the model gives NaN for it")
+
+
 PROCESSED = """
 from flax import nnx
 SCALE = {scale}

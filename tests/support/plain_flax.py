@@ -189,3 +189,20 @@ class Autoencoder(nnx.Module):
 
 class Coupled(Reconstruct):
     couples_rows = True
+
+
+class Codes:
+    def encode(self, row):
+        return {"code": int(row["code"])}
+
+
+class Lookup(nnx.Module):
+    """Flax gives NaN for a code that is beyond the table."""
+
+    processor = Codes
+
+    def __init__(self, outputs, rngs):
+        self.embed = nnx.Embed(100, outputs, rngs=rngs)
+
+    def __call__(self, code):
+        return self.embed(code)

@@ -11,6 +11,7 @@ import numpy as np
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import IDS, Preprocessing
+from tpuflow.core.storage import memory
 from tpuflow.data import fitting, process_pool
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.card import how_split, repeated_id, strange_columns
@@ -284,7 +285,7 @@ def _report_rejected(request: Request, totals: _Totals, uri: str) -> str:
     finding = f"{rejected:,} of {rejected + used:,} rows cannot be used"
     if lost:  # a file that cannot be read counts as one row, but weighs as much as its bytes
         finding += f", among them files with {lost:.1%} of the bytes"
-    finding += f" (all are listed in {uri})"
+    finding += " (each has its `error`)" if memory.holds(uri) else f" (all are listed in {uri})"
     # A row to predict is not dropped: it gets a result that holds its error.
     share = max(lost, rejected / (rejected + used))
     is_too_much = not request.predicting and share > request.data.max_rejected_share

@@ -19,7 +19,7 @@ from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import Pass
 from tpuflow.inference.prompting import Prompted
 from tpuflow.models.calling import call
-from tpuflow.models.contracts import Arrays, embeddings
+from tpuflow.models.contracts import Arrays, embeddings, with_nan_errors
 from tpuflow.runs.registry import Model
 
 TABLE_ROWS, TABLE_BYTES = 2048, 2**19  # for each device
@@ -96,6 +96,8 @@ class _Fixed:
                 outputs_of_rows = {
                     name: np.asarray(array)[: len(rows)] for name, array in outputs.items()
                 }
+                if not self._task.row.is_packed:  # whose documents each have a result
+                    rows = with_nan_errors(rows, outputs_of_rows)
                 yield (
                     rows,
                     embeddings(rows, outputs_of_rows)

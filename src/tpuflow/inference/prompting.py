@@ -24,7 +24,7 @@ from tpuflow.inference import batching
 from tpuflow.inference.generation import Sampling, generate, prefill
 from tpuflow.models.calling import call
 from tpuflow.models.catalogue import task_entry
-from tpuflow.models.contracts import KEYS, MASK, Arrays, embeddings, results
+from tpuflow.models.contracts import KEYS, MASK, Arrays, embeddings, results, with_nan_errors
 from tpuflow.models.generation_config import HONOURED
 from tpuflow.models.tasks.inputs import of_tokens
 from tpuflow.parallel import sharding
@@ -107,6 +107,7 @@ class Prompted:
                 outputs[name][chosen] = array[: len(chosen)]
             advance(len(chosen))
         if rows:
+            rows = with_nan_errors(rows, outputs)
             yield (
                 rows,
                 embeddings(rows, outputs) if self._embeds else self._texts(rows, prompts, outputs),

@@ -96,7 +96,8 @@ def test_bert_base_gives_the_logits_of_each_document_in_a_packed_row(tmp_path):
         write_jsonl(tmp_path / f"data/{split}.jsonl", [{"text": text} for text in texts])
     changes = ("task=masked", "data.length=48", "data.validation_share=0")
     network, weights, rows = start_of(tmp_path / "data", tmp_path, f"hf:{BERT}", *changes)
-    inputs = network.task.model_inputs(network.task.encode(rows))
+    tokens, _, segments = network.task.encode(rows)["input.text"].swapaxes(0, 1)
+    inputs = {"tokens": tokens, "segments": segments}
     assert network.task.row.inputs["text"].mask_token == 103
     [ours] = jax.jit(lambda w, x: network.bind(w)(x["tokens"], x["segments"]).whole())(
         weights, inputs

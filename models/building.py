@@ -26,7 +26,7 @@ def build(
         offered["config"] = config
     else:
         rngs.dropout()  # passed over, for a seed must give the same weights in every version
-    if "max_length" in options:  # which is tpuflow's to know, whether the class takes it or not
+    if "max_length" in options and "vocabulary" in offered:  # which the class need not take
         offered["max_length"] = options.pop("max_length")
     arguments = {name: offered[name] for name in parameters_of(kind) if name in offered} | options
     if issubclass(kind, linen.Module):

@@ -106,6 +106,8 @@ def check_generates(reference: str) -> None:
 def _config_class(reference: str, kind: type) -> type[ModelConfig]:
     given = getattr(kind, "Config", None)
     is_given = isinstance(given, type) and issubclass(given, ModelConfig)
+    if is_given and "config" not in parameters_of(kind):
+        raise InputError(f"{KEY}: {reference} has a Config, so its constructor must take `config`.")
     bases: Any = (Fingerprinted, given) if is_given else (Arguments,)
     return type("Config", bases, {"REFERENCE": reference, "__module__": __name__})
 

@@ -46,13 +46,13 @@ def contents(request: Request, divided: Divided, row: Schema) -> Contents:
     are_prompts, kept = row.inputs[TEXT].kind in TOKEN_LISTS, pa.schema([])
     if are_prompts and request.kept and every:
         kept = kept_schema(request, survey(request, [s for part in every for s in part]))
-    if not request.predicting:
-        _refuse_if_hopeless(request, roles, [part[0] for part in every[:: len(every) // 3 + 1]])
+    sample = [part[0] for part in every[:: len(every) // 3 + 1]]
+    first = None if request.predicting else _first_document(request, roles, sample)
     how = data.text, data.label, data.id, data.ignore, request.reading, roles
     if are_prompts:
         parts = parts_of(divided, how, functools.partial(_prompts, request, row, kept))
     else:
-        is_native = request.tokenizer != BYTES
+        is_native = request.tokenizer != BYTES and bool(first and first.text)  # chats need Jinja
         parts = parts_of(divided, how, functools.partial(_read, request, roles), is_native)
     return Contents(
         row,
@@ -65,19 +65,20 @@ def contents(request: Request, divided: Divided, row: Schema) -> Contents:
     )
 
 
-def _refuse_if_hopeless(request: Request, roles: Roles, sample: list[InputSplit]) -> None:
-    """So that a wrong field name does not take a whole corpus to show."""
+def _first_document(request: Request, roles: Roles, sample: list[InputSplit]) -> Document | None:
+    """A wrong field name is refused here, so that it does not take a whole corpus to show."""
     starts = (_read(request, roles, [input_split]) for input_split in sample)
     errors = []
     for found in (found for start in starts for found in itertools.islice(start, HOPELESS_ROWS)):
         if isinstance(found, Document):
-            return
+            return found
         errors += [f"{found.id}: {found.error}"] if found.error else []
     if len(errors) >= HOPELESS_ROWS:
         raise InputError(
             f"{request.key}: none of the first {HOPELESS_ROWS:,} rows can be used. Mend the files "
             f"or the settings.\n  {errors[0]}"
         )
+    return None
 
 
 def _read(request: Request, roles: Roles, part: list[InputSplit]) -> Iterator[Document | Row]:

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpuflow.models.calling import call
     from tpuflow.models.contracts import ModelConfig, Signature
     from tpuflow.models.layers.logits import Logits
     from tpuflow.models.runtime import Runtime
 
-__all__ = ["Logits", "ModelConfig", "Runtime", "Signature"]
+__all__ = ["Logits", "ModelConfig", "Runtime", "Signature", "call"]
 # Imported when asked for, because compiling a pipeline must not import JAX.
-_HOMES = {"Logits": "layers.logits", "Runtime": "runtime"}
+_HOMES = {"Logits": "layers.logits", "Runtime": "runtime", "call": "calling"}
 
 
 def __getattr__(name: str) -> Any:

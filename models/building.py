@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,8 +19,15 @@ from tpuflow.models.tasks.base import Task
 
 
 def build(
-    kind: type, config: ModelConfig, task: Task, dtype: Any, runtime: Runtime, rngs: nnx.Rngs
+    kind: type,
+    config: ModelConfig,
+    task: Task,
+    dtype: Any,
+    runtime: Runtime,
+    rngs: nnx.Rngs,
+    bind: Callable[[nnx.Module, jax.Array], Bound],
 ) -> nnx.Module:
+    """`bind` serves to run the task, from which a Linen module learns its shapes."""
     offered = _of_data(task.signature) | {"dtype": dtype, "runtime": runtime, "rngs": rngs}
     options = {name: _hashable(value) for name, value in (config.model_extra or {}).items()}
     if config.model_extra is None:
@@ -31,7 +39,7 @@ def build(
     arguments = {name: offered[name] for name in parameters_of(kind) if name in offered} | options
     if issubclass(kind, linen.Module):
         held = Linen(kind, arguments, runtime)
-        held.initialize(rngs.params(), functools.partial(_use, held, task, runtime))
+        held.initialize(rngs.params(), functools.partial(_use, held, task, runtime, bind))
         return held
     with nnx.use_eager_sharding(False):  # for the engine places weights, by the same metadata
         module: Any = kind(**arguments)
@@ -61,9 +69,9 @@ def _of_data(signature: Signature) -> dict[str, Any]:
     return offered
 
 
-def _use(held: Linen, task: Task, runtime: Runtime) -> None:
+def _use(held: Linen, task: Task, runtime: Runtime, bind: Callable[..., Bound]) -> None:
     key, rows = jax.random.key(0), runtime.mesh.size if runtime.mesh else 1
-    task.outputs(Bound(held, runtime, key), task.for_training(task.example(2 * rows), key))
+    task.outputs(bind(held, key), task.for_training(task.example(2 * rows), key))
 
 
 class _Shapes(dict[str, tuple[int, ...]]):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from flax import nnx
 
 from tpuflow.core.errors import InputError
 from tpuflow.models.blocks import is_one_block, rematerialized_call
-from tpuflow.models.contracts import Arrays
+from tpuflow.models.contracts import MASK, Arrays
 from tpuflow.models.linen import Linen
 from tpuflow.models.runtime import Runtime
 
@@ -23,8 +23,15 @@ _CALLS = 0xCA11  # keeps the keys of calls apart from those of the module's own 
 class Bound:
     """A module with its weights. Its methods are told the mode, and given random keys."""
 
-    def __init__(self, module: Any, runtime: Runtime, key: jax.Array | None) -> None:
-        """It is training if there is a key."""
+    def __init__(
+        self,
+        module: Any,
+        runtime: Runtime,
+        key: jax.Array | None,
+        frozen: Mapping[str, "Bound"] | None = None,
+    ) -> None:
+        """It is training if there is a key. `frozen` are the other models that its task calls."""
+        self.frozen_models = dict(frozen or {})
         self.module, self._runtime, self._key, self._calls = module, runtime, key, 0
         (nnx.Module.eval if key is None else nnx.Module.train)(module)
 
@@ -73,6 +80,7 @@ def call(method: Any, inputs: Arrays, **more: Any) -> Any:
     asked = list(inspect.signature(method).parameters.values())
     is_positional = bool(asked) and asked[0].kind < inspect.Parameter.KEYWORD_ONLY
     offered, named = {"batch": inputs} | inputs | more, {}
+    offered.pop(MASK, None)  # which is of rows, and not what a model means by that name
     for each in asked[is_positional:]:
         if each.name in (*MODES, "rngs") or each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
             continue

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tpuflow.core import user_code
@@ -67,6 +67,8 @@ class TaskEntry:
     has_guess: bool = False  # a plain one as its baseline. Else that is the untrained model
     adam_beta2: float = 0.999
     extends: str = ""  # the task that one of the user's own builds on
+    # The further models that it calls: a stored one's folder, or nothing for the starting weights.
+    frozen: Mapping[str, str] = field(default_factory=dict)
 
 
 _SHARE, _ERROR = Metric(higher_is_better=True, is_share=True), Metric(higher_is_better=False)

@@ -1,6 +1,8 @@
 """All that it takes to build a model again, apart from its weights."""
 
+import functools
 import pkgutil
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import JsonValue
@@ -25,6 +27,7 @@ class ModelSpec(Record):
     name: str
     options: Options  # every one, so that a later default cannot change the model
     preprocessing: Preprocessing
+    frozen: dict[str, "ModelSpec | None"] = {}  # that the task calls. None is this one, as it began
 
     @property
     def processor(self) -> str:
@@ -45,9 +48,20 @@ class ModelSpec(Record):
         from tpuflow.models.building import build  # which imports JAX
 
         kind, config = catalogue.model_class(self.name), self.make_config()
-        module = build(kind, config, task or self.make_task(), dtype, runtime, rngs)
+        bind = functools.partial(self.bind_new, dtype=dtype, runtime=runtime, rngs=rngs)
+        module = build(kind, config, task or self.make_task(), dtype, runtime, rngs, bind)
         config.check_module(module)
         return module
+
+    def bind_new(self, module: Any, key: Any, *, dtype: Any, runtime: Any, rngs: Any) -> Any:
+        """With frozen models whose weights are made up, to run the task on shapes."""
+        from tpuflow.models.calling import Bound
+
+        frozen = {
+            name: Bound(it.make_model(dtype, runtime, rngs) if it else module, runtime, None)
+            for name, it in self.frozen.items()
+        }
+        return Bound(module, runtime, key, frozen)
 
 
 def model_config(model: ModelSettings, inherited: Options | None = None) -> ModelConfig:
@@ -71,7 +85,10 @@ def model_config(model: ModelSettings, inherited: Options | None = None) -> Mode
 
 
 def specify(
-    settings: Settings, preprocessing: Preprocessing, inherited: Options | None = None
+    settings: Settings,
+    preprocessing: Preprocessing,
+    inherited: Options | None = None,
+    frozen: Mapping[str, ModelSpec | None] | None = None,
 ) -> ModelSpec:
     task = catalogue.task_for(settings.model.name, settings.task)
     config = model_config(settings.model, inherited).fit(_make_task(task, preprocessing).signature)
@@ -80,6 +97,7 @@ def specify(
         name=settings.model.name,
         options=config.model_dump(mode="json"),
         preprocessing=preprocessing,
+        frozen=dict(frozen or {}),
     )
     if user_code.is_reference(spec.name) or user_code.is_reference(task):
         return pkgutil.resolve_name("tpuflow.models.trial:tried")(spec)  # which imports JAX

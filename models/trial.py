@@ -1,5 +1,7 @@
 """Tries a user's model or task on shapes, so that its mistakes show before a chip is asked for."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -30,14 +32,17 @@ def tried(spec: ModelSpec) -> ModelSpec:
     def trial() -> None:
         with user_code.blamed(KEY, f"building {name}"):
             module = spec.make_model(jnp.float32, runtime, nnx.Rngs(0), task)
+        bind = functools.partial(
+            spec.bind_new, dtype=jnp.float32, runtime=runtime, rngs=nnx.Rngs(0)
+        )
         shapes.append(shapes_fingerprint(module))
         _check_axes(name, module)
         key, rows = jax.random.key(0), task.example(ROWS)
         batch = _with_vectors(module, task, task.for_training(rows, key))
         main = jax.tree.leaves(next(iter(task.model_inputs(batch).values())))[0]
         with user_code.blamed(KEY, f"calling {name} on an array {main.shape}"):
-            task.losses(task.outputs(Bound(module, runtime, key), batch), batch)
-            model, batch = Bound(module, runtime, None), _with_vectors(module, task, rows)
+            task.losses(task.outputs(bind(module, key), batch), batch)
+            model, batch = bind(module, None), _with_vectors(module, task, rows)
             task.answers(model, batch)
             if task.custom.reference:
                 task.totals(task.outputs(model, batch), batch)

@@ -13,6 +13,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.models.catalogue import TASKS, Metric, TaskEntry
 from tpuflow.models.contracts import KEYS, MASK, Arrays
 
+MODEL, START = "model", "start"  # the one that is trained, and its starting weights
 KEY, DIRECTIONS = "task", ("lower", "higher")
 EXTENDABLE = tuple(name for name in TASKS if name != "recommend")
 _STANDALONE = TaskEntry("tpuflow.models.tasks.standalone:Standalone", {}, needs_labels=False)
@@ -40,12 +41,23 @@ def entry_of(reference: str) -> TaskEntry:
             raise InputError(f"{KEY}: {reference} lacks {name}(self, outputs, labels). Add it.")
     if extends and hasattr(kind, "predict"):
         raise InputError(f"{KEY}: {reference} predicts as {extends} does. Remove its `predict`.")
+    frozen = getattr(kind, "frozen", {})
+    are_named = isinstance(frozen, dict) and all(
+        str(name).isidentifier() and name != MODEL and isinstance(it, str)
+        for name, it in frozen.items()
+    )
+    if not are_named or (frozen and not hasattr(kind, "forward")):
+        raise InputError(
+            f"{KEY}: `frozen` of {reference} should name models for its `forward`, as in "
+            '{"reference": "start", "teacher": "models/NAME/VERSION"}.'
+        )
     base = TASKS[extends] if extends else _STANDALONE
     declared = {name: Metric(way == "higher") for name, way in given.items()}
     return dataclasses.replace(
         base,
         metrics=declared | dict(base.metrics) | declared,
         extends=extends,
+        frozen={name: "" if place == START else place for name, place in frozen.items()},
         couples_rows=bool(getattr(kind, "couples_rows", False)),
     )
 
@@ -72,7 +84,7 @@ class Definition:
         keys = jax.random.wrap_key_data(batch[KEYS], impl="threefry2x32")
         with user_code.blamed(KEY, f"{self.reference}.{method}"):
             given = inputs | {MASK: batch[MASK] > 0}
-            return getattr(self._given, method)({"model": model}, given, keys)
+            return getattr(self._given, method)({MODEL: model} | model.frozen_models, given, keys)
 
     def values(self, name: str, outputs: Any, labels: Any, shape: tuple[int, ...]) -> jax.Array:
         found = getattr(self._given, name)

@@ -1,6 +1,7 @@
 """A user's model gets what a built-in one does, and its results are those of plain Flax."""
 
 import importlib
+import shutil
 import sys
 
 import flax.linen as nn
@@ -22,7 +23,16 @@ from support.command import logged_losses
 from support.data import customers, write_csv
 from support.families import family, reviews
 from support.language import sums, write_jsonl
-from support.runs import changed, mesh_of, prepared_run, rows_of, settings_for, train, whole_run
+from support.runs import (
+    LEARNER,
+    changed,
+    mesh_of,
+    prepared_run,
+    rows_of,
+    settings_for,
+    train,
+    whole_run,
+)
 from tpuflow.checkpoints.loading import load_model
 from tpuflow.checkpoints.pretrained.loading import starting_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
@@ -173,6 +183,30 @@ def test_a_row_for_which_the_model_gives_nan_has_an_error_and_no_class(tmp_path)
     known, new = tpuflow.load_model(result.model).predict([{"code": 5}, {"code": 500}]).to_pylist()
     assert known["prediction"] in ("0", "1") and not known["error"]
     assert (new["prediction"], new["error"]) == (None, "the model gives NaN for it")
+
+
+@pytest.mark.full
+def test_a_task_calls_a_teacher_and_the_starting_model_and_neither_changes(tmp_path):
+    source = write_csv(tmp_path / "a.csv", customers(300))
+
+    def run(name, *changes):
+        settings = settings_for(source, tmp_path, "data.label=plan", f"name={name}", *changes)
+        result = whole_run(settings, run_id=name)
+        return result, np.array(pq.read_table(result.predictions)["score"])
+
+    teacher, taught = run("teacher", *LEARNER)
+    shutil.copytree(teacher.model, tmp_path / "teacher")
+    first, started = run("first", "model.name=support.own:LinenNet", *SHORT)
+    changes = (f"model.init_from={first.model}", "model.name=", f"task={HERE}:Distill", *SHORT)
+    changes += ("train.learning_rate=0.01", "accelerator=cpu-2", "train.accumulation=2")
+    student, learnt = run("student", *changes)
+    assert student.metrics["from_teacher"] == pytest.approx(abs(learnt - taught).mean(), 1e-3)
+    assert student.metrics["from_start"] == pytest.approx(abs(learnt - started).mean(), 1e-3)
+    assert student.metrics["from_start"] > 0.001 and student.baseline["from_start"] == 0
+    with pytest.raises(InputError, match="frozen model teacher was trained with other"):
+        run("other", *changes[1:], "model.name=mlp", "data.test_share=0.3")
+    shutil.rmtree(tmp_path / "teacher")
+    assert len(tpuflow.load_model(student.model).predict(source)) == 300
 
 
 PROCESSED = """

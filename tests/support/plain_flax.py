@@ -7,6 +7,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from tpuflow.models import call
 from tpuflow.models.decoder.model import Decoder
 
 WIDTH, DEPTH = 32, 6
@@ -206,3 +207,21 @@ class Lookup(nnx.Module):
 
     def __call__(self, code):
         return self.embed(code)
+
+
+class Distill:
+    extends = "classify"
+    frozen = {"teacher": "teacher", "reference": "start"}
+    metrics = {"from_teacher": "lower", "from_start": "higher"}
+
+    def forward(self, models, batch, keys):
+        return tuple(call(models[name], batch) for name in ("model", "teacher", "reference"))
+
+    def loss(self, outputs, labels):
+        return optax.softmax_cross_entropy(outputs[0], jax.nn.softmax(outputs[1]))
+
+    def from_teacher(self, outputs, labels):
+        return abs(jax.nn.softmax(outputs[0]).max(1) - jax.nn.softmax(outputs[1]).max(1))
+
+    def from_start(self, outputs, labels):
+        return abs(jax.nn.softmax(outputs[0]).max(1) - jax.nn.softmax(outputs[2]).max(1))

@@ -1,5 +1,6 @@
 """A model as pure functions over a flat dict of sharded weights."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Mapping
@@ -51,10 +52,24 @@ class Network:
         self.quantized = frozenset(
             n for n in layered if quantize != "none" and not n.endswith((LORA_IN, LORA_OUT))
         )
+        self.own_shapes = dict(self.shapes)  # without those of the frozen models
+        plain = dataclasses.replace(self.runtime, remat="none", quantize="none")
+        self._frozen = {
+            name: Network(other, mesh, dtype, runtime=plain) if other else self
+            for name, other in spec.frozen.items()
+        }
+        for name, other in self._frozen.items():
+            self.shapes |= frozen_as(name, other.own_shapes)
+            self.axes |= frozen_as(
+                name, {weight: other.axes[weight] for weight in other.own_shapes}
+            )
 
-    def initial_weights(self, seed: int) -> Weights:
+    def initial_weights(self, seed: int, given: Weights | None = None) -> Weights:
         """Trace this under `jax.jit`, so that each device creates only its own share."""
-        return self.weights_of(self._build(seed))
+        weights = self.weights_of(self._build(seed)) | (given or {})
+        for name in (name for name, other in self._frozen.items() if other is self):
+            weights |= frozen_as(name, {it: jnp.copy(weights[it]) for it in self.own_shapes})
+        return weights
 
     def shapes_to_predict(self) -> Weights:
         """Each of the `quantized` weights is a pair: its int8 values, and their scales."""
@@ -67,6 +82,14 @@ class Network:
 
     def bind(self, weights: Mapping[str, Any], key: jax.Array | None = None) -> Bound:
         """Return the model with these weights: for training if there is a random key."""
+        frozen = {}
+        for name, other in self._frozen.items():
+            held = frozen_as(name, {weight: weight for weight in other.own_shapes})
+            module = other._merged({weight: weights[it] for it, weight in held.items()}, None)
+            frozen[name] = Bound(module, other.runtime, None)
+        return Bound(self._merged(weights, key), self.runtime, key, frozen)
+
+    def _merged(self, weights: Mapping[str, Any], key: jax.Array | None) -> nnx.Module:
         flat = []
         for path, variable in nnx.to_flat_state(self._state):
             if not isinstance(variable, nnx.Variable):
@@ -83,7 +106,7 @@ class Network:
             else:
                 value = weights[name]
             flat.append((path, jax.tree.unflatten(jax.tree.structure(variable), [value])))
-        return Bound(nnx.merge(self._graph, nnx.from_flat_state(flat)), self.runtime, key)
+        return nnx.merge(self._graph, nnx.from_flat_state(flat))
 
     def with_vectors(self, weights: Weights, batch: Arrays) -> Arrays:
         """Add what the batch needs of the model's tables."""
@@ -121,7 +144,12 @@ def on_one_cpu(spec: ModelSpec, dtype: str = "float32", remat: str = "none") -> 
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    return {name: like.shape for name, like in on_one_cpu(spec).shapes.items()}
+    return {name: like.shape for name, like in on_one_cpu(spec).own_shapes.items()}
+
+
+def frozen_as(name: str, by_weight: Mapping[str, Any]) -> dict[str, Any]:
+    """A frozen model's weights are stored beside the trained one's, so that a model is whole."""
+    return {f"frozen.{name}.{weight}": value for weight, value in by_weight.items()}
 
 
 def is_head(weight: str) -> bool:

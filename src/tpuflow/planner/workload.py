@@ -40,9 +40,10 @@ class Workload:
     def __init__(self, spec: ModelSpec, train: TrainSettings | None = None) -> None:
         network = on_one_cpu(spec, "bfloat16", "full")
         self.spec = spec
-        self.cost_model = spec.make_config().cost_model(
-            network.task.signature
-        ) or traced_cost_model(network)
+        # What a model states of itself leaves out all else that a custom forward pass does.
+        stated = spec.make_config().cost_model(network.task.signature)
+        is_whole = not network.task.custom.has("forward")
+        self.cost_model = stated if stated and is_whole else traced_cost_model(network)
         self.row_bytes = sum(column.row_bytes for column in spec.preprocessing.row.inputs.values())
         self._weights = collections.Counter(
             (shape.shape, network.axes[name], name in network.trainable)

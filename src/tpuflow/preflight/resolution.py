@@ -20,6 +20,7 @@ from tpuflow.preflight import checks, inheritance, run_ids
 from tpuflow.runs import claims, sweep_space
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
+from tpuflow.runs.frozen_models import frozen_fingerprints
 from tpuflow.runs.lock import hold_run_lock
 from tpuflow.runs.registry import Registry
 from tpuflow.runs.warnings import keep_warnings
@@ -88,7 +89,8 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
             "predict_snapshot": snapshot(Request.to_predict(settings, tokenizer)),
             "snapshots": run.uri("snapshots", run.execution),
             "code": code_fingerprint(),
-            "own_code": custom_fingerprints(settings, kind.trains),
+            "own_code": custom_fingerprints(settings, kind.trains)
+            | (frozen_fingerprints(settings) if kind.trains else {}),
         }
         run = _recorded(run.model_copy(update=found))
         storage.copy_folder(listings, run.snapshots)
@@ -117,7 +119,10 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
         "settings": settings,
         "pretrained": pretrained,
     }
-    changes |= {"own_code": custom_fingerprints(settings), "longest": longest}
+    changes |= {
+        "own_code": custom_fingerprints(settings) | frozen_fingerprints(settings),
+        "longest": longest,
+    }
     return _recorded(sweep.model_copy(update=changes))
 
 

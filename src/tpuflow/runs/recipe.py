@@ -27,14 +27,15 @@ def recipe_of(run: Run) -> Recipe:
     fixed = _flat(settings.model_dump(mode="json", include=FIXED_SECTIONS))
     recipe = {key: value for key, value in fixed if not key.startswith(FREE_KEYS)}
     # By their content, so that they may move.
-    return recipe | {"data.source": run.data_snapshot, "data.tokenizer": run.tokenizer}
+    frozen = {key: it for key, it in run.own_code.items() if key.startswith("frozen.")}
+    return recipe | frozen | {"data.source": run.data_snapshot, "data.tokenizer": run.tokenizer}
 
 
 def check_same_recipe(before: Recipe, run: Run) -> None:
     now = recipe_of(run)
     # A setting that an earlier version of tpuflow lacked had what is now its default.
     before = dict(_flat(Settings(name="").model_dump(mode="json"))) | before
-    keys = {*now, *(key for key in before if key.startswith("model.options."))}
+    keys = {*now, *(key for key in before if key.startswith(("model.options.", "frozen.")))}
     # One that is left to the data stays what it was.
     keys -= {key for key in ("train.batch_size",) if None in (before[key], now[key])}
     changed = [key for key in sorted(keys) if before.get(key) != now.get(key)]

@@ -38,7 +38,7 @@ def mean_gradients(
         totals = {
             name: weighted_sum(each, shares).astype(jnp.float32) for name, each in values.items()
         }
-        after = network.weights_of(model.module)
+        after = rest | network.weights_of(model.module)
         return totals["loss"], (totals, shares.sum(), {name: after[name] for name in rest})
 
     def sums(rest: Weights, microbatch: Arrays, key: jax.Array) -> tuple[Any, Weights, Any]:

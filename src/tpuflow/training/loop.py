@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from tpuflow.checkpoints import arrays
 from tpuflow.checkpoints.catalogue import Checkpoint, begun_steps, manifest_uri
 from tpuflow.checkpoints.loading import open_lookups
-from tpuflow.checkpoints.pretrained.loading import inherited_weights
+from tpuflow.checkpoints.pretrained.loading import given_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.core import progress
 from tpuflow.core.errors import Interrupted
@@ -75,7 +75,7 @@ def _is_due(run: Run, step: int) -> bool:
 def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arrays.Groups]:
     train = run.settings.train
     if not (restored := saving.restore(run, train_step.state_shapes(network, train))):
-        given = inherited_weights(run, run.pretrained, network) if run.pretrained else None
+        given = given_weights(run, network)
         return None, train_step.initial_state(network, train.seed, given, train)
     checkpoint, state = restored
     progress.note(f"Resuming from step {checkpoint.step:,}")

@@ -30,7 +30,7 @@ def initial_state(
     shapes["weights"] = {name: s for name, s in network.shapes.items() if name not in given}
 
     def create(given: Weights) -> Groups:
-        weights = network.initial_weights(seed) | given
+        weights = network.initial_weights(seed, given)
         made = {name: weights[name] for name in shapes["weights"]}
         return Optimizer(network, train).initial(weights) | {"weights": made}
 

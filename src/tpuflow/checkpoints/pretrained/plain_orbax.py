@@ -45,7 +45,7 @@ def names_in(folder: str, network: Network) -> list[str]:
 def matched(tree: Any, network: Network) -> dict[str, str]:
     """Return the stored name of each weight, but of LoRA's and of a head that has another shape."""
     stored = {name: it.shape for name, it in _flat(tree).items() if hasattr(it, "shape")}
-    shapes = {name: it.shape for name, it in network.shapes.items() if "_lora_" not in name}
+    shapes = {name: it.shape for name, it in network.own_shapes.items() if "_lora_" not in name}
     groups: dict[object, dict[str, str]] = {}  # which may lie apart, as in a TrainState
     for name in shapes:
         collection, _, rest = name.partition(".") if network.is_linen else ("", "", name)

@@ -20,6 +20,7 @@ from tpuflow.engine.network import is_head, on_one_cpu, weight_shapes
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec, specify
 from tpuflow.runs.artifacts import Pretrained, Run
+from tpuflow.runs.frozen_models import frozen_specs
 from tpuflow.runs.registry import open_model
 
 COMPARED_ROWS = 1024
@@ -56,7 +57,10 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
         run, preprocessing
     )
     preprocessing = preprocessing.model_copy(update=chosen)
-    return specify(run.settings, preprocessing, pretrained.options if pretrained else None)
+    inherited = pretrained.options if pretrained else None
+    return specify(
+        run.settings, preprocessing, inherited, frozen_specs(run.settings, preprocessing)
+    )
 
 
 def _options(run: Run, learnt: Preprocessing) -> dict[str, Any]:

@@ -27,7 +27,8 @@ def missing(assignments: Sequence[Assignment]) -> list[Assignment]:
 def prepare_parts(assignments: Sequence[Assignment]) -> None:
     cores = max(1, min(joblib.cpu_count(), MAX_PROCESSES, len(assignments)))
     is_large = sum(found.part.size for found in assignments) > PROCESS_BYTES
-    threads = NATIVE_THREADS if all(found.part.is_native for found in assignments) else 1
+    kinds = {found.part.native for found in assignments}
+    threads = 1 if "" in kinds else NATIVE_THREADS
     is_shared = is_large and not memory.holds(assignments[0].uri())  # with other processes
     while cores > threads and is_shared:
         try:
@@ -41,7 +42,8 @@ def prepare_parts(assignments: Sequence[Assignment]) -> None:
         with lock:
             meter.advance(rows)
 
-    joblib.Parallel(cores, "threading")(
+    # A second part would only add its memory, where one keeps every core busy.
+    joblib.Parallel(1 if kinds == {"all cores"} else cores, "threading")(
         joblib.delayed(prepare_part)(a, advance) for a in assignments
     )
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from tpuflow.data.processors.contract import Processor
 
 Item = TypeVar("Item")
+# Whether a library that needs no GIL does most of a part's work, on one core or on all of them.
+Native = Literal["", "one core", "all cores"]
 # By column, what its values have shown of how they are written, each with an example.
 Facts = dict[str, dict[str, str]]
 
@@ -168,7 +170,7 @@ class Part:
     split: str  # as the source gives it
     size: int  # about how many bytes it reads
     read: Callable[[], Iterator[Any]]  # gives each as a `Row`, many as `Rows`, or documents to pack
-    is_native: bool = False  # whether libraries that need no GIL do most of that work
+    native: Native = ""
 
 
 @dataclass(frozen=True)
@@ -223,7 +225,7 @@ def parts_of(
     divided: Divided,
     how: object,
     read: Callable[[list[InputSplit]], Iterator[Any]],
-    is_native: bool = False,
+    native: Native = "",
 ) -> list[Part]:
     """`how` is all that decides what `read` makes of the records."""
     return [
@@ -232,7 +234,7 @@ def parts_of(
             split,
             sum(each.size for each in part),
             functools.partial(read, part),
-            is_native,
+            native,
         )
         for split, parts in divided.items()
         for part in parts

@@ -82,7 +82,9 @@ def contents(
     how = request.reading, encoder.key(surveyed.has_records), request.learns_numbers
     is_plain = all(column.kind in ("numbers", "categories") for column in row.inputs.values())
     read = functools.partial(_read, request, processor, encoder)
-    parts = parts_of(divided, how, read, is_native=is_plain and not surveyed.has_records)
+    parts = parts_of(
+        divided, how, read, "one core" if is_plain and not surveyed.has_records else ""
+    )
     return Contents(
         row,
         parts,

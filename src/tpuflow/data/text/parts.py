@@ -53,7 +53,9 @@ def contents(request: Request, divided: Divided, row: Schema) -> Contents:
         parts = parts_of(divided, how, functools.partial(_prompts, request, row, kept))
     else:
         is_native = request.tokenizer != BYTES and bool(first and first.text)  # chats need Jinja
-        parts = parts_of(divided, how, functools.partial(_read, request, roles), is_native)
+        parts = parts_of(
+            divided, how, functools.partial(_read, request, roles), "all cores" if is_native else ""
+        )
     return Contents(
         row,
         parts,

@@ -35,14 +35,16 @@ class Documents(Packed):
 
 def of_next_tokens(document: Document, tokens: Tokens, length: int) -> Pieces:
     """Long text goes on in further rows. A response makes no sense there, so it is cut off."""
-    planes = np.stack([tokens.ids[:-1], np.where(tokens.learnt, tokens.ids, NO_TARGET)[1:]])
-    learnt = np.flatnonzero(planes[1] != NO_TARGET)
-    kept = learnt[learnt < length] if document.messages else learnt
-    needed = {TEXT: planes.shape[1]}
-    if not len(learnt):
+    planes = np.array([tokens.ids[:-1], tokens.ids[1:]])
+    planes[1, ~tokens.learnt[1:]] = NO_TARGET
+    learnt, needed = tokens.learnt[1:], {TEXT: planes.shape[1]}
+    if not learnt.any():
         raise BadRow("it has no token to learn")
-    if not len(kept):
-        raise TooLong(f"its prompt takes {learnt[0]:,} tokens, so raise data.length", needed)
-    planes = planes[:, :length] if document.messages else planes
-    pieces = [{TEXT: planes[:, at : at + length]} for at in range(0, planes.shape[1], length)]
-    return Pieces(pieces, len(kept) < len(learnt), needed, tokens.straddles)
+    if not document.messages:
+        pieces = [{TEXT: planes[:, at : at + length]} for at in range(0, planes.shape[1], length)]
+        return Pieces(pieces, False, needed, tokens.straddles)
+    if (first := learnt.argmax()) >= length:
+        raise TooLong(f"its prompt takes {first:,} tokens, so raise data.length", needed)
+    return Pieces(
+        [{TEXT: planes[:, :length]}], bool(learnt[length:].any()), needed, tokens.straddles
+    )

@@ -18,7 +18,7 @@ from tpuflow.data.text.pieces import Cutter, Pieces, TooLong
 from tpuflow.data.text.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**20  # tokenised together, on every core
-BATCHES_AHEAD = 2
+BATCHES_AHEAD = 3
 
 PLACED_AT_ONCE = 256
 
@@ -51,8 +51,8 @@ def packed_rows(
     def cut(batch: list[Placed]) -> tuple[list[Placed], list[Pieces | BadRow]]:
         return batch, list(cutter([document for _, document in batch], tokenizer, row))
 
-    # The tokenizer needs no GIL, so it works on one batch while others are read and packed.
-    with ThreadPoolExecutor(1) as pool:
+    # The tokenizer needs no GIL. With two threads, it has a batch while the last one is being cut.
+    with ThreadPoolExecutor(2) as pool:
         ahead = collections.deque[Future[tuple[list[Placed], list[Pieces | BadRow]]]]()
         for item in _batches(_placed(found, place)):
             if isinstance(item, Row):

@@ -122,12 +122,13 @@ class Tokenizer:
             # A hundred times as fast as through the library
             encoded = [np.append(256, np.frombuffer(text.encode(), np.uint8)) for text in texts]
         else:
-            encoded = [np.array(it.ids, np.int32) for it in self._inner.encode_batch_fast(texts)]
+            found = self._inner.encode_batch_fast(texts)
+            encoded = [np.fromiter(it.ids, np.int32, len(it)) for it in found]
         results = []
         for document, ids in zip(documents, map(self._begun_once, encoded), strict=True):
-            if not document.is_cut_short and self._end not in ids[-1:]:
-                ids = np.append(ids, self._end)
-            results.append(Tokens(ids.astype(np.int32), np.ones(len(ids), bool)))
+            is_open = not document.is_cut_short and ids[-1:].tolist() != [self._end]
+            ids = np.concatenate([ids, [self._end]] if is_open else [ids], dtype=np.int32)
+            results.append(Tokens(ids, np.ones(len(ids), bool)))
         return results
 
     def dialogue(self, document: Document) -> Tokens:

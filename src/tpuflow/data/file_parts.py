@@ -25,6 +25,7 @@ from tpuflow.runs.listing import Listed
 
 PART_BYTES = 32 * 2**20
 MAX_PART_FILES = 2048
+WHOLE_LOCAL_BYTES = 8 * 2**20
 
 
 class FileSplit(NamedTuple):
@@ -115,7 +116,8 @@ def _opened(request: Request, file_split: FileSplit) -> Iterator[Opened]:
     file, folder, encoding = file_split.file, request.folder, request.data.encoding
     if file.digest == listing.UNREADABLE:
         raise BadFile("the file cannot be opened")
-    if not _is_large(file):
+    # From a bucket, one request is quickest. On a disk, a sample then need not read it all.
+    if not _is_large(file) and (file.size <= WHOLE_LOCAL_BYTES or not storage.is_local(folder)):
         yield Opened(io.BytesIO(listing.read_listed(folder, file)), encoding, None, request.headers)
         return
     listing.check_unchanged(folder, file)

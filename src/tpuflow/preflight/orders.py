@@ -19,6 +19,7 @@ from tpuflow.models.spec import ModelSpec
 from tpuflow.runs import claims
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.frozen_models import stored_models
 from tpuflow.runs.registry import Model, open_model
 
 
@@ -32,21 +33,19 @@ def main_order(run: Run) -> DatasetOrder:
 
 
 def unseen_order(run: Run) -> tuple[DatasetOrder, bool]:
-    """Prepare the main order, without the held-out rows that `model.init_from` was trained on.
-
-    Return it, and whether it had to be made.
-    """
+    """Prepare the main order, without the held-out rows that `model.init_from` or a frozen model,
+    such as a teacher, was trained on. Return it, and whether it had to be made."""
     order = main_order(run)
     made = prepare_dataset(order)
-    if not run.pretrained or run.pretrained.format != "tpuflow":
-        return order, made
-    seen = seen_by(run.pretrained.location)
-    if not seen.is_complete:
-        progress.warn(
-            "model.init_from has no record of all that it was trained on. If test rows are among "
-            "that, the metrics are too good, and so is the baseline"
-        )
-    barred = met_before(seen, run.layout, Dataset.read(order.uri), "validation", "test")
+    barred, blamed = np.zeros(0, np.uint64), ""
+    for key, uri in _trained_before(run).items():
+        if not (seen := seen_by(uri)).is_complete:
+            progress.warn(
+                f"{key} has no record of all that it was trained on. If test rows are among "
+                "that, the metrics are too good, and so is the baseline"
+            )
+        met = met_before(seen, run.layout, Dataset.read(order.uri), "validation", "test")
+        barred, blamed = np.union1d(barred, met), key if len(met) else blamed
     if not len(barred):
         return order, made
     order = _claimed(run, replace(order, barred=Moves(barred=barred)))
@@ -54,9 +53,17 @@ def unseen_order(run: Run) -> tuple[DatasetOrder, bool]:
         return order, prepare_dataset(order) or made
     except NoTestRows:
         raise InputError(
-            "model.init_from: it was trained on every test row, or on its copy or group, so no "
+            f"{blamed}: it was trained on every test row, or on its copy or group, so no "
             "score could be believed. Remove it to train anew, or add new rows."
         ) from None
+
+
+def _trained_before(run: Run) -> dict[str, str]:
+    frozen = stored_models(run.settings) if run.kind.trains else {}
+    uris = {f"the frozen model {name}": model.uri for name, model in frozen.items()}
+    if run.pretrained and run.pretrained.format == "tpuflow":
+        uris["model.init_from"] = run.pretrained.location
+    return uris
 
 
 def incoming_order(run: Run, spec: ModelSpec, seen: str) -> DatasetOrder:

@@ -25,10 +25,11 @@ class Documents(Packed):
         self, batch: Sequence[Document], tokenizer: Tokenizer, row: Schema
     ) -> Iterator[Pieces | BadRow]:
         texts = iter(tokenizer.texts([document for document in batch if document.text]))
+        length = row.length
         for document in batch:
             try:
                 tokens = next(texts) if document.text else tokenizer.dialogue(document)
-                yield of_next_tokens(document, tokens, row.length)
+                yield of_next_tokens(document, tokens, length)
             except BadRow as error:
                 yield error
 

@@ -40,8 +40,11 @@ class Packer:
         for number, piece in enumerate(cut.pieces):
             row = self._place(f"{document.id}#{number + 1}" if number else document.id, piece)
             row.members.append(document.key)
-            row.counts.update({} if number else counts)
-            if not row.free[TEXT] or len(self._open) > OPEN_ROWS:
+            if not number:
+                row.counts.update(counts)
+            if not row.free[TEXT]:
+                yield self._close(row)
+            elif len(self._open) > OPEN_ROWS:
                 yield self._close(min(self._open, key=_room))
 
     def finish(self) -> Iterator[Row]:
@@ -51,7 +54,8 @@ class Packer:
         roomy = self._open
         for key, planes in piece.items():
             size = planes.shape[1]
-            roomy = [row for row in roomy if row.free[key] >= size]
+            is_full = size == self._shapes[key][1]  # and so fits in no row that has been begun
+            roomy = [] if is_full else [row for row in roomy if row.free[key] >= size]
         row = min(roomy, key=_room, default=None) or self._begin()
         row.ids.append(name)
         for key, planes in piece.items():

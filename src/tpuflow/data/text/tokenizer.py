@@ -40,16 +40,25 @@ class Tokens(NamedTuple):
     straddles: bool = False  # whether one token holds the prompt's last space and more
 
 
+@functools.lru_cache(4)
+def _parsed(content: bytes, cut_at: int = 0) -> tokenizers.Tokenizer:
+    """Parsing takes up to a second. The result is never changed, so threads may share it."""
+    parsed = tokenizers.Tokenizer.from_buffer(content)
+    parsed.no_padding()
+    if cut_at:
+        parsed.enable_truncation(cut_at)
+    else:
+        parsed.no_truncation()
+    return parsed
+
+
 class Tokenizer:
     def __init__(self, layout: Layout, name: str, folder: str = "") -> None:
         self._name, folder = name, folder or layout.tokenizer(name)
         self._config = json.loads(storage.read(storage.join(folder, CONFIG_FILE)))
-        self._inner = tokenizers.Tokenizer.from_buffer(
-            storage.read(storage.join(folder, TOKENIZER_FILE))
-        )
+        self._content = storage.read(storage.join(folder, TOKENIZER_FILE))
+        self._inner = _parsed(self._content)
         self._generation = read_object("data.tokenizer", storage.join(folder, GENERATION_FILE))
-        self._inner.no_truncation()
-        self._inner.no_padding()
         self._end = cast(int, self._inner.token_to_id(self._config["eos_token"]))
         added = self._inner.get_added_tokens_decoder()
         # Some tokenizers do not mark a token such as <|im_end|> as special.
@@ -103,12 +112,9 @@ class Tokenizer:
         given = [pair[0] if len(pair) == 1 else tuple(pair) for pair in texts]
         encoded = self._inner.encode_batch_fast(given)
         lengths = list(map(len, encoded))
-        self._inner.enable_truncation(length)
-        try:
-            long = [at for at, tokens in enumerate(lengths) if tokens > length]
-            cut = self._inner.encode_batch_fast([given[at] for at in long])
-        finally:
-            self._inner.no_truncation()
+        long = [at for at, tokens in enumerate(lengths) if tokens > length]
+        texts_to_cut = [given[at] for at in long]
+        cut = _parsed(self._content, length).encode_batch_fast(texts_to_cut) if long else []
         for at, found in zip(long, cut, strict=True):
             encoded[at] = found
         rows = np.zeros((len(texts), 2, length), np.int32)

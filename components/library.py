@@ -5,6 +5,7 @@ import pkgutil
 from typing import Any
 
 from kfp import dsl
+from kfp.dsl.structures import InputSpec
 
 from tpuflow.components.step_script import script
 from tpuflow.config.targets import check_target
@@ -29,8 +30,10 @@ class Components:
     predict: Any
     report: Any
     command: Any
+    notify: Any
 
 
+PLACEHOLDER_IMAGE = "image-not-set.invalid/tpuflow:placeholder"
 STEPS = tuple(field.name for field in dataclasses.fields(Components))
 _HOMES = dict.fromkeys(("divide", "shard"), "prepare") | dict.fromkeys(
     ("trials", "trial", "pick"), "sweep"
@@ -46,9 +49,15 @@ TASK_NAMES = {name: name for name in STEPS} | {
 }
 
 
-def build(image: str, target: str) -> Components:
+def build(image: str, target: str, has_status: bool = True) -> Components:
+    """Without `has_status`, the exit handler asks for no final status, which KFP 2.5 lacks."""
     check_target(target)
-    return Components(**{name: _component(name, image, target) for name in STEPS})
+    built = Components(**{name: _component(name, image, target) for name in STEPS})
+    if has_status:
+        built.notify.component_spec.inputs["status"] = InputSpec(
+            "PipelineTaskFinalStatus", optional=True
+        )
+    return built
 
 
 def function_of(name: str) -> Any:

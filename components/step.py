@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import tpuflow
 from tpuflow.core import lifeline, progress
-from tpuflow.core.errors import Interrupted
+from tpuflow.core.errors import Interrupted, TpuflowError
 from tpuflow.core.failure import Explanation, Failure
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.core.version import VERSION_VARIABLE, check_version
 
 
 @contextlib.contextmanager
-def step(name: str) -> Iterator[None]:
+def step(name: str, run_file: str = "") -> Iterator[None]:
+    """A failure is kept with the run that `run_file` holds."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # accelerators are for workers, which are told so
     lifeline.follow()
     progress.emit("step", name)
@@ -22,16 +23,18 @@ def step(name: str) -> Iterator[None]:
         check_version(os.environ.get(VERSION_VARIABLE, tpuflow.__version__))
         yield
     except Exception as error:
-        sys.exit(_report(name, error))
+        sys.exit(_report(name, error, run_file))
 
 
-def _report(name: str, error: Exception) -> int:
+def _report(name: str, error: Exception, run_file: str) -> int:
     """Return the exit status."""
     from tpuflow.config import targets
     from tpuflow.core.outages import is_loss
     from tpuflow.launch import platforms
 
     failure = Failure.of(error)
+    if run_file:
+        _keep(name, failure, run_file)
     if not (target := targets.current_target()):
         progress.emit("failure", failure.message, exit_status=failure.exit_status)
         return failure.exit_status
@@ -45,3 +48,11 @@ def _report(name: str, error: Exception) -> int:
         platforms.platform(target).record_failure(explanation)
     # After an outage of storage or of the platform's API, the step's shell starts it again.
     return Interrupted.exit_status if is_outage else failure.exit_status
+
+
+def _keep(name: str, failure: Failure, run_file: str) -> None:
+    from tpuflow.runs import failures
+    from tpuflow.runs.artifacts import Run
+
+    with contextlib.suppress(OSError, TpuflowError):
+        failures.keep(Run.read(run_file), name, failure.message)

@@ -5,19 +5,21 @@ from typing import Any
 
 from tpuflow.components.library import Components
 from tpuflow.config.settings import Settings
+from tpuflow.pipelines import outputs
 
 
 def graph(
-    use: Components, settings: Settings, document: str, form: Mapping[str, Any]
-) -> Callable[..., None]:
+    use: Components, settings: Settings, form: Mapping[str, Any]
+) -> Callable[..., outputs.Commanded]:
     def command(
         command: str = form["command"],
         data_source: str = form["data_source"],
         accelerator: str = form["accelerator"],
         storage: str = form["storage"],
         run_id: str = "",
+        run_date: str = "",
         overrides: str = "",
-    ) -> None:
+    ) -> outputs.Commanded:
         """Runs a shell command on every host of an accelerator, again if that is preempted.
 
         Args:
@@ -26,18 +28,19 @@ def graph(
             accelerator: Such as v5e-16, h100-8 or cpu-2x1.
             storage: TPUFLOW_OUTPUT is a folder in it.
             run_id: Empty starts a new run. The id of an earlier run gives the same folder.
+            run_date: As in 2026-12-31. Empty takes the scheduled date, or today.
             overrides: Further settings, as in: launch.capacity=spot
         """
         run = use.resolve(
-            settings=document,
             pipeline="command",
             command=command,
             data_source=data_source,
             accelerator=accelerator,
             storage=storage,
             run_id=run_id,
+            run_date=run_date,
             overrides=overrides,
         ).output
-        use.command(run=run)
+        return outputs.Commanded(use.command(run=run).output)
 
     return command

@@ -7,12 +7,13 @@ from kfp import dsl
 
 from tpuflow.components.library import Components
 from tpuflow.config.settings import Settings
+from tpuflow.pipelines import outputs
 from tpuflow.pipelines.preparing import prepared
 
 
 def graph(
-    use: Components, settings: Settings, document: str, form: Mapping[str, Any]
-) -> Callable[..., None]:
+    use: Components, settings: Settings, form: Mapping[str, Any]
+) -> Callable[..., outputs.Swept]:
     def sweep(
         data_source: str = form["data_source"],
         model: str = form["model"],
@@ -20,8 +21,9 @@ def graph(
         steps: int = form["steps"],
         storage: str = form["storage"],
         run_id: str = "",
+        run_date: str = "",
         overrides: str = "",
-    ) -> None:
+    ) -> outputs.Swept:
         """Trains a model for each trial of sweep.space, and promotes the best on validation.
 
         overrides takes any other settings, as in: sweep.space.train.seed=[1,2,3]
@@ -33,15 +35,16 @@ def graph(
             steps: How many batches each trial trains on. -1 follows the data.
             storage: Where data, checkpoints and models are kept.
             run_id: Empty starts a new sweep. The id of an earlier one resumes it.
+            run_date: As in 2026-12-31. Empty takes the scheduled date, or today.
             overrides: Further settings, as in: sweep.trials=20
         """
         fields = {"data_source": data_source, "model": model, "accelerator": accelerator}
         run = use.resolve(
-            settings=document,
             pipeline="sweep",
             run_id=run_id,
             steps=steps,
             storage=storage,
+            run_date=run_date,
             overrides=overrides,
             **fields,
         ).output
@@ -55,14 +58,16 @@ def graph(
             "dataset": picked["best_dataset"],
             "model": picked["model"],
         }
-        metrics = use.evaluate(**best).outputs["metrics"]
-        verdict = use.promote(**best, metrics=metrics).output
-        use.report(
+        evaluation = use.evaluate(**best).outputs
+        promotion = use.promote(**best, metrics=evaluation["metrics"]).outputs
+        report = use.report(
             **best | {"run": run},
             training=picked["training"],
-            metrics=metrics,
-            verdict=verdict,
+            metrics=evaluation["metrics"],
+            verdict=promotion["verdict"],
             trials=picked["table"],
-        )
+        ).output
+        judged = outputs.judged(evaluation, promotion)
+        return outputs.Swept(model=picked["model"], report=report, **judged)
 
     return sweep

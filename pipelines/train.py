@@ -5,12 +5,13 @@ from typing import Any
 
 from tpuflow.components.library import Components
 from tpuflow.config.settings import Settings
+from tpuflow.pipelines import outputs
 from tpuflow.pipelines.preparing import prepared
 
 
 def graph(
-    use: Components, settings: Settings, document: str, form: Mapping[str, Any]
-) -> Callable[..., None]:
+    use: Components, settings: Settings, form: Mapping[str, Any]
+) -> Callable[..., outputs.Trained]:
     def train(
         data_source: str = form["data_source"],
         model: str = form["model"],
@@ -21,8 +22,9 @@ def graph(
         seed: int = form["seed"],
         storage: str = form["storage"],
         run_id: str = "",
+        run_date: str = "",
         overrides: str = "",
-    ) -> None:
+    ) -> outputs.Trained:
         """Prepares data, trains a Flax model, promotes it if it is good enough, and predicts.
 
         Leave run_id empty for a new run, or give an earlier one to resume it.
@@ -38,10 +40,10 @@ def graph(
             seed: Decides the first weights and the order of the rows.
             storage: Where data, checkpoints, models and predictions are kept.
             run_id: Empty starts a new run. The id of an earlier run resumes it.
+            run_date: As in 2026-12-31. Empty takes the scheduled date, or today.
             overrides: Further settings, as in: promote.threshold=0.9 model.size=base
         """
         run = use.resolve(
-            settings=document,
             pipeline="train",
             data_source=data_source,
             model=model,
@@ -52,16 +54,19 @@ def graph(
             seed=seed,
             storage=storage,
             run_id=run_id,
+            run_date=run_date,
             overrides=overrides,
         ).output
         dataset = prepared(use, run, settings)
         run = use.plan(run=run, dataset=dataset).outputs["planned"]
         training = use.train(run=run, dataset=dataset).output
         best = use.checkpoint(run=run, training=training).output
-        metrics = use.evaluate(run=run, dataset=dataset, model=best).outputs["metrics"]
-        verdict = use.promote(run=run, dataset=dataset, model=best, metrics=metrics).output
+        evaluation = use.evaluate(run=run, dataset=dataset, model=best).outputs
+        metrics = evaluation["metrics"]
+        promotion = use.promote(run=run, dataset=dataset, model=best, metrics=metrics).outputs
+        verdict = promotion["verdict"]
         predictions = use.predict(run=run, dataset=dataset, model=best, verdict=verdict).output
-        use.report(
+        report = use.report(
             run=run,
             dataset=dataset,
             training=training,
@@ -69,6 +74,8 @@ def graph(
             metrics=metrics,
             verdict=verdict,
             predictions=predictions,
-        )
+        ).output
+        judged = outputs.judged(evaluation, promotion)
+        return outputs.Trained(model=best, predictions=predictions, report=report, **judged)
 
     return train

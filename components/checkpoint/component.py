@@ -7,10 +7,11 @@ def checkpoint(run: Input[Artifact], training: Input[Artifact], model: Output[Mo
     """Exports the checkpoint that is best on validation as a self-contained model."""
     from tpuflow.components.step import step
 
-    with step("checkpoint"):
+    with step("checkpoint", run.path):
         from tpuflow.checkpoints.export import export
+        from tpuflow.components import metadata
         from tpuflow.runs.artifacts import Run, Trained
 
-        exported = export(Run.read(run.path), Trained.read(training.path))
+        exported = export(current := Run.read(run.path), Trained.read(training.path))
         exported.write(model.path)
-        model.metadata.update(framework="flax", step=exported.step)
+        metadata.describe_model(model, current, exported)

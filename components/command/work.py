@@ -6,7 +6,6 @@ from tpuflow.preflight.checks import check_command
 from tpuflow.runs.artifacts import Run, Status
 from tpuflow.runs.job import COMMAND, OUTPUT_FOLDER, Job
 from tpuflow.runs.summary import Summary, conclude
-from tpuflow.runs.warnings import warnings_of
 
 
 def command(run: Run) -> Summary:
@@ -24,6 +23,5 @@ def command(run: Run) -> Summary:
         pipeline=run.pipeline,
         steps=steps,
         output=run.uri(OUTPUT_FOLDER),
-        warnings=tuple(warnings_of(run)),
     )
     return conclude(run, summary)

@@ -1,5 +1,7 @@
 """The KFP face of the evaluate step."""
 
+from typing import NamedTuple
+
 from kfp.dsl import Artifact, ClassificationMetrics, Dataset, Input, Metrics, Model, Output
 
 
@@ -9,19 +11,24 @@ def evaluate(
     model: Input[Model],
     metrics: Output[Metrics],
     confusion: Output[ClassificationMetrics],
-) -> None:
-    """Measures the model on every row of the test split."""
+) -> NamedTuple("Outputs", [("metric", float), ("values", dict)]):  # type: ignore[valid-type]
+    """Measures the model on every row of the test split.
+
+    `metric` is the value of promote.metric, and `values` has all of them.
+    """
     from tpuflow.components.step import step
 
-    with step("evaluate"):
+    with step("evaluate", run.path):
         from tpuflow.components.evaluate import work
+        from tpuflow.models.catalogue import judged_metric
         from tpuflow.runs.artifacts import Exported, Prepared, Run
 
-        evaluated = work.evaluate(
-            Run.read(run.path), Prepared.read(dataset.path), Exported.read(model.path)
-        )
+        current = Run.read(run.path)
+        evaluated = work.evaluate(current, Prepared.read(dataset.path), Exported.read(model.path))
         evaluated.write(metrics.path)
         for name, value in evaluated.measures.metrics.items():
             metrics.log_metric(name, value)
         if matrix := evaluated.measures.confusion:
             confusion.log_confusion_matrix(list(matrix.classes), list(map(list, matrix.counts)))
+        values, settings = evaluated.measures.metrics, current.settings
+        return values[judged_metric(settings.task, settings.promote.metric)[0]], dict(values)

@@ -2,8 +2,10 @@
 
 from tpuflow.inference.verdict import baselines
 from tpuflow.launch.scoring import scores_on_test
+from tpuflow.runs import tracking
 from tpuflow.runs.artifacts import Evaluated, Exported, Prepared, Run, status
 from tpuflow.runs.registry import Registry
+from tpuflow.runs.warnings import keep_warnings
 
 
 def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
@@ -11,6 +13,9 @@ def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
     assert score
     Registry.of(run.settings).note_metrics(exported.uri, score.measures.metrics)
     name, baseline = next(iter(baselines(score, start, "").items()))
+    measured = {"test": score.measures.metrics, "validation": exported.validation}
+    tracking.log_results(run.with_defaults(prepared.chosen), measured)
+    keep_warnings(run)
     return Evaluated(
         status=status(score.execution == run.execution),
         measures=score.measures,

@@ -12,7 +12,8 @@ def plan(
     """
     from tpuflow.components.step import step
 
-    with step("plan"):
+    with step("plan", run.path):
+        from tpuflow.components import metadata
         from tpuflow.core import storage
         from tpuflow.preflight import planning
         from tpuflow.runs.artifacts import Prepared, Run
@@ -21,3 +22,4 @@ def plan(
         storage.write(plan.path, planning.as_markdown(result).encode())
         planning.go_ahead(result)
         result.write(planned.path)
+        metadata.describe(planned, result, result.uri(), accelerator=result.settings.accelerator)

@@ -14,12 +14,15 @@ def predict(
     """Predicts every row once, into Parquet. With a verdict, it waits for the promotion."""
     from tpuflow.components.step import step
 
-    with step("predict"):
+    with step("predict", run.path):
+        from tpuflow.components import metadata
         from tpuflow.components.predict import work
         from tpuflow.runs.artifacts import Exported, Prepared, Run, Verdict
 
         exported = Exported.read(model.path) if model else None
         judged = Verdict.read(verdict.path) if verdict else None
-        predicted = work.predict(Run.read(run.path), Prepared.read(dataset.path), exported, judged)
+        current = Run.read(run.path)
+        predicted = work.predict(current, Prepared.read(dataset.path), exported, judged)
         predicted.write(predictions.path)
-        predictions.metadata.update(rows=predicted.rows)
+        about = {"rows": predicted.rows, "version": predicted.model.rpartition("/")[2]}
+        metadata.describe(predictions, current, predicted.uri, model=predicted.model, **about)

@@ -9,6 +9,7 @@ from tpuflow.data.preparing import prepare_dataset
 from tpuflow.inference import ledger, units
 from tpuflow.inference.units import PredictionPlan
 from tpuflow.launch.launcher import launch
+from tpuflow.preflight import drift
 from tpuflow.preflight.orders import dataset_for, incoming_order
 from tpuflow.preflight.preparation import predicted_rows
 from tpuflow.runs import reuse
@@ -60,9 +61,12 @@ def _predict(run: Run, prepared: Prepared, model: Model) -> Predicted:
     else:
         dataset_uri, split = dataset_for(run, prepared.dataset, model), "test"
     dataset = Dataset.read(dataset_uri)
+    shifts = []
     if run.predict_snapshot and dataset_uri != prepared.to_predict:
         for text in dataset.card.warnings:
             progress.warn(text)
+    if run.predict_snapshot and not prepared.to_predict:
+        drift.act_on(run, shifts := drift.of_incoming(run, dataset, model.uri))
     subject = units.subject(run, model, dataset, split)
     precision = run.settings.for_job("predict").compute_dtype
     known = run.result("predictions", reuse.key(run.code, subject, precision))
@@ -85,6 +89,7 @@ def _predict(run: Run, prepared: Prepared, model: Model) -> Predicted:
         uri=units.predictions_uri(run),
         model=model.uri,
         rows=predicted_rows(dataset, split),
+        drift=tuple(shifts),
     )
 
 

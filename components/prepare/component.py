@@ -7,20 +7,24 @@ def prepare(run: Input[Artifact], dataset: Output[Dataset]) -> None:
     """Decodes the sources into Parquet shards, unless that has been done."""
     from tpuflow.components.step import step
 
-    with step("prepare"):
+    with step("prepare", run.path):
+        from tpuflow.components import metadata
         from tpuflow.preflight import preparation
         from tpuflow.runs.artifacts import Run
+        from tpuflow.runs.statistics import measures
 
-        prepared = preparation.prepare(Run.read(run.path))
+        prepared = preparation.prepare(current := Run.read(run.path))
         prepared.write(dataset.path)
-        dataset.metadata.update({f"{split}_rows": n for split, n in prepared.rows.items()})
+        rows = {f"{split}_rows": count for split, count in prepared.rows.items()}
+        location = prepared.dataset or prepared.to_predict
+        metadata.describe(dataset, current, location, drift=measures(prepared.drift), **rows)
 
 
 def divide(run: Input[Artifact]) -> list:
     """Finds how many tasks the data that is not yet prepared is worth."""
     from tpuflow.components.step import step
 
-    with step("find-unprepared-data"):
+    with step("find-unprepared-data", run.path):
         from tpuflow.components.prepare import fanning
         from tpuflow.runs.artifacts import Run
 
@@ -31,7 +35,7 @@ def shard(run: Input[Artifact], share: str) -> None:
     """Prepares one share of the data, such as 2/4."""
     from tpuflow.components.step import step
 
-    with step(f"prepare-share {share}"):
+    with step(f"prepare-share {share}", run.path):
         from tpuflow.components.prepare import fanning
         from tpuflow.runs.artifacts import Run
 

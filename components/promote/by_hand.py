@@ -1,34 +1,54 @@
-"""Promotions and rollbacks that a person orders."""
+"""Promotions, rollbacks and retirements that a person orders."""
 
 from collections.abc import Callable
 
 from tpuflow.checkpoints.catalogue import model_damage
 from tpuflow.components.promote.work import announce
 from tpuflow.config.settings import Settings
+from tpuflow.core import identity
 from tpuflow.core.errors import InputError
-from tpuflow.runs.registry import Promotion, Registry
+from tpuflow.runs.registry import Promotion, Registry, now
 
 
-def promote_version(settings: Settings, version: str) -> Promotion:
+def promote_version(settings: Settings, version: str, reason: str = "") -> Promotion:
     if "/" in version or version == "champion":
         raise InputError("VERSION: must be one that `tpuflow models list` shows.")
-    _check_whole(Registry.of(settings).locate(version, "VERSION"))
-    return _record(settings, lambda _: version, "promoted by hand", is_rollback=False)
+    registry = Registry.of(settings)
+    _check_whole(registry.locate(version, "VERSION"))
+    candidate = registry.candidate(version)
+    usual = f"approved by hand: {candidate.reason}" if candidate else "promoted by hand"
+    return _record(settings, lambda _: version, reason or usual, is_rollback=False)
 
 
-def roll_back(settings: Settings) -> Promotion:
-    """Each further rollback goes further back."""
+def retire(settings: Settings, reason: str = "") -> Promotion:
+    """Leave no champion, so that the next model has none to meet. The version stays."""
+
+    def nothing(history: list[Promotion]) -> str:
+        if not history:
+            raise InputError(f"{settings.name} has no champion to retire.")
+        return ""
+
+    return _record(settings, nothing, reason or "retired by hand", is_rollback=False)
+
+
+def roll_back(settings: Settings, reason: str = "") -> Promotion:
+    """Each further rollback goes further back. The first undoes a retirement."""
 
     def previous(history: list[Promotion]) -> str:
         line: list[str] = []
         for promotion in history:
-            line = line[:-1] if promotion.is_rollback else [*line, promotion.version]
-        if len(line) < 2:
+            line = _without_last(line) if promotion.is_rollback else [*line, promotion.version]
+        if not (line := _without_last(line)):
             raise InputError(f"{settings.name} has no earlier champion. Promote a version instead.")
-        _check_whole(Registry.of(settings).uri(line[-2]))
-        return line[-2]
+        _check_whole(Registry.of(settings).uri(line[-1]))
+        return line[-1]
 
-    return _record(settings, previous, "rolled back by hand", is_rollback=True)
+    return _record(settings, previous, reason or "rolled back by hand", is_rollback=True)
+
+
+def _without_last(line: list[str]) -> list[str]:
+    """A rollback passes over the times with no champion."""
+    return _without_last(line[:-1]) if line[-2:-1] == [""] else line[:-1]
 
 
 def _check_whole(uri: str) -> None:
@@ -48,9 +68,11 @@ def _record(
             number=history[-1].number + 1 if history else 1,
             version=version,
             run_id="",
-            metrics=registry.metrics(version),
+            metrics=registry.metrics(version) if version else {},
             reason=reason,
             is_rollback=is_rollback,
+            by=settings.promote.by or identity.user(),
+            time=now(),
         )
         if registry.add(record):
             history.append(record)

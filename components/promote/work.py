@@ -3,13 +3,14 @@
 import posixpath
 
 from tpuflow.config.settings import Settings
+from tpuflow.core import storage
 from tpuflow.inference.scores import Score
 from tpuflow.inference.verdict import judge
 from tpuflow.launch.scoring import scores_on_test
 from tpuflow.preflight.contest import contest_with
-from tpuflow.runs import reuse
+from tpuflow.runs import notices, reuse
 from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, Verdict
-from tpuflow.runs.registry import Promotion, Registry
+from tpuflow.runs.registry import MODEL_FILE, Candidate, ModelManifest, Promotion, Registry, now
 
 
 def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluated) -> Verdict:
@@ -25,7 +26,8 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
 
     while True:  # again if another run was promoted meanwhile, because that is the one to beat
         history = registry.promotions()
-        champion = history[-1] if history else None
+        last = history[-1] if history else None
+        champion = last if last and last.version else None
         earlier = next((found for found in history if _alike(found.version, version)), None)
         if earlier and not run.is_rehearsal:
             announce(run.settings)
@@ -38,16 +40,52 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
             return Verdict(status="ran", promoted=False, reason=reason)
         if not promoted:
             # Its run was cut off, or the copy is damaged.
-            if champion != reuse.find(Promotion, registry.uri("champion.json")):
+            if last != reuse.find(Promotion, registry.uri("champion.json")):
                 announce(run.settings)
             return Verdict(status="ran", promoted=False, reason=reason)
-        number = champion.number + 1 if champion else 1
+        if why := _held(run, prepared, champion):
+            approval = f"To approve it, use `tpuflow models promote CONFIG {version}`"
+            said = f"{reason}. It is left as a candidate, because {why}. {approval}"
+            if registry.nominate(version, Candidate(run_id=run.run_id, reason=reason)):
+                notices.post(run, "candidate", said, model=exported.uri, metrics=dict(metrics))
+            return Verdict(status="ran", promoted=False, is_candidate=True, reason=said)
         record = Promotion(
-            number=number, version=version, run_id=run.run_id, metrics=metrics, reason=reason
+            number=last.number + 1 if last else 1,
+            version=version,
+            run_id=run.run_id,
+            metrics=metrics,
+            reason=reason,
+            by=run.settings.promote.by or run.occasion.by,
+            time=now(),
         )
         if registry.add(record):
             announce(run.settings)
             return Verdict(status="ran", promoted=True, reason=reason)
+
+
+def tell_of(run: Run, exported: Exported, evaluated: Evaluated, verdict: Verdict) -> None:
+    if verdict.promoted:
+        said = f"{posixpath.basename(exported.uri)} is the champion: {verdict.reason}"
+        metrics = dict(evaluated.measures.metrics)
+        notices.post(run, "promotion", said, model=exported.uri, metrics=metrics)
+
+
+def _held(run: Run, prepared: Prepared, champion: Promotion | None) -> str:
+    """Say why a model that has won needs a person's approval, if it does."""
+    if shifted := [
+        it.column for it in prepared.drift if it.is_gross and it.source == "data.source"
+    ]:
+        return f"its data has a gross shift in {', '.join(shifted):.200}"
+    if run.settings.promote.mode == "manual":
+        return "promote.mode is manual"
+    if changed := run.occasion.experiment:
+        return f"the run's form changed {', '.join(changed):.200}"
+    if champion and run.is_dated:
+        uri = storage.join(Registry.of(run.settings).uri(champion.version), MODEL_FILE)
+        lineage = ModelManifest.read(uri).lineage
+        if str(run.date) < (newest := lineage.date or lineage.created[:10]):
+            return f"it is of {run.date}, and the champion of {newest}"
+    return ""
 
 
 def announce(settings: Settings) -> None:
@@ -68,5 +106,6 @@ def _repeated(run: Run, earlier: Promotion, champion: Promotion) -> Verdict:
     """A model is promoted once, so that a schedule does not undo a rollback."""
     if earlier.run_id == run.run_id and champion.version == earlier.version:
         return Verdict(status="reused", promoted=True, reason=earlier.reason)
-    how = "is the champion already" if champion.version == earlier.version else "has been replaced"
+    how = "has been replaced" if champion.version else "was the champion, which has been retired"
+    how = "is the champion already" if champion.version == earlier.version else how
     return Verdict(status="reused", promoted=False, reason=f"this model, {earlier.version}, {how}")

@@ -18,7 +18,7 @@ def report(
     """Writes the run's summary and its HTML report."""
     from tpuflow.components.step import step
 
-    with step("report"):
+    with step("report", run.path):
         from tpuflow.components.report import work
         from tpuflow.core import storage
         from tpuflow.runs import artifacts

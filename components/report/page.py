@@ -2,6 +2,7 @@
 
 import importlib.resources
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
@@ -11,6 +12,7 @@ from tpuflow.components.report import charts
 from tpuflow.models.contracts import Confusion
 from tpuflow.planner.text import sections
 from tpuflow.runs.artifacts import Exported, Prepared, Run
+from tpuflow.runs.statistics import Shift
 from tpuflow.runs.summary import Summary
 
 
@@ -21,6 +23,8 @@ def render(
     log: list[dict[str, Any]],
     confusion: Confusion | None,
     exported: Exported | None,
+    shifts: Sequence[Shift] = (),
+    shares: Sequence[tuple[str, float]] = (),
 ) -> str:
     source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     speed = "tokens_per_second" if log and "tokens_per_second" in log[0] else "throughput"
@@ -44,6 +48,8 @@ def render(
         exported=exported,
         confusion=confusion,
         curves=curves,
+        shifts=shifts,
+        shares=shares,
         efficiency=_efficiency(log),
         width=charts.WIDTH,
         height=charts.HEIGHT,

@@ -1,5 +1,6 @@
 """The report step."""
 
+from tpuflow.components.report.distribution import distribution
 from tpuflow.components.report.page import render
 from tpuflow.core import storage
 from tpuflow.runs.artifacts import (
@@ -15,6 +16,8 @@ from tpuflow.runs.artifacts import (
     status,
 )
 from tpuflow.runs.metrics_log import read_metrics
+from tpuflow.runs.registry import open_model
+from tpuflow.runs.statistics import measures
 from tpuflow.runs.summary import Summary, conclude
 from tpuflow.runs.warnings import warnings_of
 
@@ -43,9 +46,11 @@ def report(
     if run.plan:
         statuses["plan"] = status(run.plan.compiles > 0 or not run.plan.confirmed)
     statuses |= {name: result.status for name, result in steps.items() if result}
+    shifts = [*prepared.drift, *(predicted.drift if predicted else ())]
     summary = Summary(
         run_id=run.run_id,
         pipeline=run.pipeline,
+        date=str(run.date or ""),
         steps={"resolve": "ran", **statuses, "report": "ran"},
         rows=prepared.rows
         | ({"predict": predicted.rows} if predicted and run.predict_snapshot else {}),
@@ -54,6 +59,8 @@ def report(
         epochs=prepared.epochs or None,
         defaults=prepared.defaults,
         promoted=bool(verdict and verdict.promoted),
+        candidate=bool(verdict and verdict.is_candidate),
+        drift=measures(shifts),
         reason=verdict.reason if verdict else "",
         resumed_from_step=trained.resumed_from_step if trained else 0,
         weights_sha256=trained.weights_sha256 if trained else None,
@@ -65,6 +72,14 @@ def report(
         warnings=tuple(warnings_of(run)),
     )
     confusion = evaluated.measures.confusion if evaluated else None
-    page = render(run, summary, prepared, read_metrics(run), confusion, exported)
+    shares = []
+    if predicted and predicted.rows:
+        learnt = open_model(predicted.model).spec.preprocessing
+        shares = (
+            distribution(predicted.uri, bool(learnt.classes))
+            if learnt.classes or learnt.target
+            else []
+        )
+    page = render(run, summary, prepared, read_metrics(run), confusion, exported, shifts, shares)
     storage.write(summary.report, page.encode())
     return conclude(run, summary)

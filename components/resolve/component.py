@@ -1,6 +1,6 @@
 """The KFP face of the resolve step."""
 
-from kfp.dsl import Artifact, Output
+from kfp.dsl import Artifact, Dataset, Input, Output
 
 
 def resolve(
@@ -20,6 +20,10 @@ def resolve(
     seed: int = -1,
     command: str = "",
     run_name: str = "",
+    data: Input[Dataset] = None,
+    run_date: str = "",
+    scheduled_time: str = "",
+    from_form: bool = False,
 ) -> None:
     """Merges and checks the settings, and fingerprints the data.
 
@@ -32,18 +36,19 @@ def resolve(
         default_run_id: The id of a new run. Empty makes one up.
         overrides: Further settings, as KEY=VALUE with spaces between.
         run_name: The run's name in the UI. A new run's id then starts with it.
+        data: An upstream step's rows, in place of the settings' source.
+        run_date: The run's date, as 2026-12-31. Empty takes that of scheduled_time, or today.
+        scheduled_time: When the platform was to start the run.
+        from_form: Whether a person may have changed the fields, which makes the run an experiment.
     """
     fields = dict(locals())
     from tpuflow.components.step import step
 
     with step("resolve"):
-        from tpuflow.components.resolve.as_typed import as_typed
-        from tpuflow.config import run_form
-        from tpuflow.preflight import checks, resolution
+        from tpuflow.components import metadata
+        from tpuflow.components.resolve import work
+        from tpuflow.config.run_form import as_document
 
-        checks.check_pipeline(pipeline)
-        fields = as_typed(fields)
-        merged = run_form.merge(settings, pipeline, fields, fields["overrides"])
-        chosen = run_form.run_id_for(run_id, default_run_id, run_name or run_form.scheduled_name())
-        resolution.resolve(merged, pipeline, chosen).write(run.path)
-        run.metadata.update(run_id=chosen)
+        resolved = work.resolve(fields, data)
+        resolved.write(run.path)
+        metadata.describe(run, resolved, resolved.uri(), settings=as_document(resolved.settings))

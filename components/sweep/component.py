@@ -7,7 +7,7 @@ def trials(run: Input[Artifact], dataset: Input[Dataset]) -> list:
     """Lists the trials, once the data is prepared."""
     from tpuflow.components.step import step
 
-    with step("list-trials"):
+    with step("list-trials", run.path):
         from tpuflow.components.sweep import work
         from tpuflow.runs.artifacts import Run
 
@@ -18,7 +18,7 @@ def trial(run: Input[Artifact], number: str) -> None:
     """Trains one trial, as a run of its own. If that fails, it records why."""
     from tpuflow.components.step import step
 
-    with step(f"train-trial {number}"):
+    with step(f"train-trial {number}", run.path):
         from tpuflow.components.sweep import work
         from tpuflow.runs.artifacts import Run
 
@@ -36,10 +36,13 @@ def pick(
     """Picks the trial that is best on validation."""
     from tpuflow.components.step import step
 
-    with step("pick-best-trial"):
+    with step("pick-best-trial", run.path):
+        from tpuflow.components import metadata
         from tpuflow.components.sweep import work
         from tpuflow.runs.artifacts import Run
 
+        results = work.pick(Run.read(run.path))
         outputs = (table, best_run, best_dataset, training, model)
-        for result, output in zip(work.pick(Run.read(run.path)), outputs, strict=True):
+        for result, output in zip(results, outputs, strict=True):
             result.write(output.path)
+        metadata.describe_model(model, results[1], results[4])

@@ -8,7 +8,7 @@ from tpuflow.core.manifests import Manifest
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.models.catalogue import judged_metric
 from tpuflow.preflight import planning
-from tpuflow.runs import sweep_space
+from tpuflow.runs import sweep_space, tracking
 from tpuflow.runs.artifacts import Exported, Prepared, Run, Swept, Trained, Trial
 from tpuflow.runs.lock import StillGoing
 from tpuflow.runs.warnings import keep_warnings
@@ -37,6 +37,7 @@ def run_trial(sweep: Run, number: int) -> None:
     changes = sweep_space.trials(sweep.settings)[number - 1]
     progress.speak_as(f"trial {number}")
     progress.note(", ".join(f"{key} {value}" for key, value in changes.items()))
+    run = None
     try:
         run = resolve_trial(
             sweep, sweep_space.applied(sweep.settings, changes), _run_id(sweep, number)
@@ -44,7 +45,9 @@ def run_trial(sweep: Run, number: int) -> None:
         prepared = prepare(run)
         planning.go_ahead(run := planning.plan(_with_its_share(run, sweep), prepared))
         trained = train(run, prepared)
-        ending = Ending(results=(run, prepared, trained, export(run, trained)))
+        ending = Ending(results=(run, prepared, trained, exported := export(run, trained)))
+        results = {"validation": exported.validation, "model": exported.uri}
+        tracking.finish(run.with_defaults(prepared.chosen), results)
     except Exception as error:
         # These are of the whole step, and not of this trial.
         is_outage = isinstance(error, ServiceError) and error.may_pass
@@ -52,6 +55,8 @@ def run_trial(sweep: Run, number: int) -> None:
             raise
         ending = Ending(failure=(failure := Failure.of(error)))
         progress.warn(f"It failed: {failure.message}")
+        if run:
+            tracking.fail(run, failure.message)
     keep_warnings(sweep)
     ending.write(_uri(sweep, number))
 

@@ -7,8 +7,11 @@ def train(run: Input[Artifact], dataset: Input[Dataset], training: Output[Artifa
     """Trains on the accelerator, going on from the run's latest checkpoint."""
     from tpuflow.components.step import step
 
-    with step("train"):
+    with step("train", run.path):
+        from tpuflow.components import metadata
         from tpuflow.launch.training import train as launch_training
         from tpuflow.runs.artifacts import Prepared, Run
 
-        launch_training(Run.read(run.path), Prepared.read(dataset.path)).write(training.path)
+        trained = launch_training(current := Run.read(run.path), Prepared.read(dataset.path))
+        trained.write(training.path)
+        metadata.describe(training, current, current.uri("checkpoints"), steps=trained.steps)

@@ -33,6 +33,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("components", "pipelines", "models"):
+        return importlib.import_module(f"tpuflow.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tpuflow' has no attribute {name!r}")
     return getattr(importlib.import_module(f"tpuflow.{_HOMES[name]}"), name)

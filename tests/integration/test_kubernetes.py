@@ -13,7 +13,8 @@ from support.servers import eventually
 from support.steps import TWO_HOSTS, TrainStep, run_pipeline
 from tpuflow.backends.doctor import diagnose
 from tpuflow.checkpoints.catalogue import checkpoints
-from tpuflow.components.resolve.as_typed import as_typed
+from tpuflow.components.as_typed import as_typed
+from tpuflow.components.workflow import own_workflow
 from tpuflow.config import hardware
 from tpuflow.config.gke import node_selector
 from tpuflow.config.settings_file import load_settings
@@ -362,4 +363,4 @@ def test_what_is_typed_into_the_run_form_is_recovered(plain, monkeypatch):
     # A pipeline of the user's own has passed another model than its form's.
     received = {"data_source": expanded(typed["data_source"]), "storage": "/s/w", "model": "cnn"}
     assert received["data_source"] == "a$b/.csv"
-    eventually(lambda: as_typed(received) == typed | {"model": "cnn"}, 10)
+    eventually(lambda: as_typed(received, own_workflow("")) == typed | {"model": "cnn"}, 10)

@@ -51,3 +51,23 @@ def write_csv(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(csv_text(rows))
     return path
+
+
+def write_day(folder, day, count=150, scale=1):
+    """A partition of orders, with a column that rises from day to day and a skewed one."""
+    random = np.random.default_rng(day.toordinal())
+    amounts, ages = random.lognormal(3, 1, count), random.normal(45, 12, count)
+    chances = 1 / (1 + np.exp(-(3 * (np.log(amounts) - 3) + (ages - 45) / 6)))
+    rows = [
+        {
+            "order": f"{day}-{at}",
+            "amount": round(amount * scale, 2),
+            "age": round(age),
+            "city": CITIES[random.integers(4)],
+            "orders so far": round((day.toordinal() % 1000 + at / count) * 50.5, 1),
+            "weekday": day.isoweekday(),
+            "returned": "yes" if random.random() < chance else "no",
+        }
+        for at, (amount, age, chance) in enumerate(zip(amounts, ages, chances, strict=True))
+    ]
+    return write_csv(folder / f"dt={day}/part-0.csv", rows)

@@ -9,16 +9,18 @@ from kfp.dsl.types import type_annotations
 
 from tpuflow.components import library
 from tpuflow.config import run_form
-from tpuflow.pipelines.compiler import graph_of
+from tpuflow.pipelines.assembly import graph_of
 
 
-def run_graph(settings, pipeline, run_id):
+def run_graph(settings, pipeline, run_id, given=None, **form):
     # With several tasks to prepare, the graph would have a loop, which only KFP can run.
     launch = settings.launch.model_copy(update={"prepare_tasks": 1})
     settings = settings.model_copy(update={"launch": launch}).for_pipeline(pipeline)
     with tempfile.TemporaryDirectory() as folder:
         steps = {name: functools.partial(_call, name, folder) for name in library.STEPS}
-        graph_of(library.Components(**steps), settings, pipeline)(run_id=run_form.shield(run_id))
+        given = {"from_form": True} | (given or {})
+        graph = graph_of(library.Components(**steps), settings, pipeline, **given)
+        graph(run_id=run_form.shield(run_id), **form)
 
 
 def _call(name, folder, /, **inputs):
@@ -29,7 +31,9 @@ def _call(name, folder, /, **inputs):
         if type_annotations.is_artifact_wrapped_in_Output(kind)
     }
     try:
-        function(**inputs, **outputs)
+        values = function(**inputs, **outputs)
     except SystemExit as ending:
         raise ending.__context__ from None  # the error that the step has reported
-    return types.SimpleNamespace(output=next(iter(outputs.values())), outputs=outputs)
+    names = getattr(inspect.get_annotations(function)["return"], "_fields", ())
+    outputs |= dict(zip(names, values or (), strict=False))
+    return types.SimpleNamespace(output=next(iter(outputs.values()), values), outputs=outputs)

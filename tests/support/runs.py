@@ -101,7 +101,7 @@ def launch_here(job):
 launched = []  # the kinds of the last `whole_run`'s jobs
 
 
-def whole_run(settings, pipeline="train", run_id="one"):
+def whole_run(settings, pipeline="train", run_id="one", **form):
     """The pipeline's own graph and components, in this process.
 
     Its jobs run here too, unless they have several hosts.
@@ -109,5 +109,5 @@ def whole_run(settings, pipeline="train", run_id="one"):
     launched.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launcher, "_launch", launch_here)
-        eager.run_graph(settings, pipeline, run_id)
+        eager.run_graph(settings, pipeline, run_id, **form)
     return Summary.read(Layout(settings.storage).run(run_id, "summary.json"))

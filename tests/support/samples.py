@@ -1,10 +1,12 @@
 """Storage as each release has written it. `python -m support.samples FOLDER` writes a new one."""
 
+import contextlib
 import functools
 import importlib
 import json
 import pkgutil
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -14,7 +16,9 @@ from support.families import ratings
 from support.language import sums, write_jsonl
 from support.runs import settings_for, whole_run
 from tpuflow.components.promote.by_hand import promote_version
+from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
+from tpuflow.runs.registry import Candidate, Registry
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 SHORT = ("train.steps=2", "train.batch_size=4", "predict.incremental=true", "predict.top_k=2")
@@ -55,16 +59,23 @@ def stored_manifests(folder):
 
 def write_sample(folder):
     """The folder's path is stored in it, so take one that says nothing of the machine."""
+    socket.gethostname = lambda: "sample"  # which promotions record
     write_csv(folder / "data/table.csv", customers(40))
     write_csv(folder / "incoming/table.csv", customers(3, 100))
     write_jsonl(folder / "data/text.jsonl", sums(30))
     write_jsonl(folder / "incoming/text.jsonl", sums(2))
     write_csv(folder / "data/ratings.csv", ratings(12, 20))
     write_csv(folder / "incoming/ratings.csv", [{"userId": 1}, {"userId": 2}])
+    with contextlib.suppress(InputError):
+        whole_run(settings_of(folder, "table", "data.label=none"), run_id="failed")
+    (folder / "storage/runs/failed/.lock").unlink()
     for name in MODELS:
         if not (result := whole_run(settings := settings_of(folder, name), run_id=name)).promoted:
             promote_version(settings, Path(result.model).name)  # two steps seldom beat a baseline
             whole_run(settings, run_id=name)
+        Registry.of(settings).nominate(
+            Path(result.model).name, Candidate(run_id=name, reason="it won")
+        )
         for passing in ("tensorboard", "jobs"):
             shutil.rmtree(folder / "storage/runs" / name / passing)
         for passing in ("report.html", ".lock"):

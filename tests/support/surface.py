@@ -40,7 +40,12 @@ def surface():
     for name in tpuflow.__all__:
         lines |= set(_python(name, getattr(tpuflow, name)))
     lines |= {f"python models.{name}" for name in tpuflow.models.__all__}
-    return lines | set(_python("components.load", tpuflow.components.load))
+    for module in (tpuflow.components, tpuflow.pipelines):
+        for name in module.__all__:
+            lines |= set(
+                _python(f"{module.__name__.removeprefix('tpuflow.')}.{name}", getattr(module, name))
+            )
+    return lines
 
 
 def _python(name, found):

@@ -5,6 +5,7 @@ import datetime
 import itertools
 import os
 import pkgutil
+import shlex
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -23,15 +24,16 @@ from tpuflow.backends.contract import (
     resuming,
 )
 from tpuflow.backends.doctor import images
-from tpuflow.config import run_form, targets
+from tpuflow.config import dates, run_form, targets
 from tpuflow.config.pipeline_kinds import PIPELINES, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import load_settings
-from tpuflow.core import progress
+from tpuflow.core import identity, progress
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.service_calls import ServiceError
 from tpuflow.launch import platforms
 from tpuflow.pipelines import compiler
+from tpuflow.pipelines.assembly import pipeline_name
 from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.job import Job
@@ -62,10 +64,15 @@ class Client:
         return self._backend.upload(self._compile(self._pinned(pipeline), pipeline))
 
     def submit(
-        self, pipeline: str = "train", run_id: str = "", *, skip_checks: bool = False
+        self,
+        pipeline: str = "train",
+        run_id: str = "",
+        *,
+        date: str | datetime.date = "",
+        skip_checks: bool = False,
     ) -> RemoteRun:
         """Start a run, after the doctor's quick checks. The id of an earlier run resumes it."""
-        compiled = self._compile(self._pinned(pipeline, skip_checks), pipeline)
+        compiled = self._filled(self._compile(self._pinned(pipeline, skip_checks), pipeline), date)
         if run_id:
             checks.check_name("run id", run_id)
             if going := self._going(run_id):
@@ -77,7 +84,9 @@ class Client:
             doctor.before_submitting(self._settings, pipeline, self._target)
         return self._backend.submit(compiled, run_id or run_form.new_run_id())
 
-    def preview(self, pipeline: str = "train", run_id: str = "") -> dict[str, Any]:
+    def preview(
+        self, pipeline: str = "train", run_id: str = "", *, date: str | datetime.date = ""
+    ) -> dict[str, Any]:
         """Return the `request` that `submit` would send and the child `job`, contacting nothing."""
         settings, job = self._checked(pipeline), None
         compiled, run_id = self._compile(settings, pipeline), run_id or run_form.new_run_id()
@@ -86,7 +95,10 @@ class Client:
             run = Run(run_id=run_id, execution="dry-run", pipeline=pipeline, settings=settings)
             planned = Job(kind=kind_of(pipeline).jobs[0], run=run, dataset="")
             job = platforms.platform(self._target).describe(planned)
-        return {"request": self._backend.run_request(compiled, run_id), "job": job}
+        return {
+            "request": self._backend.run_request(self._filled(compiled, date), run_id),
+            "job": job,
+        }
 
     def runs(self, limit: int = 20) -> list[RemoteRun]:
         """Return the latest runs, newest first."""
@@ -96,13 +108,21 @@ class Client:
         """Find the latest run with this run id, or the one with this id on the platform."""
         return self._explained(self._find(run_id))
 
-    def _find(self, run_id: str) -> RemoteRun:
+    def logs(self, run_id: str) -> str:
+        """Return the end of what each step has printed."""
+        return self._backend.log(self._find(run_id))
+
+    def find(self, run_id: str) -> RemoteRun | None:
+        """As `run`, but with None where there is none, and without the cause of a failure."""
         checks.check_name("run id", run_id)
         found = self._backend.run(run_id)
         if not found and (same := list(self._own_runs(run_id))):
             listed = next((run for run in same if run.going), same[0])
             found = self._backend.run(listed.id)  # a list leaves out the steps
-        if not found:
+        return found
+
+    def _find(self, run_id: str) -> RemoteRun:
+        if not (found := self.find(run_id)):
             raise InputError(f"There is no run {run_id!r}. `tpuflow runs list` shows the ids.")
         return found
 
@@ -156,12 +176,10 @@ class Client:
         )
         return self.run(run.id)
 
-    def schedule(self, cron: str, timezone: str = "UTC", pipeline: str = "train") -> Schedule:
+    def schedule(self, cron: str, timezone: str = "", pipeline: str = "train") -> Schedule:
         """Create the pipeline's one schedule, or replace it. A paused one stays paused."""
-        timing, compiled = (
-            _timing(cron, timezone),
-            self._to_repeat(self._pinned(pipeline), pipeline),
-        )
+        timing = _timing(cron, timezone or self._settings.timezone)
+        compiled = self._to_repeat(self._pinned(pipeline), pipeline, timing)
         self._backend.schedule_request(compiled, timing)  # refuses before anything is sent
         old = self._own_schedules(pipeline)
         if [schedule.revision for schedule in old] == [compiled.revision(timing)]:
@@ -175,13 +193,11 @@ class Client:
         return new
 
     def preview_schedule(
-        self, cron: str, timezone: str = "UTC", pipeline: str = "train"
+        self, cron: str, timezone: str = "", pipeline: str = "train"
     ) -> dict[str, Any]:
         """Return the `request` that `schedule` would send, contacting nothing."""
-        timing, compiled = (
-            _timing(cron, timezone),
-            self._to_repeat(self._checked(pipeline), pipeline),
-        )
+        timing = _timing(cron, timezone or self._settings.timezone)
+        compiled = self._to_repeat(self._checked(pipeline), pipeline, timing)
         return {"request": self._backend.schedule_request(compiled, timing)}
 
     def schedules(self) -> list[Schedule]:
@@ -222,7 +238,7 @@ class Client:
             return dataclasses.replace(run, error=said, advice="Read the step's log in the UI.")
 
     def _own_schedules(self, pipeline: str) -> list[Schedule]:
-        found = self._backend.schedules(compiler.pipeline_name(self._settings, pipeline))
+        found = self._backend.schedules(pipeline_name(self._settings, pipeline))
         for other in (each for each in found if each.storage != self._settings.storage):
             progress.note(f"Another {other.name}, for the storage {other.storage}, is left alone")
         return [each for each in found if each.storage == self._settings.storage]
@@ -236,14 +252,27 @@ class Client:
     def _schedules_of(self, pipeline: str) -> list[Schedule]:
         checks.check_pipeline(pipeline)
         if not (found := self._own_schedules(pipeline)):
-            name = compiler.pipeline_name(self._settings, pipeline)
+            name = pipeline_name(self._settings, pipeline)
             raise InputError(
                 f"There is no schedule {name}. Name another with --pipeline, or make one "
                 "with `tpuflow schedule`."
             )
         return found
 
-    def _to_repeat(self, settings: Settings, pipeline: str) -> Compiled:
+    def _filled(self, compiled: Compiled, date: str | datetime.date) -> Compiled:
+        """With the form as one submission has it."""
+        form = (
+            {"run_date": str(dates.parse("--date", str(date), self._settings.timezone))}
+            if date
+            else {}
+        )
+        if not self._settings.promote.by:
+            form["overrides"] = run_form.shield(shlex.quote(f"promote.by={identity.user()}"))
+        return dataclasses.replace(compiled, parameters=compiled.parameters | form)
+
+    def _to_repeat(self, settings: Settings, pipeline: str, timing: crons.Cron) -> Compiled:
+        if settings.timezone == "UTC":  # so that a run at 01:00 in Tokyo has that day's date
+            settings = settings.model_copy(update={"timezone": str(timing.zone)})
         if kind_of(pipeline).jobs == ("predict",) and not self._settings.predict.source:
             progress.warn(
                 "there is no predict.source, so each run predicts the test split of "
@@ -264,9 +293,11 @@ class Client:
 
     def _compile(self, settings: Settings, pipeline: str) -> Compiled:
         with tempfile.TemporaryDirectory() as folder:
-            compiler.compile_pipeline(settings, pipeline, self._target, Path(folder, "p.yaml"))
+            compiler.compile_pipeline(
+                settings, pipeline, self._target, Path(folder, "p.yaml"), is_sent=True
+            )
             text = Path(folder, "p.yaml").read_text("utf-8")
-        name = compiler.pipeline_name(settings, pipeline)
+        name = pipeline_name(settings, pipeline)
         return Compiled(name, text, run_form.defaults(settings, pipeline))
 
 

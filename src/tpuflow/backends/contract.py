@@ -109,6 +109,9 @@ class Backend(Protocol):
     def explained(self, run: RemoteRun) -> RemoteRun:
         """Add why a failed run failed, or what a run that is going waits for."""
 
+    def log(self, run: RemoteRun) -> str:
+        """What its steps have printed."""
+
     def cancel(self, platform_id: str) -> None: ...
 
     def create_schedule(self, pipeline: Compiled, cron: Cron, paused: bool) -> Schedule: ...

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 from cronsim import CronSim, CronSimError
 
-from tpuflow.core.errors import InputError, suggest
+from tpuflow.config.dates import zone_named
+from tpuflow.core.errors import InputError
 
 SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -56,18 +57,6 @@ class Cron:
             if moment.replace(fold=0).utcoffset() != moment.replace(fold=1).utcoffset():
                 return True
         return False
-
-
-def zone_named(key: str, name: str) -> zoneinfo.ZoneInfo:
-    known = {
-        zone.lower(): zone
-        for zone in zoneinfo.available_timezones() - {"localtime", "Factory"} | {"UTC"}
-    }
-    if name.lower() not in known:
-        hint = suggest(name, known.values())
-        hint = hint if hint.startswith("Did") else "Name one such as Europe/London."
-        raise InputError(f"{key}: {name!r:.80} is not a time zone. {hint}")
-    return zoneinfo.ZoneInfo(known[name.lower()])
 
 
 def parse(text: str, zone: str) -> Cron:

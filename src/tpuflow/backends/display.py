@@ -66,7 +66,9 @@ def describe(summary: Summary) -> str:
         rows = "{predict:,}, of which {rejected:,} could not be read".format(**summary.rows)
     lines = {
         "run id": summary.run_id,
+        "date": summary.date,
         "rows": rows,
+        "drift": ", ".join(f"{name} {value:.2f}" for name, value in summary.drift.items()),
         "reused": ", ".join(name for name, how in summary.steps.items() if how == "reused"),
         "test": ", ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items()),
         "baseline": ", ".join(f"{name} {value:.4f}" for name, value in summary.baseline.items()),

@@ -1,6 +1,7 @@
 """`tpuflow.run`: a local run that shows its progress, and saves when it is interrupted."""
 
 import contextlib
+import datetime
 import os
 import signal
 import threading
@@ -23,6 +24,7 @@ def run(
     run_id: str = "",
     overrides: Sequence[str] = (),
     *,
+    date: str | datetime.date = "",
     rehearse: bool = False,
 ) -> Summary:
     """Do what `tpuflow run` does, and return the fields of its `--json` as attributes.
@@ -40,8 +42,8 @@ def run(
                 settings,
                 pipeline,
                 run_id,
+                date=str(date),
                 rehearse=rehearse,
-                code_folder=config.absolute().parent,
                 on_event=shown.show,
                 stop=stop,
             )

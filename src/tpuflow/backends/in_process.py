@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 
 from tpuflow.config import locations
 from tpuflow.config.settings_file import load_settings, settings_from
-from tpuflow.core import progress, storage
+from tpuflow.core import ownership, progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
@@ -33,8 +33,12 @@ from tpuflow.inference.predictor import Predictor
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.preflight import checks, inheritance
 from tpuflow.preflight.resolution import locate_model
+from tpuflow.runs.artifacts import Exported
 from tpuflow.runs.dataset import UNSPLIT, Dataset
 from tpuflow.runs.registry import open_model
+
+if TYPE_CHECKING:
+    from kfp.dsl import Artifact
 
 _KEY = "load_model"
 
@@ -103,14 +107,18 @@ class LoadedModel:
 
 
 def load_model(
-    location: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+    location: "str | os.PathLike[str] | Artifact", settings: Mapping[str, Any] | None = None
 ) -> LoadedModel:
     """Load a model onto this machine's first device.
 
     `location` is a settings file or `<storage>/models/<name>`, for the champion; a model's folder;
-    or `hf:NAME`. `settings` are such as `{"predict.max_new_tokens": 20, "data.id": "customer"}`.
+    a Model artifact; or `hf:NAME`.
+    `settings` are such as `{"predict.max_new_tokens": 20, "data.id": "customer"}`.
     """
-    place, given = os.fspath(location), dict[str, Any]()
+    place = os.fspath(location if isinstance(location, str | os.PathLike) else location.path)
+    given = dict[str, Any]()
+    if storage.is_local(place) and ownership.is_record(place) and not place.endswith(".json"):
+        place = Exported.read(place).uri  # the artifact's file says where the model is
     if place.endswith((".yaml", ".yml")):
         found = load_settings(place)
         place = locate_model(found, found.predict.model, "predict.model")

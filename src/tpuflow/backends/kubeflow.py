@@ -26,6 +26,7 @@ from tpuflow.backends.contract import (
 from tpuflow.backends.kubeflow_connection import Connection
 from tpuflow.backends.kubeflow_diagnosis import Diagnosis
 from tpuflow.config import run_form
+from tpuflow.config.dates import zone_named
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 
@@ -59,7 +60,7 @@ class Kubeflow:
         return self._request(pipeline, run_id) | {"display_name": run_id}
 
     def schedule_request(self, pipeline: Compiled, cron: crons.Cron) -> Object:
-        zone = crons.zone_named("kubeflow.timezone", self._settings.timezone)
+        zone = zone_named("kubeflow.timezone", self._settings.timezone)
         converted = crons.convert(cron, zone, datetime.datetime.now(datetime.UTC))
         return self._request(pipeline, "") | {
             "display_name": pipeline.name,
@@ -97,6 +98,9 @@ class Kubeflow:
 
     def explained(self, run: RemoteRun) -> RemoteRun:
         return Diagnosis(self._api, run).explained()
+
+    def log(self, run: RemoteRun) -> str:
+        return Diagnosis(self._api, run).log()
 
     def cancel(self, platform_id: str) -> None:
         self._api.call("run", "run_service_terminate_run", platform_id)

@@ -17,10 +17,10 @@ from typing import Any
 from tpuflow.backends.contract import RemoteRun, failed_as
 from tpuflow.backends.kubeflow_connection import Connection
 from tpuflow.components.library import TASK_NAMES
+from tpuflow.components.tasks import LAUNCHERS
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.failure import Explanation
 from tpuflow.launch.platforms import RUNNING, WAITING
-from tpuflow.pipelines.tasks import LAUNCHERS
 
 Node = dict[str, Any]
 LOG_BYTES, LOG_LINES, SHOWN_LINES, LOGS_READ = 2**16, 300, 12, 3
@@ -56,6 +56,15 @@ class Diagnosis:
         if self._run.state == "failed":
             return failed_as(self._run, self._failure())
         return dataclasses.replace(self._run, waiting_for="\n".join(dict.fromkeys(self._waits())))
+
+    def log(self) -> str:
+        """The end of each step's log, without what KFP and Argo add."""
+        lines = []
+        pods = sorted(self._last_attempts(), key=lambda pod: pod.get("startedAt") or "")
+        for pod in filter(_is_executor, pods):
+            log = self._live_log(pod) or self._archived_log(pod)
+            lines += [_step(pod), *(f"  {it}" for it in log.splitlines() if not _CHATTER.match(it))]
+        return "\n".join(lines)
 
     def _failure(self) -> Explanation:
         failed = [pod for pod in self._last_attempts() if pod["phase"] in ("Failed", "Error")]

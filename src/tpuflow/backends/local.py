@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shlex
 import shutil
 import signal
@@ -15,20 +16,22 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tpuflow.config import locations, run_form
+from tpuflow.config import dates, locations, run_form
 from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
-from tpuflow.config.targets import REHEARSE_VARIABLE
+from tpuflow.config.targets import JOB_VARIABLE, REHEARSE_VARIABLE
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
-from tpuflow.core.failure import NO_SPACE, Failure
+from tpuflow.core.failure import NO_SPACE, Explanation, Failure
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.progress import EVENTS_VARIABLE
-from tpuflow.core.user_code import CODE_PATH_VARIABLE
 from tpuflow.launch.processes import platform_here
 from tpuflow.preflight import checks
+from tpuflow.runs import failures
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.log_book import LogBook
 from tpuflow.runs.summary import Summary
 
 Event = dict[str, Any]
@@ -41,15 +44,74 @@ def run(
     pipeline: str,
     run_id: str,
     *,
+    date: str,
     rehearse: bool,
-    code_folder: Path,
     on_event: Callable[[Event], None],
     stop: threading.Event,
 ) -> Summary:
-    """Once `stop` is set, training saves its step, and KeyboardInterrupt is raised."""
+    """Once `stop` is set, training saves its step, and KeyboardInterrupt is raised.
+
+    It stands in for the exit handler, which a failure here does not wait for.
+    """
+    book, job_id = LogBook(), secrets.token_hex(8)
+    notifies = bool(settings.notify.webhook) and not rehearse
+    if notifies:
+        checks.check_given(settings, trains=False)
+        checks.check_webhook(settings, "")
+
+    def hear(event: Event) -> None:
+        if event["kind"] == "recorded":
+            return book.open(Run.model_validate_json(event["run"]))
+        book.add(event)
+        on_event(event)
+
+    def notify(cause: str) -> list[str]:
+        from tpuflow.components.notify.work import send_all
+
+        try:
+            send_all(
+                settings,
+                pipeline,
+                job_id,
+                bool(cause),
+                Explanation(book.step, cause, False),
+                run_id,
+            )
+        except (TpuflowError, OSError) as error:
+            hear({"kind": "note", "text": f"Warning: {(said := f'Nobody was notified. {error}')}"})
+            return [said]
+        return []
+
+    with contextlib.closing(book):
+        try:
+            summary = _run(settings, pipeline, run_id, date, job_id, rehearse, hear, stop)
+        except (TpuflowError, OSError, KeyboardInterrupt) as error:
+            is_stopped = stop.is_set() or isinstance(error, KeyboardInterrupt)
+            said = "Stopped." if is_stopped else Failure.of(error).message
+            book.add({"kind": "note", "text": said if is_stopped else f"Error: {said}"})
+            if book.run and (is_stopped or not failures.error_of(book.run)):
+                failures.keep(book.run, book.step, said, is_stopped)
+            if notifies and not is_stopped:
+                notify(said)
+            raise
+        unsent = notify("") if notifies else []
+    return summary.model_copy(update={"warnings": (*summary.warnings, *unsent)})
+
+
+def _run(
+    settings: Settings,
+    pipeline: str,
+    run_id: str,
+    date: str,
+    job_id: str,
+    rehearse: bool,
+    on_event: Callable[[Event], None],
+    stop: threading.Event,
+) -> Summary:
     settings = settings.for_pipeline(pipeline)
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
+    date = date and str(dates.parse("--date", date, settings.timezone))
     if settings.is_open and not rehearse:
         raise InputError(
             f"accelerator: {settings.accelerator} is chosen among slices that this machine lacks. "
@@ -64,9 +126,8 @@ def run(
     schemes = set(map(storage.scheme, locations.places(settings).values()))
     if schemes == {""}:
         checks.check_sources(settings, pipeline)
-    environment = offline_environment(schemes, "tpu" in platforms, settings.vertex.has_registry) | {
-        CODE_PATH_VARIABLE: str(code_folder)
-    }
+    environment = offline_environment(schemes, "tpu" in platforms, settings.vertex.has_registry)
+    environment[JOB_VARIABLE] = job_id
     if rehearse:
         environment[REHEARSE_VARIABLE] = "1"
     from tpuflow.pipelines.compiler import compile_pipeline  # after the checks: KFP loads slowly
@@ -75,8 +136,9 @@ def run(
     with _temporary(_safe_for_kfp()) as folder, _temporary(None) as scratch:
         environment["TMPDIR"] = scratch  # so that what killed steps leave there goes too
         compiled = Path(folder, "pipeline.yaml")
-        compile_pipeline(settings, pipeline, "vertex", compiled)  # the one with no Kubernetes in it
-        arguments = {"run_id": run_form.shield(run_id)}
+        # For Vertex, since that has no Kubernetes in it.
+        compile_pipeline(settings, pipeline, "vertex", compiled, may_notify=False)
+        arguments = {"run_id": run_form.shield(run_id), "run_date": date}
         with contextlib.closing(_execute(compiled, arguments, environment, stop)) as events:
             for event in events:
                 if event["kind"] == "summary":

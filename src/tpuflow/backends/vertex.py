@@ -129,6 +129,9 @@ class Vertex:
         cause = said or run.error or "Its log in the console says why."
         return failed_as(run, Explanation(step, cause, bool(_PASSING.search(cause))))
 
+    def log(self, run: RemoteRun) -> str:
+        raise InputError(f"Vertex keeps the steps' logs in Cloud Logging. Read them at {run.link}")
+
     def cancel(self, platform_id: str) -> None:
         name = f"{self._jobs.parent}/pipelineJobs/{platform_id}"
         self._jobs.call("cancel_pipeline_job", name=name)

@@ -6,9 +6,13 @@ from tpuflow.checkpoints import catalogue, chunks, model_reuse
 from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.core import ownership, progress, storage
 from tpuflow.core.ownership import Owned
+from tpuflow.data.drift.profiling import statistics_of
+from tpuflow.data.drift.sampling import sample_of
 from tpuflow.data.history import seen_in
 from tpuflow.data.seen import Seen
+from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Exported, Run, Trained, status
+from tpuflow.runs.dataset import Dataset, dataset_uri
 from tpuflow.runs.registry import (
     LOOKUPS_FOLDER,
     MODEL_FILE,
@@ -76,9 +80,13 @@ def write_model(
 
 def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -> ModelManifest:
     sections = {"task", "task_options", "accelerator", "data", "model", "train"}
+    rows = reuse.find(Dataset, dataset_uri(run.layout, dataset)) if dataset else None
     lineage = Lineage(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         source=run.settings.data.source,
+        artifact=run.occasion.artifact,
+        date=str(run.date or ""),
+        span=rows.span if rows else "",
         data=run.data_snapshot,
         code=run.code,
         init_from=run.pretrained.location if run.pretrained else "",
@@ -93,4 +101,5 @@ def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -
         step=checkpoint.step,
         lineage=lineage,
         probe=checkpoint.probe,
+        statistics=statistics_of(sample_of(run.layout, rows, "train")) if rows else {},
     )

@@ -32,7 +32,8 @@ class Training(Manifest):
 
 def offer(run: Run, trained: Trained, exported: Exported) -> None:
     """Not a run that has gone on with other settings or code, for a fresh one would differ."""
-    if not storage.is_file(run.uri(_BEGUN)) or storage.read(run.uri(_BEGUN)) != _name(run).encode():
+    name = _name(run, trained.span)
+    if not storage.is_file(run.uri(_BEGUN)) or storage.read(run.uri(_BEGUN)) != name.encode():
         return
     training = Training(
         run_id=run.run_id,
@@ -41,17 +42,18 @@ def offer(run: Run, trained: Trained, exported: Exported) -> None:
         validation=exported.validation,
         weights_sha256=trained.weights_sha256,
     )
-    training.write(_uri(run))
+    training.write(run.result("trainings", name))
     if run.settings.model.init_from == "champion":  # which this model may be by the next run
-        training.write(_uri(run, open_model(exported.uri).identity))
+        name = _name(run, trained.span, open_model(exported.uri).identity)
+        training.write(run.result("trainings", name))
 
 
-def earlier_training(run: Run) -> Trained | None:
+def earlier_training(run: Run, span: str) -> Trained | None:
     """A run that has begun to train goes on with that."""
     if begun_steps(run):
         return None
-    storage.write(run.uri(_BEGUN), _name(run).encode())
-    if not (earlier := reuse.find(Training, _uri(run))):
+    storage.write(run.uri(_BEGUN), (name := _name(run, span)).encode())
+    if not (earlier := reuse.find(Training, run.result("trainings", name))):
         return None
     if model_damage(uri := run.model_uri(earlier.version)):
         return None
@@ -74,12 +76,9 @@ def take_metrics(run: Run, run_id: str) -> None:
         storage.copy(log, run.uri(METRICS_FILE))
 
 
-def _uri(run: Run, pretrained: str = "") -> str:
-    return run.result("trainings", _name(run, pretrained))
-
-
-def _name(run: Run, pretrained: str = "") -> str:
+def _name(run: Run, span: str, pretrained: str = "") -> str:
     # As they were given: the plan may choose otherwise, at other prices or with no compiler.
     chosen = (run.unplanned or run.settings).model_dump(include=_SETTINGS)  # type: ignore[arg-type]
     pretrained = pretrained or (run.pretrained.content if run.pretrained else "")
-    return reuse.key(run.code, run.own_code, recipe_of(run), chosen, pretrained)
+    recipe = recipe_of(run) | {"data.window_days": None}  # whose effect is in the rest
+    return reuse.key(run.code, run.own_code, recipe, chosen, pretrained, span)

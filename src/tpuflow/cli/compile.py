@@ -31,7 +31,8 @@ def compile_command(
     as_json: options.Json = False,
 ) -> None:
     """Compile the pipelines and their components to YAML."""
-    from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE, compile_target
+    from tpuflow.components.library import PLACEHOLDER_IMAGE
+    from tpuflow.pipelines.compiler import compile_target
 
     settings = _settings(config, [*(assignments or ()), *([f"image={image}"] if image else ())])
     try:
@@ -45,8 +46,8 @@ def compile_command(
             f"there is no image, so the YAML names the placeholder {PLACEHOLDER_IMAGE} "
             "and cannot run on a cluster. Give one with --image.",
         )
-    pipelines = [str(file) for file in files if file.parent.name != "components"]
-    components = [str(file) for file in files if file.parent.name == "components"]
+    pipelines = [str(file) for file in files if file.parent.name in TARGETS]
+    components = [str(file) for file in files if file.parent.name not in TARGETS]
     text = "\n".join([*pipelines, f"and {len(components)} components beside them"])
     options.show({"pipelines": pipelines, "components": components}, text, as_json)
 
@@ -56,5 +57,5 @@ def _settings(config: Path | None, assignments: list[str]) -> Settings:
         settings = load_settings(config, assignments)
     else:
         settings = settings_from(_BLANK, overrides.parse(assignments))
-    checks.check_given(settings, trains=bool(settings.model.name or settings.model.init_from))
+    checks.check_compilable(settings)
     return settings

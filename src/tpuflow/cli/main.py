@@ -9,6 +9,7 @@ import typer
 
 import tpuflow
 from tpuflow.cli import checkpoints, models, runs, schedules
+from tpuflow.cli.backfill import backfill_command
 from tpuflow.cli.clean import clean_command
 from tpuflow.cli.compile import compile_command
 from tpuflow.cli.doctor import doctor_command
@@ -41,6 +42,7 @@ app.command("doctor")(doctor_command)
 app.command("upload")(upload_command)
 app.command("submit")(submit_command)
 app.command("schedule")(schedules.schedule_command)
+app.command("backfill")(backfill_command)
 app.command("export")(checkpoints.export_command)
 app.command("clean")(clean_command)
 app.command("schema")(schema_command)

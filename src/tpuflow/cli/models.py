@@ -7,7 +7,8 @@ import typer
 from tpuflow.cli import options
 from tpuflow.runs.registry import Promotion, Registry
 
-app = typer.Typer(help="List a model's versions, promote one, or roll back.", no_args_is_help=True)
+app = typer.Typer(help="List a model's versions, and choose its champion.", no_args_is_help=True)
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record.")]
 
 
 @app.command("list")
@@ -20,9 +21,11 @@ def list_command(
     history, versions = registry.promotions(), registry.versions()
     metrics = {version: registry.metrics(version) for version in versions}
     champion = history[-1].version if history else None
-    roles = {found.version: "was champion" for found in history} | {champion: "champion"}
+    roles: dict[str | None, str] = {v: "candidate" for v in versions if registry.candidate(v)}
+    roles |= {found.version: "was champion" for found in history} | {champion: "champion"}
     entries = [
         {"version": version, "uri": registry.uri(version), "champion": version == champion}
+        | {"candidate": roles.get(version) == "candidate"}
         | {"run_id": found.run_id, "step": found.step, "metrics": metrics[version]}
         | found.lineage.model_dump()
         for version, found in versions.items()
@@ -47,26 +50,54 @@ def list_command(
 def promote_command(
     config: options.Config,
     version: Annotated[str, typer.Argument(metavar="VERSION", help="As `list` shows it.")],
+    reason: Reason = "",
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Make a version the champion, whatever its metrics."""
+    """Approve a candidate, or make any version the champion, whatever its metrics."""
     from tpuflow.components.promote.by_hand import promote_version
 
     settings = options.opened(config, assignments)
-    _show(promote_version(settings, version), as_json)
+    _show(promote_version(settings, version, reason), as_json)
 
 
 @app.command("rollback")
 def rollback_command(
-    config: options.Config, assignments: options.Assignments = None, as_json: options.Json = False
+    config: options.Config,
+    reason: Reason = "",
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
 ) -> None:
     """Make the champion before this one the champion again."""
     from tpuflow.components.promote.by_hand import roll_back
 
     settings = options.opened(config, assignments)
-    _show(roll_back(settings), as_json)
+    _show(roll_back(settings, reason), as_json)
+
+
+@app.command("retire")
+def retire_command(
+    config: options.Config,
+    reason: Reason = "",
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Leave no champion, as when the data has changed so that it cannot be compared with."""
+    from tpuflow.components.promote.by_hand import retire
+
+    _show(retire(options.opened(config, assignments), reason), as_json)
+
+
+@app.command("history")
+def history_command(
+    config: options.Config, assignments: options.Assignments = None, as_json: options.Json = False
+) -> None:
+    """List the promotions, oldest first: when, by whom and why."""
+    history = Registry.of(options.opened(config, assignments)).promotions()
+    rows = [(it.time, it.version or "(no champion)", it.by, it.reason) for it in history]
+    options.show_table({"promotions": [it.model_dump() for it in history]}, rows, as_json)
 
 
 def _show(promotion: Promotion, as_json: bool) -> None:
-    options.show(promotion.model_dump(), f"The champion is {promotion.version}", as_json)
+    said = f"The champion is {promotion.version}" if promotion.version else "There is no champion"
+    options.show(promotion.model_dump(), said, as_json)

@@ -28,6 +28,17 @@ RunId = Annotated[str, typer.Option(metavar="ID", help="Name the run. An id used
 Target = Annotated[
     str, typer.Option(metavar="kubeflow|vertex", help="By default, the one in the settings.")
 ]
+Place = Annotated[
+    str,
+    typer.Option(
+        "--target",
+        metavar="kubeflow|vertex|local",
+        help="By default the one in the settings, if any.",
+    ),
+]
+Date = Annotated[
+    str, typer.Option("--date", metavar="DATE", help="The run's date. By default today.")
+]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show what would be sent, and send nothing.")
 ]
@@ -55,6 +66,14 @@ def show_document(result: Mapping[str, Any], as_json: bool) -> None:
 def _with_warnings(result: Mapping[str, Any]) -> Mapping[str, Any]:
     warnings = take_warnings()
     return {**result, "warnings": [*result.get("warnings", ()), *warnings]} if warnings else result
+
+
+def is_local(config: Path, target: str, assignments: list[str] | None) -> bool:
+    """Whether a command is about this machine's runs, and not a platform's."""
+    if target:
+        return target == "local"
+    settings = load_settings(config, assignments or ())
+    return not (settings.kubeflow.host or settings.vertex.project)
 
 
 def opened(

@@ -1,7 +1,6 @@
 """`tpuflow plan`."""
 
 import contextlib
-import os
 import sys
 from typing import Annotated
 
@@ -11,7 +10,6 @@ from tpuflow.cli import options
 from tpuflow.config import targets
 from tpuflow.core.errors import InputError
 from tpuflow.core.progress import printable
-from tpuflow.core.user_code import CODE_PATH_VARIABLE
 from tpuflow.planner import text
 
 
@@ -21,6 +19,7 @@ def plan_command(
         bool, typer.Option("--confirm", help="Have the compiler check the alternatives too.")
     ] = False,
     target: options.Target = "",
+    date: options.Date = "",
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
@@ -31,9 +30,8 @@ def plan_command(
 
     if target := target or targets.implied_target(settings):
         targets.check_target(target)
-    os.environ[CODE_PATH_VARIABLE] = str(config.absolute().parent)
     with contextlib.redirect_stdout(sys.stderr):  # where TFDS would print
-        here, spec = sketch_run(settings)
+        here, spec = sketch_run(settings, date)
         there = here.model_copy(update={"storage": settings.storage})
         plan = make_plan(there, spec, target, confirms_all=confirm, cache=here.storage)
     result = plan.model_dump(mode="json")

@@ -13,6 +13,7 @@ def run_command(
     config: options.Config,
     pipeline: options.Pipeline = "train",
     run_id: options.RunId = "",
+    date: options.Date = "",
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="Play the accelerator with CPU processes.")
     ] = False,
@@ -20,5 +21,5 @@ def run_command(
     as_json: options.Json = False,
 ) -> None:
     """Compile a pipeline and execute its YAML on this machine."""
-    summary = run(config, pipeline, run_id, assignments or (), rehearse=rehearse)
+    summary = run(config, pipeline, run_id, assignments or (), date=date, rehearse=rehearse)
     options.show(summary.model_dump(mode="json"), describe(summary), as_json)

@@ -11,6 +11,7 @@ import tpuflow
 from tpuflow.backends import cron as crons
 from tpuflow.backends.contract import Schedule
 from tpuflow.cli import options
+from tpuflow.config.settings_file import load_settings
 
 app = typer.Typer(help="List, pause, resume and delete schedules.", no_args_is_help=True)
 
@@ -19,7 +20,9 @@ def schedule_command(
     config: options.Config,
     cron: Annotated[str, typer.Option(help="Minute, hour, day, month and weekday: '0 3 * * *'.")],
     target: options.Target = "",
-    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Such as Europe/London.")] = "UTC",
+    timezone: Annotated[
+        str, typer.Option(metavar="ZONE", help="Such as Europe/London. By default the setting.")
+    ] = "",
     pipeline: options.Pipeline = "train",
     dry_run: options.DryRun = False,
     assignments: options.Assignments = None,
@@ -27,6 +30,7 @@ def schedule_command(
 ) -> None:
     """Run a pipeline again and again. Repeating the command updates its one schedule."""
     client = tpuflow.Client(config, target, assignments or ())
+    timezone = timezone or load_settings(config, assignments or ()).timezone
     firings = crons.parse(cron, timezone).firings(datetime.datetime.now(datetime.UTC))
     upcoming = {"next": [moment.isoformat() for moment in itertools.islice(firings, 3)]}
     if dry_run:

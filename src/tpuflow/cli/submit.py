@@ -14,6 +14,7 @@ def submit_command(
     target: options.Target = "",
     pipeline: options.Pipeline = "train",
     run_id: options.RunId = "",
+    date: options.Date = "",
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its end.")] = False,
     dry_run: options.DryRun = False,
     skip_checks: Annotated[
@@ -25,9 +26,9 @@ def submit_command(
     """Start a run on Kubeflow or Vertex AI."""
     client = tpuflow.Client(config, target, assignments or ())
     if dry_run:
-        options.show_document(client.preview(pipeline, run_id), as_json)
+        options.show_document(client.preview(pipeline, run_id, date=date), as_json)
         return
-    run = client.submit(pipeline, run_id, skip_checks=skip_checks)
+    run = client.submit(pipeline, run_id, date=date, skip_checks=skip_checks)
     if wait:
         typer.echo(f"Started {run.run_id}: {run.link}", err=True)
         runs.follow(client, run.id, as_json)

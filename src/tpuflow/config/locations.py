@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from tpuflow.config import sources
 from tpuflow.config.settings import Settings
 from tpuflow.core import storage, user_code
 
@@ -58,6 +59,10 @@ def split_glob(path: str) -> tuple[str, str]:
 
 
 def absolute_source(source: str, folder: Path) -> str:
+    return sources.joined(_absolute_entry(entry, folder) for entry in sources.entries(source))
+
+
+def _absolute_entry(source: str, folder: Path) -> str:
     if not (path := source_path(source)):
         return source
     prefix = TFDS if source.startswith(TFDS) else ""
@@ -69,11 +74,16 @@ def places(settings: Settings) -> dict[str, str]:
     model, origin = settings.predict.model, settings.model.init_from
     found = {
         "storage": settings.storage,
-        "data.source": source_path(settings.data.source),
+        **_paths("data.source", settings.data.source),
         "data.manual_dir": settings.data.manual_dir,
         "data.tokenizer": tokenizer_path(settings.data.tokenizer),
         "model.init_from": origin if looks_like_path(origin) else "",
-        "predict.source": source_path(settings.predict.source),
+        **_paths("predict.source", settings.predict.source),
         "predict.model": model if looks_like_path(model) else "",
     }
     return {key: place for key, place in found.items() if place}
+
+
+def _paths(key: str, source: str) -> dict[str, str]:
+    paths = list(map(source_path, sources.entries(source)))
+    return {f"{key}[{at}]" if paths[1:] else key: path for at, path in enumerate(paths)}

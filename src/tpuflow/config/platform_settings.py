@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from tpuflow.core.manifests import Record
 
 
-def _matching(pattern: str, what: str) -> AfterValidator:
+def matching(pattern: str, what: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(f"should be {what}")
@@ -23,7 +23,7 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
 
 
-def _words(value: Any) -> Any:
+def words(value: Any) -> Any:
     """Accept a list as `gcloud` prints one."""
     return re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
 
@@ -38,17 +38,17 @@ def _splittable(command: str) -> str:
 _NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
 _KUBERNETES = "a Kubernetes name (lower-case letters and digits with hyphens between)"
 _LABEL = "up to 63 lower-case letters or digits or hyphens or underscores"
-Name = Annotated[str, _matching(_NAME, _KUBERNETES)]
-OptionalName = Annotated[str, _matching(f"({_NAME})?", _KUBERNETES)]
-MountPath = Annotated[str, _matching(r"/[^:]+", "an absolute path")]
-Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
-LabelKey = Annotated[str, _matching(r"[a-z][a-z0-9_-]{0,62}", f"{_LABEL} with a letter first")]
-LabelValue = Annotated[str, _matching(r"[a-z0-9_-]{0,63}", _LABEL)]
-GoogleName = Annotated[str, _matching(r"[a-z0-9.:-]*", "an id such as my-project or us-central1")]
+Name = Annotated[str, matching(_NAME, _KUBERNETES)]
+OptionalName = Annotated[str, matching(f"({_NAME})?", _KUBERNETES)]
+MountPath = Annotated[str, matching(r"/[^:]+", "an absolute path")]
+Variable = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
+LabelKey = Annotated[str, matching(r"[a-z][a-z0-9_-]{0,62}", f"{_LABEL} with a letter first")]
+LabelValue = Annotated[str, matching(r"[a-z0-9_-]{0,63}", _LABEL)]
+GoogleName = Annotated[str, matching(r"[a-z0-9.:-]*", "an id such as my-project or us-central1")]
 # An address with a password passes here, to be refused by a check that does not repeat it.
 _URL = r"(https?://)?([\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[^\s?#]*)?|.*@.*|"
-Address = Annotated[str, _matching(_URL, "an address such as https://example.com/pipeline")]
-SshHost = Annotated[str, _matching(r"\w[\w.@:-]*", "a name or address such as me@10.0.0.2")]
+Address = Annotated[str, matching(_URL, "an address such as https://example.com/pipeline")]
+SshHost = Annotated[str, matching(r"\w[\w.@:-]*", "a name or address such as me@10.0.0.2")]
 Hours = Annotated[float, Field(gt=0, le=24 * 366)]
 
 
@@ -71,7 +71,7 @@ class LaunchSettings(Record):
     """How long workers go on without their step."""
     stall_minutes: Annotated[float, Field(gt=0, le=60 * 24 * 366)] = 20
     """How long workers may make no progress, before the job is restarted."""
-    hosts: Annotated[tuple[SshHost, ...], BeforeValidator(_words, str | list[str])] = ()
+    hosts: Annotated[tuple[SshHost, ...], BeforeValidator(words, str | list[str])] = ()
     """Names or addresses as `ssh` takes them, with no question asked. A platform ignores them."""
     ssh: Annotated[str, AfterValidator(_splittable)] = "ssh"
     """The command, with its options."""
@@ -137,7 +137,7 @@ class VertexSettings(Record):
     endpoint: Address = ""
     """Another address for the API, such as a private one."""
     model_id: Annotated[
-        str, _matching(r"([a-z_][a-z0-9_-]{0,62})?", f"{_LABEL} with a letter first")
+        str, matching(r"([a-z_][a-z0-9_-]{0,62})?", f"{_LABEL} with a letter first")
     ] = ""
     """Each champion becomes the default version of this model in the Model Registry."""
     serving_image: str = ""

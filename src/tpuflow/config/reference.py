@@ -24,6 +24,12 @@ def json_schema() -> dict[str, Any]:
             field.pop("title", None)
             if _section_in(kind.model_fields[name]):
                 field.pop("default", None)
+    schema["properties"]["extends"] = {
+        "description": "Settings files that this one changes.",
+        "anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}],
+    }
+    schema["if"], schema["then"] = {"not": {"required": ["extends"]}}, {"required": ["name"]}
+    del schema["required"]
     named = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return named | schema | {"title": "tpuflow settings"}
 
@@ -53,6 +59,7 @@ def described(kind: Section, prefix: str = "") -> Iterator[tuple[str, FieldInfo,
 
 def _row(key: str, field: FieldInfo, text: str) -> str:
     default = None if field.is_required() else field.default
+    default = ", ".join(default) if isinstance(default, tuple) else default
     shown = (
         "" if default in (None, "", (), [], {}) else f"`{str(default).replace('False', 'false')}`"
     )

@@ -8,6 +8,8 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
+
 from tpuflow.config import overrides, yaml_text
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
@@ -45,6 +47,7 @@ _REWRITTEN = re.compile(r"python3|/kfp-workspace|\{\{|\[\[|\$\(|\$\$|[\U00010000
 _UNSAFE = re.compile(r"[%{$\U00010000-\U0010ffff]|(?<=\[)\[|(?<=python)3|/(?=kfp)")
 # What Kubeflow itself adds to the name of a run from the UI's form, and of one from a schedule.
 _NAME_NOISE = re.compile(r"^run of |(-[0-9a-f]{12})? \([0-9a-f]{5}\)$|(?<=\d)-\d{6,10}$")
+_LINE_BREAK = re.compile(r"[\r\n\x85\u2028\u2029]")
 _ESCAPED = "escaped:"
 _UNSET = ("", -1)  # not None, which kfp.local cannot pass for a number
 
@@ -73,7 +76,19 @@ def scheduled_name() -> str:
 def shield(text: str) -> str:
     if not _REWRITTEN.search(text) and not text.startswith(_ESCAPED):
         return text
-    return _ESCAPED + _UNSAFE.sub(lambda found: "%" + found[0].encode().hex("%").upper(), text)
+    return _ESCAPED + _UNSAFE.sub(_percent, text)
+
+
+def on_one_line(text: str) -> str:
+    """For a default: the form's box drops a line break, and KFP's own header in the YAML breaks."""
+    if not _LINE_BREAK.search(text):
+        return shield(text)
+    escaped = _ESCAPED + _UNSAFE.sub(_percent, text)
+    return _LINE_BREAK.sub(_percent, escaped)
+
+
+def _percent(found: re.Match[str]) -> str:
+    return "%" + found[0].encode().hex("%").upper()
 
 
 def unshield(text: str) -> str:
@@ -92,7 +107,7 @@ def defaults(settings: Settings, pipeline: str) -> dict[str, Any]:
         value: Any = document
         for name in key.split("."):
             value = value[name]
-        values[field] = shield(value) if isinstance(value, str) else value
+        values[field] = on_one_line(value) if isinstance(value, str) else value
     return values
 
 
@@ -113,3 +128,9 @@ def merge(document: str, pipeline: str, form: Mapping[str, Any], extra: str) -> 
         if value not in _UNSET:
             changes.append((key, value))
     return settings_from(parsed, changes + overrides.parse(overrides.split(unshield(extra))))
+
+
+def as_document(settings: Settings) -> str:
+    """What differs from the defaults, as a person would write it."""
+    changed = settings.model_dump(mode="json", exclude_defaults=True)
+    return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=1000)

@@ -12,8 +12,9 @@ from pydantic import (
     field_validator,
 )
 
-from tpuflow.config import hardware
+from tpuflow.config import hardware, sources
 from tpuflow.config.chips import CHIPS
+from tpuflow.config.operations import MlflowSettings, NotifySettings
 from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.platform_settings import (
     KubeflowSettings,
@@ -69,6 +70,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_names, str | list[str])]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
+Source = Annotated[str, BeforeValidator(sources.as_text, str | list[str])]
 Quantize = Literal["none", "int8"]
 
 
@@ -82,8 +84,8 @@ class SplitSettings(Record):
 
 
 class DataSettings(Record):
-    source: str = ""
-    """A file, a folder, a glob, `tfds:NAME`, `synthetic`, or your own as `module:Class`."""
+    source: Source = ""
+    """Files, folders or globs, [by date](dates.md); `tfds:NAME`; `synthetic`; `module:Class`."""
     input: Names = ()
     """The columns or TFDS features to learn from. By default, all that are fit."""
     ignore: Names = ()
@@ -108,6 +110,10 @@ class DataSettings(Record):
     """Rows with one value in this column, such as a patient's, share a split."""
     time: str = ""
     """A column or partition. The newest rows are then test, and the next validation."""
+    window_days: Annotated[int, Field(ge=1, le=3660)] | None = None
+    """How many days to train on, up to and including [the run's date](dates.md)."""
+    drift: Literal["auto", "warn", "stop", "ignore"] = "auto"
+    """What [shifted data](data-checks.md) does. `auto` stops the run only for a gross shift."""
     weight: str = ""
     """Each row's weight, in the loss and the metrics. A `sample_weight` is found."""
     user: str = ""
@@ -275,11 +281,15 @@ class PromoteSettings(Record):
     """By default the task's first. It also picks the best checkpoint."""
     threshold: float | None = None
     """What the metric must reach on test."""
+    mode: Literal["auto", "manual"] = "auto"
+    """`manual` leaves a model that has won as a candidate, for a person to promote."""
+    by: Annotated[str, Field(max_length=200)] = ""
+    """Who is recorded as having promoted. By default, the user who started the run."""
 
 
 class PredictSettings(Record):
-    source: str = ""
-    """The data to predict. By default the test split."""
+    source: Source = ""
+    """The data to predict, written as `data.source` is. By default the test split."""
     split: str = ""
     """A TFDS split, or a top folder of `predict.source`."""
     model: str = "champion"
@@ -362,6 +372,8 @@ class Settings(Record):
     """What `accelerator: auto` must meet. With a named one, missing it is a warning."""
     prices: Prices = {}
     """Dollars for a chip and an hour, as in `{v5e: 0.9, v6e: {on_demand: 2, spot: 0.5}}`."""
+    timezone: str = "UTC"
+    """Of [the run's date](dates.md), and of schedules."""
     task: str = ""
     """One of the model's tasks, or your own as `module:Class`. By default the model's first."""
     task_options: TaskOptions = TaskOptions()
@@ -384,6 +396,10 @@ class Settings(Record):
     """See [predictions](predictions.md)."""
     sweep: SweepSettings = SweepSettings()
     """See [sweeps](models.md#sweeps)."""
+    notify: NotifySettings = NotifySettings()
+    """See [notifications](operations.md#notifications). They are fixed when compiling."""
+    mlflow: MlflowSettings = MlflowSettings()
+    """See [tracking](operations.md#tracking-in-mlflow)."""
     launch: LaunchSettings = LaunchSettings()
     """How workers get their chips, [on a platform](platforms.md) or [through SSH](tpu-vms.md)."""
     kubeflow: KubeflowSettings = KubeflowSettings()

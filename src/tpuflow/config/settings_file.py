@@ -1,11 +1,13 @@
 """From a YAML file and `--set` to typed settings."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuflow.config import hardware, locations, overrides, yaml_text
+from tpuflow.config import extending, hardware, locations, overrides, sources
 from tpuflow.config.settings import Settings
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
@@ -19,27 +21,29 @@ def load_settings(
 
     `accelerator` is taken where the settings name none, or leave the choice open to it.
     """
-    try:
-        with open(path, "rb") as file:
-            content = file.read(yaml_text.MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    document = yaml_text.parse(content, str(path))
-    if not isinstance(document, dict):
-        raise InputError(f"{path} must hold settings, one a line, starting with 'name: my-model'.")
-    settings = settings_from(document, overrides.parse(assignments))
+    *bases, (folder, own) = extending.layers(Path(path))
+    documents = [*(_anchored(*base) for base in bases), own]
+    settings = settings_from(
+        functools.reduce(extending.merged, documents), overrides.parse(assignments)
+    )
     is_unset = "accelerator" not in settings.model_fields_set and not settings.launch.hosts
     if accelerator and (
         is_unset
         or hardware.accelerator(accelerator).chip in hardware.left_open(settings.accelerator)
     ):
         settings = settings.model_copy(update={"accelerator": accelerator})
-    user_code.look_in(folder := Path(path).absolute().parent)
-    return _anchor(settings, folder)
+    with_code = (base.folder for base in reversed(bases) if _names_code(base.document))
+    user_code.look_in(folder if _names_code(own) else next(with_code, folder))
+    return settings_from(_anchored(folder, settings.model_dump()), ())
 
 
 def settings_from(document: Mapping[str, Any], changes: Iterable[tuple[str, Any]]) -> Settings:
     changed = overrides.apply(document, changes)
+    if extending.KEY in changed:
+        raise InputError(
+            "extends: works only in a file. For a pipeline of your own, give that file to "
+            "`components.load` as `config`."
+        )
     return validate(Settings, _without_blanks(changed, Settings))
 
 
@@ -56,20 +60,35 @@ def _without_blanks(document: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     return result
 
 
-def _anchor(settings: Settings, folder: Path) -> Settings:
+def _value(document: Mapping[str, Any], key: str) -> Any:
+    section, _, name = key.rpartition(".")
+    holder = document.get(section) if section else document
+    return holder.get(name) if isinstance(holder, dict) else None
+
+
+def _names_code(document: Mapping[str, Any]) -> bool:
+    keys = ("model.name", "task", "train.optimizer", "data.source")
+    named = (str(_value(document, key)).removeprefix(locations.TFDS) for key in keys)
+    return bool(document.get("command")) or any(map(user_code.is_reference, named))
+
+
+def _anchored(folder: Path, document: Mapping[str, Any]) -> dict[str, Any]:
+    """Make its paths absolute. What is no text is left for validation to refuse."""
+
+    def is_model_path(text: str) -> bool:
+        return locations.looks_like_path(text) or (
+            text != "champion" and os.path.isdir(folder / text)
+        )
+
+    tests: dict[str, Any] = dict.fromkeys(("storage", "data.manual_dir", "kubeflow.ca_cert"), bool)
+    tests |= dict.fromkeys(("predict.model", "model.init_from"), is_model_path)
+    tests["data.tokenizer"] = locations.tokenizer_path
     changes = {
-        "storage": locations.absolute(settings.storage, folder),
-        "data.source": locations.absolute_source(settings.data.source, folder),
-        "data.manual_dir": locations.absolute(settings.data.manual_dir, folder),
-        "kubeflow.ca_cert": locations.absolute(settings.kubeflow.ca_cert, folder),
-        "predict.source": locations.absolute_source(settings.predict.source, folder),
+        key: locations.absolute(text, folder)
+        for key, is_path in tests.items()
+        if isinstance(text := _value(document, key), str) and text and is_path(text)
     }
-    model = settings.predict.model
-    if locations.looks_like_path(model) or (model != "champion" and os.path.isdir(folder / model)):
-        changes["predict.model"] = locations.absolute(model, folder)
-    if locations.tokenizer_path(settings.data.tokenizer):
-        changes["data.tokenizer"] = locations.absolute(settings.data.tokenizer, folder)
-    origin = settings.model.init_from
-    if locations.looks_like_path(origin) or (origin and os.path.isdir(folder / origin)):
-        changes["model.init_from"] = locations.absolute(origin, folder)
-    return settings_from(settings.model_dump(), changes.items())
+    for key in ("data.source", "predict.source"):
+        with contextlib.suppress(ValueError):
+            changes[key] = locations.absolute_source(sources.as_text(_value(document, key)), folder)
+    return overrides.apply(document, changes.items())

@@ -10,6 +10,7 @@ from tpuflow.core.progress import EVENTS_VARIABLE
 
 IMAGE_VARIABLE = "TPUFLOW_IMAGE"
 TARGET_VARIABLE = "TPUFLOW_TARGET"
+JOB_VARIABLE = "TPUFLOW_JOB"  # the local runner's id for its run of a pipeline
 REHEARSE_VARIABLE = "TPUFLOW_REHEARSE"
 # For each target: the module that says what it offers, and a variable that it sets for every step.
 PLATFORMS = {"kubeflow": ("gke", "KFP_POD_NAME"), "vertex": ("vertex", "CLOUD_ML_JOB_ID")}

@@ -57,8 +57,8 @@ class Explanation(NamedTuple):
         return f"The step {self.step} failed.\n{self.cause}\nTo go on: {self.advice}"
 
     def brief(self, limit: int) -> str:
-        """At most `limit` bytes, with no character that Kubeflow's database refuses."""
-        cause = re.sub(r"[^\t\n -\ud7ff\ue000-\uffff]", lambda m: ascii(m[0])[1:-1], self.cause)
+        """At most `limit` bytes, all of them storable."""
+        cause = storable(self.cause)
         gap = b"\n...\n"
         half = (limit - len(self._replace(cause="").text().encode()) - len(gap)) // 2
         if len(content := cause.encode()) > 2 * half + len(gap):
@@ -73,6 +73,11 @@ class Explanation(NamedTuple):
             return None
         step, cause, advice = found[-1]
         return cls(step, cause, advice.startswith(_RESUME))
+
+
+def storable(text: str) -> str:
+    """With escapes for the characters that Kubeflow's database refuses."""
+    return re.sub(r"[^\t\n -\ud7ff\ue000-\uffff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def _is_full(error: BaseException) -> bool:

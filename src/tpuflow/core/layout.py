@@ -35,6 +35,10 @@ class Layout:
         """The rows of a source of the user's own."""
         return join(self.root, "fetched", fingerprint, *path)
 
+    def inputs(self, *path: str) -> str:
+        """Copies of the upstream artifacts that were runs' sources."""
+        return join(self.root, "inputs", *path)
+
     def imported(self, fingerprint: str) -> str:
         return join(self.root, "imports", fingerprint)
 

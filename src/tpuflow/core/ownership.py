@@ -25,7 +25,9 @@ _ORBAX = (
 )
 _PREDICTIONS = r"_(plan|manifest)\.json|_receipts/\d+|part-\d+\.(parquet|jsonl)"
 _TOKENIZER = r"(tokenizer|tokenizer_config|generation_config)\.json"
-_MODEL = rf"(model|evaluation)\.json|{_ORBAX}|tokenizer/{_TOKENIZER}|lookups/[\w-]+\.parquet"
+_MODEL = (
+    rf"(model|evaluation|candidate)\.json|{_ORBAX}|tokenizer/{_TOKENIZER}|lookups/[\w-]+\.parquet"
+)
 _MODEL += r"|lookups/manifest\.json|seen\.parquet"
 _JOB = (
     r"(job|pulse)\.json|heartbeat|done/[0-9a-f]+|settled/[0-9a-f-]+\.json|failures/\d+-\d+\.json"
@@ -35,6 +37,7 @@ _LISTING = rf"(seen-)?{DIGEST}\.parquet|(parts|survey|groups|fetched)-{DIGEST}\.
 _RUN = (
     r"(run|settings|activity|plan|trained|summary)\.json|metrics\.jsonl|report\.html|plan\.md"
     rf"|begun-as|\.lock|leases/\d+|(datasets|warnings/[0-9a-f]+)/{DIGEST}|trials/\d+\.json"
+    r"|failures/[0-9a-f]+\.json|logs/[0-9a-f]+\.(txt|json)"
     rf"|snapshots/[0-9a-f]+/({_LISTING})|jobs/\w+/({_JOB})"
     rf"|checkpoints/\d+/(manifest\.json|damaged|{_ORBAX})"
     r"|tensorboard/(events\.out\.tfevents\.[\w.-]+|plugins/profile/[\d_]+/.*\.(pb|json\.gz))"
@@ -54,6 +57,7 @@ MODEL = Kind(("model.json",), _MODEL)
 EXPORT = Kind((), rf"{_MODEL}|{_TOKENIZER}|config\.json|model[\d\w-]*\.safetensors(\.index\.json)?")
 DATASET = Kind(("manifest.json",), r"manifest\.json|rejected\.jsonl")
 SHARDS = Kind(("manifest.json",), rf"{DATASET.names}|(train|validation|test|all|keys)\.parquet")
+INPUT = Kind(("manifest.json",), r"manifest\.json|files/.+")
 LISTINGS = Kind((), _LISTING)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpuflow.config.dates import Window
 from tpuflow.config.settings import SPLITS
 from tpuflow.core import columns
 from tpuflow.core.mixing import permutation
@@ -94,10 +95,11 @@ def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[s
             yield name, f"{len(vocabulary):,} categories{lacking(values.null_count / len(values))}"
 
 
-def how_split(contents: Contents, splitting: Splitting) -> str:
+def how_split(contents: Contents, splitting: Splitting, window: Window | None) -> str:
     given = sorted({part.split for part in contents.parts} - {"train"})
     together = {"group": f"rows of one {contents.group}", "family": "relatives"}
     sentences = {
+        f"Rows are those {window}.": window and window.first,
         f"The source gives {' and '.join(given)}.": given,
         f"The newest rows by {contents.time} are held out.": contents.time,
         "Rows repeat by chance, and are split one by one.": splitting.by_chance,

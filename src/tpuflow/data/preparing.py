@@ -25,6 +25,8 @@ from tpuflow.data.splitting.keys import among
 from tpuflow.data.splitting.repeats import repeat_by_chance
 from tpuflow.data.splitting.rule import Moves, SplitRule, split_rule
 from tpuflow.data.splitting.settling import Draft, settle
+from tpuflow.data.splitting.windowing import windowed
+from tpuflow.data.table import times
 from tpuflow.data.table.fitting import table_of
 from tpuflow.runs import reuse
 from tpuflow.runs.dataset import UNSPLIT, Card, Dataset, Shard, Splitting, are_whole, dataset_uri
@@ -45,8 +47,15 @@ class DatasetOrder:
     @property
     def name(self) -> str:
         asked = self.request
-        choices = asked.data.model_dump(exclude={"source", "manual_dir"})
-        how = asked.tokenizer, asked.split, asked.learns_numbers, asked.kept, asked.seen
+        choices = asked.data.model_dump(exclude={"source", "manual_dir", "drift"})
+        how = (
+            asked.tokenizer,
+            asked.split,
+            asked.learns_numbers,
+            asked.kept,
+            asked.seen,
+            asked.window,
+        )
         wanted = self.model and (self.model.row, table_of(self.model), self.model.vocabularies)
         reading = asked.processor.identity, asked.partitions, asked.longest, asked.framing
         reading += asked.has_labels, asked.like, asked.liked_above, self.barred.digest  # type: ignore[assignment]
@@ -120,14 +129,24 @@ def prepare_dataset(order: DatasetOrder) -> bool:
         return False
     request, (contents, drafts, totals) = order.request, _drafted(order)
     warnings, splitting = list(contents.warnings), None
+    span = ""
     if totals.lists:
         uri = request.layout.dataset(order.name, REJECTED_FILE)
         warnings.append(_report_rejected(request, totals, uri))
         _refuse_lost_classes(request, totals)
     if not request.predicting:
         _refuse_empty_splits(request, totals, ["train"] if contents.time else [])
-        assignments, splitting = _settled(order, contents, drafts, totals)
-        process_pool.prepare_parts(process_pool.missing(_changed(assignments, drafts)))
+        cut = windowed(_as_drafts(drafts), request.window, totals.facts.get(times.FACTS, {}))
+        span, rows = cut.span, totals.sums["used"] - cut.earlier - cut.later
+        if cut.later and request.window and not request.window.first:
+            warnings.append(f"{cut.later:,} rows are after the run's date, and are left out")
+        rules = zip(drafts, cut.rules, strict=True)
+        assignments, splitting = _settled(
+            order, contents, [(d, r) for d, r in rules if r], totals, rows
+        )
+        drafted = {draft.name for draft in drafts}
+        changed = [found for found in assignments if found.name not in drafted]
+        process_pool.prepare_parts(process_pool.missing(changed))
         totals = _totals(assignments)
         _refuse_empty_splits(request, totals, ["train", "test"])
         warnings += _of_rows_left_out(totals)
@@ -141,7 +160,7 @@ def prepare_dataset(order: DatasetOrder) -> bool:
         "left_out": dict(contents.left_out),
         "rejected": tuple(totals.named),
         "warnings": tuple(warnings),
-        "splits": how_split(contents, splitting) if splitting else "",
+        "splits": how_split(contents, splitting, request.window) if splitting else "",
     }
     if request.data.id and (shown := totals.splits.get(UNSPLIT) or totals.splits.get("test")):
         notes["repeated_id"] = repeated_id(Blocks(request.layout, shown))
@@ -155,6 +174,7 @@ def prepare_dataset(order: DatasetOrder) -> bool:
         splitting=splitting,
         drafts=tuple(draft.name for draft in drafts),
         unlearnt=totals.sums["unlearnt"],
+        span=span,
     ).write(order.uri)
     return True
 
@@ -179,7 +199,11 @@ def _drafted(order: DatasetOrder) -> tuple[Contents, list[Assignment], _Totals]:
 
 
 def _settled(
-    order: DatasetOrder, contents: Contents, drafts: list[Assignment], totals: _Totals
+    order: DatasetOrder,
+    contents: Contents,
+    drafts: list[tuple[Assignment, SplitRule]],
+    totals: _Totals,
+    rows: int,
 ) -> tuple[list[Assignment], Splitting]:
     """Return the parts with what each must know of the others."""
     request = order.request
@@ -200,23 +224,21 @@ def _settled(
         return replace(draft, rule=rule, moves=moves)
 
     has_ids = bool(request.data.id) and contents.key_kind == "name"
-    found = [Draft(draft.uri(KEYS_FILE), draft.rule) for draft in drafts]
-    settled = settle(found, totals.sums["used"], has_ids, contents.row.is_packed, by_chance)
+    found = [Draft(draft.uri(KEYS_FILE), rule) for draft, rule in drafts]
+    settled = settle(found, rows, has_ids, contents.row.is_packed, by_chance)
     splitting = Splitting(
         compared=contents.compared,
         by_chance=settled.by_chance,
         keys_are_groups=settled.keys_are_groups,
         has_group=bool(contents.group),
     )
-    return [final(d, *group) for d, group in zip(drafts, settled.parts, strict=True)], splitting
-
-
-def _changed(assignments: list[Assignment], drafts: list[Assignment]) -> list[Assignment]:
     return [
-        assignment
-        for assignment, draft in zip(assignments, drafts, strict=True)
-        if assignment.name != draft.name
-    ]
+        final(d, *group) for (d, _), group in zip(drafts, settled.parts, strict=True)
+    ], splitting
+
+
+def _as_drafts(assignments: list[Assignment]) -> list[Draft]:
+    return [Draft(found.uri(KEYS_FILE), found.rule) for found in assignments]
 
 
 def _of_rows_left_out(totals: _Totals) -> list[str]:

@@ -190,7 +190,7 @@ class _Sorter:
     def store(self) -> PreparedPart:
         layout, name = self._assignment.request.layout, self._assignment.name
         self._place_single()
-        placed = self._splitter.placed
+        placed, rule = self._splitter.placed, self._assignment.rule
         if self._rejected:
             self._list.seek(0)
             storage.write(self._assignment.uri(REJECTED_FILE), cast(BinaryIO, self._list))
@@ -205,7 +205,7 @@ class _Sorter:
             lost_labels=dict(self._lost_labels.most_common(MAX_LOST_LABELS)),
             facts=self.facts,
             keys=None if self._predicting else write_keys(self._assignment.uri(KEYS_FILE), placed),
-            left_out=sum(int(np.sum(splits == LEFT_OUT)) for _, splits in placed),
+            left_out=sum(int(np.sum(splits[rule.keeps(k)] == LEFT_OUT)) for k, splits in placed),
             unlearnt=self._unlearnt,
             weights=dict(self._weights),
         )

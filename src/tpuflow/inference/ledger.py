@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from tpuflow.config import sources
 from tpuflow.core import storage
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.data.prediction_rows import question
@@ -77,5 +78,8 @@ def _key(file: listing.Listed) -> tuple[str, str]:
 
 def _uri(run: Run, model: Model, *path: str) -> str:
     predict = run.settings.predict
-    name = fingerprint(model.identity, predict.source, predict.split, question(predict))
+    # The paths of a list's files start at its common folder, whichever days it holds tonight.
+    places = sources.entries(predict.source)
+    source = sources.common_folder(places) if places[1:] else predict.source
+    name = fingerprint(model.identity, source, predict.split, question(predict))
     return run.layout.ledger(name, *path)

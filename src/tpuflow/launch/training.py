@@ -16,13 +16,15 @@ from tpuflow.training.record import finished, hashed
 def train(run: Run, prepared: Prepared) -> Trained:
     trained = _train(run.with_defaults(prepared.chosen), prepared)
     name = prepared.dataset.split("/")[-2]
-    return trained.model_copy(update={"chosen": prepared.chosen, "dataset": name})
+    return trained.model_copy(
+        update={"chosen": prepared.chosen, "dataset": name, "span": prepared.span}
+    )
 
 
 def _train(run: Run, prepared: Prepared) -> Trained:
     if not run.plan:
         check_unplanned(run.settings)
-    if reused := earlier_training(run):
+    if reused := earlier_training(run, prepared.span):
         return reused
     champion = Registry.of(run.settings).champion()
     job = Job(

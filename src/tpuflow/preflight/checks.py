@@ -4,8 +4,9 @@ import math
 import os
 import re
 
-from tpuflow.config import availability, locations, targets
+from tpuflow.config import availability, dates, locations, sources, targets
 from tpuflow.config.batch import check_batch
+from tpuflow.config.operations import SECRET_VERSION
 from tpuflow.config.pipeline_kinds import PIPELINES, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership, storage, user_code
@@ -114,6 +115,10 @@ def check_quantize(settings: Settings, trains: bool = True) -> None:
             raise InputError(f"{key}.quantize: {name} cannot use {how}; {able} can. Remove it.")
 
 
+def check_compilable(settings: Settings) -> None:
+    check_given(settings, trains=bool(settings.model.name or settings.model.init_from))
+
+
 def check_given(settings: Settings, trains: bool) -> None:
     """Check the settings that have a value. The run form may yet fill in the others."""
     check_name("name", settings.name)
@@ -126,7 +131,16 @@ def check_given(settings: Settings, trains: bool) -> None:
     addresses = {
         "kubeflow.host": settings.kubeflow.host,
         "vertex.endpoint": settings.vertex.endpoint,
+        "mlflow.uri": settings.mlflow.uri,
     }
+    _check_dates(settings)
+    if not re.fullmatch(rf"([A-Za-z_]\w*|{SECRET_VERSION})?", settings.notify.webhook):
+        raise InputError(
+            "notify.webhook: the URL is a secret, and would be stored. Name the variable that "
+            "holds it, or on Vertex write projects/PROJECT/secrets/NAME."
+        )
+    if settings.mlflow.experiment and not settings.mlflow.uri:
+        raise InputError("mlflow.experiment: needs mlflow.uri. Name the tracking server.")
     for key, address in (locations.places(settings) | addresses).items():
         if re.match(r"\w+://[^/]*@", address) or (key in addresses and "@" in address):
             raise InputError(f"{key}: holds a password, which would be stored. Take it out.")
@@ -204,6 +218,9 @@ def check_unplanned(settings: Settings) -> None:
 def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
     """Refuse what would work on this machine, but not on the platform."""
     check_places(settings, pipeline, target)
+    check_webhook(settings, target)
+    if settings.notify.email and target != "vertex":
+        raise InputError("notify.email: only Vertex sends e-mail. Use notify.webhook.")
     # These reach Kubeflow's database as they are. All other text is escaped on its way.
     for key in ("experiment", "volumes", "secret_files") if target == "kubeflow" else ():
         if max(str(getattr(settings.kubeflow, key)), default="") > "\uffff":
@@ -222,7 +239,7 @@ def check_places(settings: Settings, pipeline: str, target: str) -> None:
     if "data.source" not in sources_read(settings, pipeline):
         unread |= {"data.source", "data.manual_dir"}
     for key, place in locations.places(settings).items():
-        if key not in unread:
+        if key.partition("[")[0] not in unread:
             platform.check_place(settings, key, place)
 
 
@@ -241,19 +258,70 @@ def check_image(job: Settings) -> None:
 
 
 def check_sources(settings: Settings, pipeline: str) -> None:
+    """Of a pattern, only the folder before its date is looked for."""
     for key, source in sources_read(settings, pipeline).items():
-        path = locations.source_path(source)
         is_awaited = key == "predict.source" and settings.predict.incremental
-        # In a bucket, a folder that has been emptied is no longer there.
-        if path and not (is_awaited and not storage.is_local(path)) and not _exists(key, path):
-            near = os.path.basename(path)
-            hint = "Relative paths start at the settings file's folder."
-            if not os.path.exists(near):
+        for entry in sources.entries(source):
+            path = sources.undated_part(locations.source_path(entry))
+            # In a bucket, a folder that has been emptied is no longer there.
+            if path and not (is_awaited and not storage.is_local(path)) and not exists(key, path):
                 hint = "Correct the path, or for a TFDS dataset write tfds:NAME."
-            raise InputError(f"{key}: {path} does not exist. {hint}")
+                if os.path.exists(os.path.basename(path)):
+                    hint = "Relative paths start at the settings file's folder."
+                elif re.search(r"\d{4}\D?\d\d\D?\d\d", path):
+                    hint = "Check the path, the run's date, and that this day's data has landed."
+                raise InputError(f"{key}: {path} does not exist. {hint}")
 
 
-def _exists(key: str, path: str) -> bool:
+def has_time(settings: Settings) -> bool:
+    return settings.data.time.lower() not in ("", "none")
+
+
+def _check_dates(settings: Settings) -> None:
+    dates.zone_named("timezone", settings.timezone)
+    data = settings.data
+    for key, source in (("data.source", data.source), ("predict.source", settings.predict.source)):
+        places = sources.entries(source)
+        is_several = key == "data.source" and data.window_days and sources.is_dated(source)
+        if places[1:] or is_several:
+            if any(locations.source_path(place) != place for place in places):
+                raise InputError(f"{key}: only files, folders and globs can be joined. Name those.")
+            if not sources.common_folder(places):
+                raise InputError(f"{key}: its places must lie in one bucket. Copy them into one.")
+    if max(sources.offsets(data.source), default=0) > 0:
+        raise InputError("data.source: no day after the run's date is trained on. Remove the +.")
+    if (
+        data.window_days
+        and data.source
+        and not (has_time(settings) or sources.is_dated(data.source))
+    ):
+        raise InputError(
+            "data.window_days: needs a column or partition in data.time, or {date} in data.source."
+        )
+
+
+def check_webhook(settings: Settings, target: str) -> None:
+    """Whether the step that notifies will find the URL."""
+    if not (name := settings.notify.webhook) or re.fullmatch(SECRET_VERSION, name):
+        return
+    if target == "vertex":
+        raise InputError(
+            "notify.webhook: steps on Vertex have no variables of yours. Keep the URL in Secret "
+            "Manager, and write projects/PROJECT/secrets/NAME."
+        )
+    if target and not any(name in keys for keys in settings.kubeflow.secrets.values()):
+        raise InputError(
+            f"notify.webhook: no secret gives {name}. Add one, as in kubeflow.secrets: "
+            f"{{alerts: [{name}]}}."
+        )
+    if not target and not os.environ.get(name):
+        raise InputError(
+            f"notify.webhook: the variable {name} is not set. Put the URL in it, or run with "
+            "--set notify.webhook="
+        )
+
+
+def exists(key: str, path: str) -> bool:
     try:
         return storage.exists(locations.split_glob(path)[0])
     except OSError as error:
@@ -274,12 +342,12 @@ def check_writable(settings: Settings) -> None:
 
 
 def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:
-    sources = {"data.source": settings.data.source, "predict.source": settings.predict.source}
+    named = {"data.source": settings.data.source, "predict.source": settings.predict.source}
     if not (kind := kind_of(pipeline)).predicts:
-        del sources["predict.source"]
+        del named["predict.source"]
     elif not kind.trains and settings.predict.source:
-        del sources["data.source"]
-    return {key: source for key, source in sources.items() if source}
+        del named["data.source"]
+    return {key: source for key, source in named.items() if source}
 
 
 def check_task_options(settings: Settings) -> None:

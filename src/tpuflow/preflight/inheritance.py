@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tpuflow.checkpoints.pretrained.finding import find_pretrained
-from tpuflow.config import hub, locations
+from tpuflow.config import hub, locations, sources
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage, user_code
@@ -123,7 +123,7 @@ def _tokenizer(settings: Settings, pretrained: Pretrained | None, default: str) 
     named = settings.data.tokenizer
     if pretrained and not named and pretrained.format == "tpuflow":
         return adopt_tokenizer(settings, pretrained.location)
-    is_protein = formats.format_name(settings.data.source) == formats.FASTA
+    is_protein = formats.format_name(sources.entries(settings.data.source)[0]) == formats.FASTA
     usual = locations.PROTEIN if is_protein else default
     pretrained = None if pretrained and pretrained.format == "orbax" else pretrained  # has none
     location = named or (pretrained.location if pretrained else usual)

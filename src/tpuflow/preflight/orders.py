@@ -100,6 +100,7 @@ def _to_train(run: Run) -> Request:
     return replace(
         Request.to_train(run.settings, run.tokenizer),
         layout=run.layout,
+        window=run.window,
         longest=run.longest,
         liked_above=run.settings.task_options.liked_above,
         framing=run.pretrained.framing if run.pretrained else None,

@@ -9,12 +9,14 @@ from tpuflow.data.preparing import prepare_dataset
 from tpuflow.inference.scores import score_uri
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
+from tpuflow.preflight import drift
 from tpuflow.preflight.contest import contest_with
 from tpuflow.preflight.defaults import chosen_for
 from tpuflow.preflight.orders import incoming_order, main_order, unseen_order
 from tpuflow.runs.artifacts import Prepared, Run, status
 from tpuflow.runs.dataset import UNSPLIT, Card, Dataset
 from tpuflow.runs.registry import Registry, open_model
+from tpuflow.runs.statistics import Shift
 from tpuflow.runs.warnings import keep_warnings
 
 
@@ -23,6 +25,7 @@ def prepare(run: Run) -> Prepared:
     spec = open_model(run.model).spec if run.model else None
     rows, made = dict[str, int](), False
     chosen, defaults, epochs, scores_start = dict[str, int](), dict[str, str](), 0.0, False
+    shifts, span = list[Shift](), ""
     if run.data_snapshot:
         order, made = unseen_order(run)
         found = Dataset.read(dataset := order.uri)
@@ -37,6 +40,8 @@ def prepare(run: Run) -> Prepared:
             trained = _check_training(run.with_defaults(chosen), dataset, found)
             spec, scores_start = spec or trained, _scores_start(run, trained)
             epochs, defaults = _tell_of_defaults(run, chosen, found, trained)
+        if run.kind.trains:
+            shifts, span = drift.of_training(run, dataset), found.span
     # In a train run, the predict step finds the new files, for they depend on the promotion.
     is_later = run.kind.trains and run.settings.predict.incremental
     if spec and run.predict_snapshot and not is_later:
@@ -45,6 +50,8 @@ def prepare(run: Run) -> Prepared:
         incoming = Dataset.read(to_predict)
         rows["predict"] = predicted_rows(incoming, UNSPLIT)
         rows.setdefault("rejected", incoming.rejected)
+        shifts += drift.of_incoming(run, incoming, run.model, dataset)
+    drift.act_on(run, shifts)
     main = Dataset.read(dataset or to_predict)
     _tell_of(main.card)
     for text in Dataset.read(to_predict).card.warnings if dataset and to_predict else ():
@@ -71,6 +78,8 @@ def prepare(run: Run) -> Prepared:
         defaults=defaults,
         epochs=epochs,
         scores_start=scores_start,
+        span=span,
+        drift=tuple(shifts),
     )
 
 
@@ -180,5 +189,6 @@ def _check_champion(run: Run, dataset: str) -> None:
         except InputError as error:
             raise InputError(
                 f"name: the champion of {registry.name!r} cannot read this data, so no new model "
-                f"could be compared with it. Choose another name. ({error})"
+                f"could be compared with it. Retire it with `tpuflow models retire`, or choose "
+                f"another name. ({error})"
             ) from None

@@ -1,12 +1,14 @@
 """The resolve step: checked settings, and a fingerprint of each source as it is now."""
 
 import dataclasses
+import datetime
 import os
 import secrets
 import tempfile
 
 from tpuflow.config import locations
 from tpuflow.config.pipeline_kinds import PipelineKind, kind_of
+from tpuflow.config.run_form import as_document
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.config.targets import IMAGE_VARIABLE, REHEARSE_VARIABLE, current_target
@@ -17,8 +19,9 @@ from tpuflow.core.manifests import Manifest
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.preflight import checks, inheritance, run_ids
-from tpuflow.runs import claims, sweep_space
-from tpuflow.runs.artifacts import Run
+from tpuflow.preflight.dating import dated
+from tpuflow.runs import claims, notices, sweep_space, tracking
+from tpuflow.runs.artifacts import Occasion, Run
 from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
 from tpuflow.runs.frozen_models import frozen_fingerprints
 from tpuflow.runs.lock import hold_run_lock
@@ -30,7 +33,13 @@ class StoredSettings(Settings, Manifest):
     FORMAT = "settings"
 
 
-def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
+def resolve(
+    settings: Settings,
+    pipeline: str,
+    run_id: str,
+    date: str = "",
+    occasion: Occasion | None = None,
+) -> Run:
     settings, kind = settings.for_pipeline(pipeline), kind_of(pipeline)
     checks.check_settings(settings, pipeline)
     checks.check_name("run id", run_id)
@@ -47,10 +56,16 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         execution=secrets.token_hex(8),
         pipeline=pipeline,
         settings=settings,
+        occasion=occasion or Occasion(),
         is_rehearsal=REHEARSE_VARIABLE in os.environ,
     )
     checks.check_writable(settings)
-    run_ids.check_id(run)
+    moment = datetime.datetime.fromisoformat(run.occasion.time) if run.occasion.time else None
+    run = dated(run, run_ids.check_id(run), date, moment)
+    if run.settings != settings:
+        checks.check_sources(settings := run.settings, pipeline)
+    if run.is_dated or date:
+        progress.note(f"The run's date is {run.date}")
     if kind.runs_command:
         return _recorded(run)
     given = {
@@ -76,7 +91,11 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
     with tempfile.TemporaryDirectory() as listings:
 
         def snapshot(request: Request) -> str:
-            request = dataclasses.replace(request, layout=Layout(settings.storage, listings))
+            window, layout = (
+                None if request.predicting else run.window,
+                Layout(settings.storage, listings),
+            )
+            request = dataclasses.replace(request, layout=layout, date=run.date, window=window)
             return source_for(request).snapshot(request) if request.key in sources else ""
 
         found = {
@@ -94,6 +113,10 @@ def resolve(settings: Settings, pipeline: str, run_id: str) -> Run:
         }
         run = _recorded(run.model_copy(update=found))
         storage.copy_folder(listings, run.snapshots)
+    if target:
+        progress.note(
+            f"The settings, where they are not the defaults:\n{as_document(run.settings)}"
+        )
     keep_warnings(run)
     return run
 
@@ -134,6 +157,10 @@ def _recorded(run: Run) -> Run:
         claims.begin(run)
         run.write(run.uri("run.json"))
         StoredSettings(**dict(run.settings)).write(run.uri("settings.json"))
+    if not run.kind.is_trial:
+        progress.tell_runner("recorded", run=run.model_dump_json())
+        notices.post(run, "start")
+    tracking.begin(run)
     return run
 
 

@@ -72,6 +72,8 @@ def _asked(run: Run) -> dict[str, Any]:
         "predict.source": predict.source if predict.incremental else run.predict_snapshot,
         "data.source": "" if predict.source else run.data_snapshot,
     }
-    reading = _READING if predict.source else {key for key, _ in data} - {"source", "manual_dir"}
+    reading = (
+        _READING if predict.source else {key for key, _ in data} - {"source", "manual_dir", "drift"}
+    )
     asked |= {f"predict.{key}": value for key, value in predict if key not in _FREE}
     return asked | {f"data.{key}": value for key, value in data if key in reading}

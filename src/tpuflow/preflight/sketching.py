@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tpuflow.checkpoints.pretrained.finding import KEY
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.config import locations
+from tpuflow.config import locations, sources
 from tpuflow.config.settings import USUAL_STEPS, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage
@@ -17,13 +17,14 @@ from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.models.spec import ModelSpec
 from tpuflow.preflight import checks, inheritance
+from tpuflow.preflight.dating import dated
 from tpuflow.preflight.defaults import chosen_for
 from tpuflow.preflight.orders import main_order
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.registry import Registry
 
 
-def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
+def sketch_run(settings: Settings, date: str = "") -> tuple[Settings, ModelSpec]:
     """Unlabelled text is not read at all, if the settings give the length of training."""
     checks.check_settings(settings, "train")
     settings, pretrained, tokenizer, longest = inheritance.for_training(
@@ -44,17 +45,22 @@ def sketch_run(settings: Settings) -> tuple[Settings, ModelSpec]:
         if not is_given:
             progress.note(f"data.source is not here, so the plan is for {USUAL_STEPS:,} steps")
         return settings, spec_of(run, Preprocessing(row=request.processor.row(request), classes=()))
-    checks.check_sources(settings_from(settings.model_dump(), [("predict.source", "")]), "train")
+    unpredicted = settings_from(settings.model_dump(), [("predict.source", "")])
+    run = dated(run.model_copy(update={"settings": unpredicted}), None, date, None)
+    checks.check_sources(run.settings, "train")
+    settings = settings.model_copy(update={"data": run.settings.data})
     with tempfile.TemporaryDirectory() as listings:
-        run = run.model_copy(update={"snapshots": listings})
-        request = dataclasses.replace(request, layout=run.layout)
+        run = run.model_copy(update={"settings": settings, "snapshots": listings})
+        request = dataclasses.replace(
+            request.at(settings.data.source), layout=run.layout, date=run.date, window=run.window
+        )
         run = run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
         preprocessing, rows = sketch(main_order(run))
         return run.with_defaults(chosen_for(run, rows)).settings, spec_of(run, preprocessing)
 
 
 def _is_here(settings: Settings) -> bool:
-    path = locations.source_path(settings.data.source)
+    path = sources.undated_part(locations.source_path(sources.entries(settings.data.source)[0]))
     return not path or not storage.is_local(path) or os.path.exists(locations.split_glob(path)[0])
 
 

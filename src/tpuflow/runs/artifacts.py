@@ -1,10 +1,12 @@
 """The small manifests that steps hand to each other as artifacts. Bulk data stays in storage."""
 
+import datetime
 from collections.abc import Mapping
 from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue
 
+from tpuflow.config.dates import Window
 from tpuflow.config.pipeline_kinds import PipelineKind, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership
@@ -15,6 +17,7 @@ from tpuflow.core.schema import Framing
 from tpuflow.models.contracts import Measures
 from tpuflow.runs.dataset import Card
 from tpuflow.runs.plan import Plan
+from tpuflow.runs.statistics import Shift
 
 Status = Literal["ran", "reused", "skipped"]
 
@@ -40,6 +43,17 @@ class Pretrained(Record):
     dtype: str = ""  # that its weights were published in
 
 
+class Occasion(Record):
+    """How a run came to be started."""
+
+    job_id: str = ""  # of the pipeline's run on its platform, which may hold several of ours
+    platform: str = ""
+    by: str = ""
+    time: str = ""  # in ISO 8601
+    experiment: tuple[str, ...] = ()  # the settings that its form changed, which bar promotion
+    artifact: str = ""  # the URI of the Dataset that is its source
+
+
 class Run(Manifest):
     FORMAT = "run"
     model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
@@ -48,6 +62,10 @@ class Run(Manifest):
     execution: str  # differs each time that the run is started
     pipeline: str
     settings: Settings
+    date: datetime.date | None = None  # None in a run of 0.1.0
+    is_dated: bool = False  # whether its data follows that
+    window: Window | None = None  # of `data.time`
+    occasion: Occasion = Occasion()
     data_snapshot: str = ""
     predict_snapshot: str = ""
     model: str = ""  # the URI of the stored model that predicts, where that is settled
@@ -122,6 +140,8 @@ class Prepared(Outcome):
     defaults: dict[str, str] = {}  # all that has followed from the data, to show
     epochs: float = 0
     scores_start: bool = False  # whether the starting model is a baseline
+    span: str = ""  # as its dataset has it
+    drift: tuple[Shift, ...] = ()
 
 
 class Contest(Record):
@@ -154,6 +174,7 @@ class Trained(Outcome):
     model: Exported | None = None  # that another run has made, where this one trained nothing
     chosen: dict[str, int] = {}
     dataset: str = ""  # its name
+    span: str = ""
 
 
 class Evaluated(Outcome):
@@ -169,6 +190,11 @@ class Verdict(Outcome):
 
     promoted: bool
     reason: str
+    is_candidate: bool = False  # which has won, and waits for a person
+
+    @property
+    def outcome(self) -> str:
+        return "promoted" if self.promoted else "candidate" if self.is_candidate else "rejected"
 
 
 class Predicted(Outcome):
@@ -177,6 +203,7 @@ class Predicted(Outcome):
     uri: str
     model: str
     rows: int
+    drift: tuple[Shift, ...] = ()  # that the prepare step could not yet see
 
 
 class Trial(Record):

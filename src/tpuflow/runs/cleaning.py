@@ -25,7 +25,7 @@ from tpuflow.runs.sweep_space import trial_stem
 
 DAY = 24 * 3600
 LIVE_DAYS = 3  # since an unfinished run was last active. Between its steps, it holds no lock
-Kind = Literal["run", "unfinished run", "dataset", "shards", "listings"]
+Kind = Literal["run", "unfinished run", "dataset", "shards", "input", "listings"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -100,6 +100,11 @@ def survey(registry: Registry, days: float) -> Inventory:
         for name in _digests(layout.datasets())
         if name not in claimed
     ]
+    copies = set(_digests(layout.inputs()))
+    old += [
+        Unused("input", Owned(ownership.INPUT, layout.inputs(n))) for n in sorted(copies - claimed)
+    ]
+    claimed, awaited = claimed - copies, awaited - copies
     shards = dict(_each("looking at datasets", lambda n: (n, _shards_of(layout, n)), claimed))
     if any(shards[name] is None for name in awaited):
         kept["all shards"] = "a run that may be live is preparing data, and may need any of them"

@@ -54,6 +54,7 @@ class Dataset(Manifest):
     splitting: Splitting | None = None  # None where shards have no keys
     drafts: tuple[str, ...] = ()  # parts as they were first prepared, which a grown source reuses
     unlearnt: int = 0  # rows that ask not to be learnt
+    span: str = ""  # of the times that are kept, where the run's window has left out rows
 
     def rows(self, split: str) -> int:
         return sum(shard.rows for shard in self.splits.get(split, ()))

@@ -46,15 +46,21 @@ def folder_of(location: str) -> str:
     return posixpath.dirname(path) if storage.is_file(path) else path
 
 
-def take_listing(
+def take_listing(location: str, layout: Layout, is_data: Callable[[str], bool]) -> tuple[str, int]:
+    """Return a fingerprint, and how many files are data."""
+    listed = list_files(location, layout, is_data)
+    return store_listing(layout, listed), sum(bool(file.digest) for file in listed)
+
+
+def list_files(
     location: str,
     layout: Layout,
     is_data: Callable[[str], bool],
-    check: Callable[[str], object] = str,
-) -> tuple[str, int]:
-    """List a folder, a glob or one file. Return a fingerprint, and how many files are data.
+    is_wanted: Callable[[str], bool] = bool,
+) -> list[Listed]:
+    """List a folder, a glob or one file.
 
-    `check` sees each path under the folder, even those that a glob leaves out.
+    `is_wanted` sees each path under the folder, even those that a glob leaves out.
     """
     files, folder, pattern = [], folder_of(location), locations.split_glob(location)[1]
     if storage.is_file(location):
@@ -63,8 +69,7 @@ def take_listing(
         found_files = storage.walk(folder, skip=layout.root)
     matches = _matcher(pattern) if pattern else None
     for file in found_files:
-        check(file.path)
-        if matches and not matches(file.path):
+        if not is_wanted(file.path) or (matches and not matches(file.path)):
             continue
         files.append(file)
         if len(files) > MAX_FILES:
@@ -81,8 +86,7 @@ def take_listing(
             progress.advance(len(digests) - start)
 
     listed = [Listed(f.path, d, f.size, f.modified) for f, d in zip(files, digests, strict=True)]
-    listed = [file for file in listed if file.digest != _GONE]
-    return store_listing(layout, listed), sum(bool(file.digest) for file in listed)
+    return [file for file in listed if file.digest != _GONE]
 
 
 def store_listing(layout: Layout, files: Sequence[Listed], purpose: str = "") -> str:

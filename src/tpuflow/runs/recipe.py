@@ -10,6 +10,7 @@ from tpuflow.runs.artifacts import Run
 Recipe = dict[str, Any]
 FIXED_SECTIONS = {"task", "task_options", "data", "model", "train"}
 FREE_KEYS = (
+    "data.drift",
     "data.manual_dir",
     "data.max_rejected_share",
     "train.steps",
@@ -24,17 +25,26 @@ _BY_CONTENT = {"data.source": "data", "data.tokenizer": "tokenizer"}
 
 def recipe_of(run: Run) -> Recipe:
     settings = run.settings.with_derived_defaults()
-    fixed = _flat(settings.model_dump(mode="json", include=FIXED_SECTIONS))
+    fixed = flat(settings.model_dump(mode="json", include=FIXED_SECTIONS))
     recipe = {key: value for key, value in fixed if not key.startswith(FREE_KEYS)}
     # By their content, so that they may move.
     frozen = {key: it for key, it in run.own_code.items() if key.startswith("frozen.")}
     return recipe | frozen | {"data.source": run.data_snapshot, "data.tokenizer": run.tokenizer}
 
 
+def changed_keys(before: Settings, now: Settings) -> list[str]:
+    """Those that decide which model comes of a run, and whether it wins."""
+    sections = FIXED_SECTIONS | {"sweep", "promote"}
+    old, new = (dict(flat(it.model_dump(mode="json", include=sections))) for it in (before, now))
+    free = (*(key for key in FREE_KEYS if key != "train.steps"), "promote.mode", "promote.by")
+    keys = (key for key in old | new if not key.startswith((*free, "sweep.parallel")))
+    return sorted(key for key in keys if old.get(key) != new.get(key))
+
+
 def check_same_recipe(before: Recipe, run: Run) -> None:
     now = recipe_of(run)
     # A setting that an earlier version of tpuflow lacked had what is now its default.
-    before = dict(_flat(Settings(name="").model_dump(mode="json"))) | before
+    before = dict(flat(Settings(name="").model_dump(mode="json"))) | before
     keys = {*now, *(key for key in before if key.startswith(("model.options.", "frozen.")))}
     # One that is left to the data stays what it was.
     keys -= {key for key in ("train.batch_size",) if None in (before[key], now[key])}
@@ -50,9 +60,9 @@ def check_same_recipe(before: Recipe, run: Run) -> None:
         raise InputError("\n".join([*differences, "Undo that to resume, or use a new run id."]))
 
 
-def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

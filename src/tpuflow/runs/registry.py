@@ -1,6 +1,7 @@
 """Stored models, and the numbered promotions that say which of them is the champion."""
 
 import contextlib
+import datetime
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,9 +17,10 @@ from tpuflow.core.manifests import Manifest, Record, fingerprint
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.corrections import corrected
 from tpuflow.runs.reuse import Stamp
+from tpuflow.runs.statistics import Statistics
 
 MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"
-EVALUATION_FILE, SEEN_FILE = "evaluation.json", "seen.parquet"
+EVALUATION_FILE, SEEN_FILE, CANDIDATE_FILE = "evaluation.json", "seen.parquet", "candidate.json"
 _VERSION = re.compile(r"[^.].*-[0-9a-f]{8}")
 
 
@@ -43,6 +45,9 @@ class Model(Record):
 class Lineage(Record):
     created: str = ""  # in ISO 8601
     source: str = ""
+    artifact: str = ""  # the URI of the upstream Dataset that the source was
+    date: str = ""  # the run's
+    span: str = ""  # as its dataset has it
     data: str = ""  # the fingerprints of the source's content, and of the code
     code: str = ""
     init_from: str = ""
@@ -72,6 +77,7 @@ class ModelManifest(Manifest):
     safetensors: str = ""  # the folder of a Hugging Face model's weights: a URI, or a neighbour
     probe: tuple[float, ...] = ()  # a user's own model's outputs for fixed inputs
     seen: SeenRecord | None = None
+    statistics: Statistics = {}
 
 
 class Evaluation(Manifest):
@@ -84,11 +90,26 @@ class Promotion(Manifest):
     FORMAT = "promotion"
 
     number: int
-    version: str
+    version: str  # empty where the champion was retired
     run_id: str
     metrics: dict[str, float]
     reason: str
     is_rollback: bool = False
+    by: str = ""
+    time: str = ""  # in ISO 8601
+
+
+class Candidate(Manifest):
+    """A version that has won, and waits for a person."""
+
+    FORMAT = "candidate"
+
+    run_id: str
+    reason: str
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 def open_model(uri: str) -> Model:
@@ -124,6 +145,10 @@ class Registry:
         return self.layout.models(self.name, *path)
 
     def champion(self) -> Promotion | None:
+        last = self.last_promotion()
+        return last if last and last.version else None
+
+    def last_promotion(self) -> Promotion | None:
         records = _records_in(self.uri())
         return Promotion.read(records[-1]) if records else None
 
@@ -147,6 +172,14 @@ class Registry:
     def note_metrics(self, uri: str, metrics: dict[str, float]) -> None:
         storage.create(storage.join(uri, EVALUATION_FILE), Evaluation(metrics=metrics).to_bytes())
 
+    def candidate(self, version: str) -> Candidate | None:
+        return Candidate.find(self.uri(version, CANDIDATE_FILE))
+
+    def nominate(self, version: str, candidate: Candidate) -> bool:
+        """Return whether it was no candidate before."""
+        uri = self.uri(version, CANDIDATE_FILE)
+        return not storage.is_file(uri) and storage.create(uri, candidate.to_bytes())
+
     def add(self, promotion: Promotion) -> bool:
         """Record a promotion, unless another run took its number first."""
         record = self.uri("promotions", f"{promotion.number:08}.json")
@@ -161,23 +194,25 @@ class Registry:
     def publish(self) -> None:
         """Copy the last promotion to champion.json, again if another lands meanwhile."""
         published = None
-        while (champion := self.champion()) and champion != published:
-            champion.write(self.uri("champion.json"))
-            published = champion
+        while (last := self.last_promotion()) and last != published:
+            last.write(self.uri("champion.json"))
+            published = last
 
     def locate(self, wanted: str, key: str = "predict.model") -> str:
         """Return the URI of the model that a setting names."""
         if locations.looks_like_path(wanted):  # a model's folder, or that of another name's models
             records = [] if storage.is_file(wanted) else _records_in(wanted)
-            return storage.join(wanted, Promotion.read(records[-1]).version) if records else wanted
+            if records and not (version := Promotion.read(records[-1]).version):
+                raise InputError(f"{key}: the champion of {wanted} was retired. Name a version.")
+            return storage.join(wanted, version) if records else wanted
         if wanted.startswith(locations.HUB):
             raise InputError(f"{key}: cannot be on the Hub. Name a model that tpuflow has trained.")
         if wanted == "champion" and (champion := self.champion()):
             return self.uri(champion.version)
         if wanted == "champion":
             raise InputError(
-                f"{key}: there is no champion in {self.uri()} yet. Run the train "
-                "pipeline first, or name a version or a model's folder."
+                f"{key}: there is no champion in {self.uri()}. Run the train pipeline first, "
+                "promote a candidate, or name a version or a model's folder."
             )
         if not storage.exists(self.uri(wanted, MODEL_FILE)):
             versions = filter(_VERSION.fullmatch, storage.children(self.uri()))

@@ -2,8 +2,9 @@
 
 from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
-from tpuflow.runs import claims
+from tpuflow.runs import claims, notices, tracking
 from tpuflow.runs.artifacts import Run, Status, Trial
+from tpuflow.runs.warnings import warnings_of
 
 
 class Summary(Manifest):
@@ -11,6 +12,7 @@ class Summary(Manifest):
 
     run_id: str
     pipeline: str
+    date: str = ""
     steps: dict[str, Status]
     rows: dict[str, int] = {}
     metrics: dict[str, float] = {}
@@ -18,7 +20,9 @@ class Summary(Manifest):
     epochs: float | None = None
     defaults: dict[str, str] = {}  # the settings that followed from the data
     promoted: bool = False
+    candidate: bool = False
     reason: str = ""
+    drift: dict[str, float] = {}
     resumed_from_step: int = 0
     weights_sha256: str | None = None
     model: str = ""
@@ -31,7 +35,15 @@ class Summary(Manifest):
 
 
 def conclude(run: Run, summary: Summary) -> Summary:
+    tracking.finish(run, summary.model_dump(mode="json"))
+    summary = summary.model_copy(
+        update={"date": str(run.date or ""), "warnings": tuple(warnings_of(run))}
+    )
     summary.write(run.uri("summary.json"))
+    said = ", ".join(f"{name} {value:.4g}" for name, value in summary.metrics.items())
+    notices.post(
+        run, "success", said, **summary.model_dump(include={"metrics", "report", "predictions"})
+    )
     claims.finish(run)
     progress.emit("summary", summary.model_dump_json())
     return summary

@@ -4,10 +4,15 @@ import sys
 
 import pytest
 import yaml
-from kfp import components, dsl
+from kfp import compiler, components, dsl
 
-from support.command import ROOT, result_of, sets, tpuflow
+from support.command import ROOT, result_of, sets, tpuflow, write_config
+from support.runs import settings_for
+from tpuflow import components as tpuflow_components
+from tpuflow import pipelines
 from tpuflow.components.library import STEPS
+from tpuflow.config.run_form import unshield
+from tpuflow.pipelines.compiler import compile_pipeline
 
 
 def files_in(folder):
@@ -24,6 +29,7 @@ def compiled(tmp_path_factory):
 
 def test_no_arguments_write_everything_that_kfp_can_load(compiled):
     names = ["train", "predict", "sweep", "command", *(f"components/{step}" for step in STEPS)]
+    names += ["nested/train", "nested/predict", "nested/sweep"]
     expected = {f"{target}/{name}.yaml" for target in ("kubeflow", "vertex") for name in names}
     assert set(files_in(compiled[0])) == expected
     for name in expected:
@@ -57,6 +63,7 @@ def test_the_run_form_is_flat_with_the_files_values(tmp_path):
         "seed": 0,
         "storage": "/data",
         "run_id": "",
+        "run_date": "",
         "overrides": "",
     }
     containers = [found["container"] for found in spec["deploymentSpec"]["executors"].values()]
@@ -82,7 +89,7 @@ def test_each_components_file_can_be_called_in_a_pipeline(compiled):
         components.load_component_from_file(str(file))
         for file in compiled[0].glob("*/components/*.yaml")
     ]
-    assert len(loaded) == 30
+    assert len(loaded) == 32
 
     def something_of(kind):
         if kind == "String":
@@ -91,7 +98,7 @@ def test_each_components_file_can_be_called_in_a_pipeline(compiled):
 
     @dsl.pipeline
     def every_step():
-        for component in loaded:
+        for component in (found for found in loaded if found.name != "notify"):
             ports = component.component_spec.inputs.items()
             needed = {name: port.type for name, port in ports if not port.optional}
             component(**{name: something_of(kind) for name, kind in needed.items()})
@@ -136,3 +143,64 @@ def test_secrets_use_no_field_that_kfp_2_14_lacks(tmp_path):
     for executor in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
         [secret] = executor["secretAsEnv"]
         assert "optional" not in secret and "KEY" in json.dumps(secret)
+
+
+def test_the_handler_is_there_only_with_a_notification(compiled, tmp_path):
+    def handlers(file):
+        tasks = tasks_of(file)[1]
+        last = [task for task in tasks if "strategy" in task.get("triggerPolicy", {})]
+        return {task["taskInfo"]["name"]: "taskFinalStatus" in str(task) for task in last}
+
+    notifying = ("notify.webhook=projects/p/secrets/s", "notify.email=team@example.com")
+    settings = settings_for("a", "/s", *notifying)
+    for target in ("kubeflow", "vertex"):
+        assert not handlers(compiled[0] / target / "train.yaml")
+        compile_pipeline(settings, "train", target, tmp_path / f"{target}.yaml")
+    # KFP before 2.14 fails a task that asks for the final status.
+    assert handlers(tmp_path / "kubeflow.yaml") == {"notify": False}
+    assert handlers(tmp_path / "vertex.yaml") == {
+        "notify": True,
+        "vertex-pipelines-notification-email": True,
+    }
+
+
+@pytest.mark.parametrize("target", ["kubeflow", "vertex"])
+def test_loaded_components_come_as_the_pipelines_own_do(compiled, tmp_path, target):
+    config = write_config(tmp_path, "a")
+    steps = tpuflow_components.load(target=target, config=config)
+
+    @dsl.pipeline
+    def own():
+        run = steps.resolve().output
+        dataset = steps.prepare(run=run).output
+        model = steps.checkpoint(
+            run=run, training=steps.train(run=run, dataset=dataset).output
+        ).output
+        evaluated = steps.evaluate(run=run, dataset=dataset, model=model).outputs
+        with dsl.If(evaluated["metric"] > 0.9):
+            steps.promote(run=run, dataset=dataset, model=model, metrics=evaluated["metrics"])
+        pipelines.load(config, "predict", target)(data=dataset)
+        assert "predictions" in pipelines.load(config, "predict", target)().outputs
+
+    compiler.Compiler().compile(own, str(tmp_path / "own.yaml"))
+    ours, theirs = (
+        tasks_of(file)[0] for file in (tmp_path / "own.yaml", compiled[0] / target / "train.yaml")
+    )
+    for name in ("resolve", "prepare", "train", "evaluate"):
+        one, other = (spec["root"]["dag"]["tasks"][name] for spec in (ours, theirs))
+        assert one.get("retryPolicy", {}).get("maxRetryCount") == other.get("retryPolicy", {}).get(
+            "maxRetryCount"
+        )
+        assert one["cachingOptions"] == other["cachingOptions"]
+        one, other = (
+            spec["deploymentSpec"]["executors"][f"exec-{name}"] for spec in (ours, theirs)
+        )
+        assert one["container"]["resources"] == other["container"]["resources"]
+
+
+def test_a_command_of_several_lines_compiles_and_arrives_whole(tmp_path):
+    command = "echo 100%\ncomponents:\n  echo b"
+    settings = settings_for("a", "/s").model_copy(update={"command": command})
+    compile_pipeline(settings, "command", "vertex", tmp_path / "command.yaml")
+    fields = tasks_of(tmp_path / "command.yaml")[0]["root"]["inputDefinitions"]["parameters"]
+    assert unshield(fields["command"]["defaultValue"]) == command

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from tpuflow.backends.doctor.findings import Finding, examine
 from tpuflow.backends.image_registry import Image, NoAnswer, digest_of
+from tpuflow.components.library import PLACEHOLDER_IMAGE
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
-from tpuflow.pipelines.compiler import PLACEHOLDER_IMAGE
 from tpuflow.preflight import checks
 
 NODE_SECONDS = 10

@@ -1,6 +1,8 @@
 """What a kind of source must offer: a fingerprint, and its rows in parts."""
 
+import datetime
 import functools
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
@@ -8,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from tpuflow.config import sources
+from tpuflow.config.dates import Window
 from tpuflow.config.settings import DataSettings, Settings
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
@@ -18,6 +22,7 @@ from tpuflow.data.folder_formats import partitions_above
 from tpuflow.data.formats.contract import Batch, Opened, plain_name
 from tpuflow.data.processors import processor_for
 from tpuflow.data.splitting.keys import Key, KeyKind, Keys
+from tpuflow.data.splitting.names import usual_split
 from tpuflow.models.catalogue import task_entry
 from tpuflow.runs.dataset import Splitting
 from tpuflow.runs.listing import folder_of
@@ -54,13 +59,17 @@ class Request:
     liked_above: float | None = None
     framing: Framing | None = None
     like: Splitting | None = None  # that of the same rows, as another model reads them
+    places: tuple[str, ...] = ()  # where the source lists several. `location` holds them all
+    date: datetime.date | None = None
+    window: Window | None = None
 
     @classmethod
     def to_train(cls, settings: Settings, tokenizer: str = "") -> "Request":
         data, predict, layout = settings.data, settings.predict, Layout(settings.storage)
         task, processor = settings.task, processor_for(settings.model.name, settings.task)
         kept = predict.columns if processor.is_tabular and not predict.source else ()
-        return cls("data.source", data.source, data, layout, processor, tokenizer, None, task, kept)
+        request = cls("data.source", "", data, layout, processor, tokenizer, None, task, kept)
+        return request.at(data.source)
 
     @classmethod
     def to_predict(cls, settings: Settings, tokenizer: str = "") -> "Request":
@@ -68,11 +77,30 @@ class Request:
         return replace(
             cls.to_train(settings, tokenizer),
             key="predict.source",
-            location=predict.source,
             split=predict.split,
             kept=predict.columns,
             allows_none=predict.incremental,
-        )
+        ).at(predict.source)
+
+    def at(self, source: str) -> "Request":
+        if len(places := sources.entries(source)) == 1:
+            return replace(self, location=source, places=())
+        return replace(self, location=sources.common_folder(places), places=tuple(places))
+
+    def prefix_of(self, place: str) -> str:
+        """How the paths of one place's files start."""
+        return f"{folder_of(place).removeprefix(self.folder)}/".lstrip("/")
+
+    def within_place(self, path: str) -> str:
+        """A file's path without that prefix, unless that names a split."""
+        starts = (path[: at + 1] for at in range(len(path) - 1, 0, -1) if path[at] == "/")
+        prefix = next((start for start in starts if start in self._prefixes), "")
+        name = posixpath.basename(prefix.rstrip("/"))
+        return f"{name}/" * bool(name and usual_split(name)) + path.removeprefix(prefix)
+
+    @functools.cached_property
+    def _prefixes(self) -> set[str]:
+        return set(map(self.prefix_of, self.places))
 
     @property
     def predicting(self) -> bool:
@@ -99,6 +127,11 @@ class Request:
         for key in () if self.predicting else keys or ("group", "time", "weight"):
             if getattr(self.data, key) not in ("", "none"):
                 raise InputError(f"data.{key}: {why}")
+
+    def refuse_idle_time(self) -> None:
+        """For a source that gives all three splits."""
+        if not self.data.window_days:
+            self.refuse_roles("the source gives its own validation and test. Remove it.", "time")
 
     def refuse_unused(self, why: str, *keys: str) -> None:
         """Rows to predict may come in another kind of source than the settings were made for."""

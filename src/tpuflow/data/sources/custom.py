@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import io
 import itertools
 import re
@@ -63,7 +64,8 @@ class _Fetched:
 def snapshot(request: Request) -> str:
     key, name = request.key, request.location
     with user_code.blamed(key, f"{name}.parts"):
-        versions = _opened(request).parts()
+        source = _opened(request)
+        versions = source.parts(date=request.date) if takes_date(name, key) else source.parts()
     if not isinstance(versions, Mapping) or not all(
         isinstance(n, str) and _PART.fullmatch(n) for n in versions
     ):
@@ -98,6 +100,11 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
         for split, parts in file_parts.divided(request, files).items()
     }
     return request.processor.contents(request, divided, wanted)
+
+
+def takes_date(location: str, key: str) -> bool:
+    parts_on = getattr(user_code.find(location, key), "parts", None)
+    return callable(parts_on) and "date" in inspect.signature(parts_on).parameters
 
 
 def _opened(request: Request) -> Any:

@@ -56,7 +56,7 @@ def contents(
         request.refuse_roles(f"images are named by their paths. {_ADD_A_TABLE}", "id")
     splits, roles = _by_split(request, files, labels), labels.roles if labels else Roles()
     if {"validation", "test"} <= splits.keys():
-        request.refuse_roles("the source gives its own validation and test. Remove it.", "time")
+        request.refuse_idle_time()
     row = wanted or _schema(request, [file.path for file in files[: images.SAMPLE]])
     if [column.kind for column in row.inputs.values()] != ["image"]:
         raise InputError(
@@ -142,10 +142,10 @@ def _by_split(
     if labels and not request.predicting:  # an image that the table leaves out is passed over
         files = [file for file in files if file.path in by_path]
     is_told = not request.predicting and any(found.split for found in by_path.values())
-    folders = {} if is_told else _split_folders(request, [f.path.split("/") for f in files])
+    paths = [request.within_place(file.path).split("/") for file in files]
+    folders = {} if is_told else _split_folders(request, paths)
     splits: dict[str, list[Entry]] = {}
-    for file in files:
-        names = file.path.split("/")[:-1]
+    for file, (*names, _) in zip(files, paths, strict=True):
         split = UNSPLIT if request.predicting else "train"
         if folders:
             if not names or names[0] not in folders:

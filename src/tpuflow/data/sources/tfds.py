@@ -77,7 +77,7 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
         for split, span in spans
     ]
     if {"validation", "test"} <= {split for split, _ in spans}:
-        request.refuse_roles("the source gives its own validation and test. Remove it.", "time")
+        request.refuse_idle_time()
     group, time, weight, _ = features.roles
     return Contents(
         row,

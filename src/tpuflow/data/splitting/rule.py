@@ -23,6 +23,7 @@ class SplitRule(Record):
     by_time: bool = False
     validation_from: float | None = None  # times, once all of the source has shown its own
     test_from: float | None = None
+    span: tuple[float, float] | None = None  # of the times to keep, where the part has others
     numbers_repeats: bool = False  # where rows that differ may have one key
     by_chance: bool = False  # then rows that are alike are no copies
     keeps_keys: bool = False  # then no row may leave the split of its key
@@ -32,6 +33,11 @@ class SplitRule(Record):
         """Whether a row may follow its copy into another split."""
         is_bound = self.by_time or self.keeps_keys or self.kind in ("family", "group")
         return self.given == "train" and not is_bound
+
+    def keeps(self, keys: Keys) -> np.ndarray:
+        if not self.span:
+            return np.ones(len(keys.time), bool)
+        return (keys.time >= self.span[0]) & (keys.time <= self.span[1])
 
     def splits(self, keys: Keys) -> np.ndarray:
         splits = np.full(len(keys.key), SPLITS.index(self.given), np.uint8)
@@ -97,7 +103,7 @@ class Splitter:
         if is_common.any():
             keys = self._set_apart(keys, is_common)
         is_barred = among(keys.key, moves.barred) | among(keys.content, moves.barred)
-        splits[is_barred & (splits != TRAIN)] = LEFT_OUT
+        splits[(is_barred & (splits != TRAIN)) | ~rule.keeps(keys)] = LEFT_OUT
         self.placed.append((keys, splits))
         return keys, splits
 

@@ -84,19 +84,26 @@ def settle(
     return Settled(parts, bool(by_chance), are_groups)
 
 
-def _each(drafts: Sequence[Draft]) -> Iterator[tuple[Keys, np.ndarray]]:
+def keys_of(drafts: Sequence[Draft]) -> Iterator[tuple[Keys, np.ndarray]]:
+    """Yield the keys and the splits of the rows that each part keeps."""
+
+    def read(draft: Draft) -> tuple[Keys, np.ndarray]:
+        keys, splits = read_keys(draft.keys)
+        if not draft.rule.span:
+            return keys, splits
+        return keys.take(kept := draft.rule.keeps(keys)), splits[kept]
+
     meter = Progress("comparing the rows of parts", len(drafts))
     with ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
         for start in range(0, len(drafts), PARTS_AT_ONCE):
-            some = drafts[start : start + PARTS_AT_ONCE]
-            yield from pool.map(read_keys, (draft.keys for draft in some))
+            yield from pool.map(read, some := drafts[start : start + PARTS_AT_ONCE])
             meter.advance(len(some))
 
 
 def _entries(
     drafts: Sequence[Draft], rules: Sequence[SplitRule], of_groups: bool
 ) -> Iterator[np.ndarray]:
-    for number, (rule, (keys, splits)) in enumerate(zip(rules, _each(drafts), strict=True)):
+    for number, (rule, (keys, splits)) in enumerate(zip(rules, keys_of(drafts), strict=True)):
         entries = np.empty(len(splits), _ENTRY)
         entries["hash"] = keys.key if of_groups else keys.content
         entries["split"] = rule.splits(keys) if rule.by_time else splits
@@ -145,7 +152,7 @@ def _ids_are_shared(drafts: Sequence[Draft], rows: int) -> bool:
     """Whether different rows have one `data.id`, which then keeps them together as a group does."""
     sampled = np.uint64(min(2**64 - 1, 2**64 * BUCKET_ROWS // max(1, rows)))
     cut = [draft for draft in drafts if draft.rule.given == "train"]
-    some = [keys.take(keys.key <= sampled) for keys, _ in _each(cut)] or [Keys.of(())]
+    some = [keys.take(keys.key <= sampled) for keys, _ in keys_of(cut)] or [Keys.of(())]
     ids, contents = (np.concatenate(column) for column in list(zip(*some, strict=True))[:2])
     return len(np.unique(ids)) < len(np.unique(ids ^ (contents >> np.uint64(1))))
 
@@ -153,7 +160,7 @@ def _ids_are_shared(drafts: Sequence[Draft], rows: int) -> bool:
 def _with_times(drafts: Sequence[Draft], rows: int) -> list[SplitRule]:
     """Rows of one time share a split, so the shares hold as nearly as that allows."""
     sampled, newest, every = [], [], 1 + rows // SAMPLED_TIMES
-    for draft, (keys, _) in zip(drafts, _each(drafts), strict=True):
+    for draft, (keys, _) in zip(drafts, keys_of(drafts), strict=True):
         times = keys.time[: None if draft.rule.by_time else 0]
         sampled.append(times[::every].copy())
         newest.append(times.max(initial=-np.inf))

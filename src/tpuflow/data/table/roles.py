@@ -124,6 +124,6 @@ def roles_of(
 
     time = column("time", usual_times if cuts else ())
     if time and not cuts:
-        raise InputError("data.time: the source gives its own validation and test. Remove it.")
+        request.refuse_idle_time()
     day_first = times.is_day_first(time, (request.facts or {}).get(times.FACTS, {}))
     return Roles(column("group"), time, column("weight", USUAL_WEIGHTS), day_first)

@@ -1,4 +1,4 @@
-"""Reads `data.time` as seconds. Only their order matters."""
+"""Reads `data.time` as seconds, or as the numbers that it holds."""
 
 import datetime
 import math
@@ -17,6 +17,7 @@ FACTS = "(times)"  # in place of a column's name, among facts
 _DAY_FIRST, _MONTH_FIRST, _EITHER = "day first", "month first", "either"
 _NUMBERS, _DATES = "numbers", "dates"
 _OPEN_ORDER = re.compile(r"(\d\d?)([-/.])(\d\d?)\2\d{2,4}\b")
+_ZONED = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$")
 _START = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
@@ -39,6 +40,15 @@ def seconds(cells: Cells, day_first: bool | None, facts: dict[str, str]) -> np.n
     parsed = np.array([_parsed(text, day_first, facts) for text in coded.dictionary.to_pylist()])
     found[cells.words] = parsed[coded.indices.to_numpy()]
     return found
+
+
+def are_dates(facts: Mapping[str, str]) -> bool:
+    return _DATES in facts
+
+
+def are_absolute(facts: Mapping[str, str]) -> bool:
+    """Whether they are counted from midnight in UTC, and not from a local one."""
+    return _NUMBERS in facts or bool(_ZONED.search(facts.get(_DATES, "")))
 
 
 def is_day_first(column: str, facts: Mapping[str, str]) -> bool | None:

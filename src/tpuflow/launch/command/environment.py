@@ -21,6 +21,7 @@ def environment_for(run: Run, meeting: Meeting) -> dict[str, str]:
         "TPUFLOW_STORAGE": run.settings.storage,
         "TPUFLOW_OUTPUT": run.uri(OUTPUT_FOLDER),
         "TPUFLOW_DATA": run.settings.data.source,
+        "TPUFLOW_DATE": str(run.date or ""),
         "TPUFLOW_HOST": meeting.own,
         "TPUFLOW_HOSTS": len(meeting.hosts),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),

@@ -1,0 +1,1 @@
+"""Data checks: statistics of the training data, and other data compared with them."""

@@ -51,7 +51,7 @@ def test_the_schema_takes_the_examples_and_refuses_mistakes(capsys):
     texts += ["train: {mesh: auto, accumulation: auto, steps: 1e5}", "prices: {v5e: 0.9}"]
     for text in texts:
         document = {"name": "x"} | yaml_text.parse(text, "the page")
-        settings_from(document, ())
+        settings_from({key: value for key, value in document.items() if key != "extends"}, ())
         validator.validate(yaml_text.typed(document))
     for wrong in {"stpes": 5}, {"steps": 0}, {"remat": "some"}, {"mesh": {"dat": 2}}:
         assert not validator.is_valid({"name": "x", "train": wrong})

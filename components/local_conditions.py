@@ -21,4 +21,4 @@ def mend() -> None:
             return outputs.get_task_output(task, name)
         return usual(reference, outputs) if usual else None
 
-    ConditionEvaluator._resolve_pipeline_channel = staticmethod(resolve)  # type: ignore[method-assign,assignment]
+    ConditionEvaluator._resolve_pipeline_channel = staticmethod(resolve)

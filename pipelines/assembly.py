@@ -144,7 +144,7 @@ class Nestable(GraphComponent):
         self._assembly = assembly
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
-        built = self._assembly.nested(takes_data=True) if "data" in inputs else super()
+        built: Any = self._assembly.nested(takes_data=True) if "data" in inputs else super()
         # All are given, or kfp.local would fill one from a parameter of the same name outside.
         fields = self.component_spec.inputs.items()
         unused = "data_source" * ("data" in inputs)

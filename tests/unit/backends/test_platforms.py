@@ -341,7 +341,8 @@ def test_a_run_from_the_ui_or_a_schedule_has_one_id_for_the_client_and_the_steps
     workflow = name if is_scheduled else "flowers-2-train-x7k2p"
     monkeypatch.setenv("KFP_POD_NAME", f"{workflow}-system-container-impl-2980453891")
     run, text = dsl.Artifact(uri=str(tmp_path / "run")), write_config(tmp_path, photos).read_text()
-    resolve(text, run, default_run_id=platform_id, run_name="" if is_scheduled else name)
+    shown = "" if is_scheduled else name
+    resolve(text, run, default_run_id=platform_id, run_name=shown, from_form=True)
     assert run.metadata["run_id"] == run_id
 
 

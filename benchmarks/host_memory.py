@@ -61,7 +61,7 @@ def measure(phase: str, folder: Path) -> float:
     before, left = resident("VmRSS"), None
     if phase == "save":
         saver = saving.Saver(run, spec, network.mesh)
-        saver.save(1, state, {})
+        saver.save(1, state, {"validation": {}})
         # A step takes over the state's memory, unless a save still holds it.
         doubled = jax.jit(lambda state: jax.tree.map(lambda a: 2 * a, state), donate_argnums=0)
         state = jax.block_until_ready(doubled(state))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tpuflow.config.settings import NEW_MODEL_RATE
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
 
@@ -15,15 +16,16 @@ CHOSEN_PROCESSORS = ("table", "text", "molecules")  # that a custom model or tas
 @dataclass(frozen=True)
 class ModelEntry:
     location: str
-    tasks: tuple[str, ...] = ("classify", "regress")  # the first is the default
+    tasks: tuple[str, ...] = ("classify", "regress", "tag")  # the first is the default
     hub: str = ""  # the module that speaks of it in Hugging Face's terms
     processor: str = "table"  # for a task that leaves it to the model
     quantizes: bool = False
     shares_rows: bool = False  # whether the plan may have several devices work on one row
+    learning_rate: float = NEW_MODEL_RATE  # from scratch, at its default size
 
 
 MODELS = {
-    "mlp": ModelEntry("tpuflow.models.mlp:Mlp"),
+    "mlp": ModelEntry("tpuflow.models.mlp:Mlp", learning_rate=4e-3),
     "cnn": ModelEntry("tpuflow.models.cnn:Cnn"),
     "resnet": ModelEntry("tpuflow.models.resnet.model:Resnet", hub="tpuflow.models.resnet.hub"),
     "vit": ModelEntry("tpuflow.models.vit.model:Vit", hub="tpuflow.models.vit.hub"),
@@ -36,7 +38,7 @@ MODELS = {
     ),
     "bert": ModelEntry(
         "tpuflow.models.bert.model:Bert",
-        ("classify", "regress", "masked", "contacts"),
+        ("classify", "regress", "tag", "masked", "contacts"),
         "tpuflow.models.bert.hub",
         "text",
         quantizes=True,
@@ -53,6 +55,7 @@ MODELS = {
 class Metric:
     higher_is_better: bool
     is_share: bool = False
+    guard: str = ""  # that must beat the baseline too, where a model can do so in this by luck
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class TaskEntry:
     needs_labels: bool = True  # else it has them only if data.label is set
     couples_rows: bool = False  # so that a batch cannot be done in microbatches
     learns_numbers: bool = False
+    learns_tags: bool = False
+    takes_several_labels: bool = False
+    options: tuple[str, ...] = ()  # under `task_options`
     generates: bool = False
     has_guess: bool = False  # a plain one as its baseline. Else that is the untrained model
     adam_beta2: float = 0.999
@@ -72,19 +78,40 @@ class TaskEntry:
 
 
 _SHARE, _ERROR = Metric(higher_is_better=True, is_share=True), Metric(higher_is_better=False)
+_LUCKY = Metric(higher_is_better=True, is_share=True, guard="roc_auc")
+_OF_SCORES = {"loss": _ERROR, "roc_auc": _SHARE, "pr_auc": _LUCKY}
+_OF_SCORES |= {"precision": _LUCKY, "recall": _LUCKY}
+_OF_SCORES |= {"calibration_error": Metric(higher_is_better=False, guard="roc_auc")}
+_OF_LOSSES = dict.fromkeys(("pinball", "gamma_deviance", "poisson_deviance"), _ERROR)
+_OF_LISTS = {
+    name + among: _SHARE
+    for among in ("", "_new_users", "_new_items")
+    for name in ("recall", "ndcg")
+}
 _OF_TOKENS = {"loss": _ERROR, "perplexity": _ERROR, "accuracy": _SHARE}
 _SHORT_MEMORY = 0.95  # a longer one lets the loss of large models spike
 TASKS = {
     "classify": TaskEntry(
         "tpuflow.models.tasks.classify:Classify",
-        {"accuracy": _SHARE, "macro_f1": _SHARE, "loss": _ERROR},
+        {"accuracy": _SHARE, "macro_f1": _SHARE, **_OF_SCORES, "f1": _LUCKY},
         has_guess=True,
+        options=("class_weights", "positive", "threshold"),
+    ),
+    "tag": TaskEntry(
+        "tpuflow.models.tasks.tag:Tag",
+        {"micro_f1": _LUCKY, "macro_f1": _LUCKY, "accuracy": _SHARE, **_OF_SCORES},
+        has_guess=True,
+        learns_tags=True,
+        takes_several_labels=True,
+        options=("separator", "threshold"),
     ),
     "regress": TaskEntry(
         "tpuflow.models.tasks.regress:Regress",
-        {"r2": _SHARE, "rmse": _ERROR, "mae": _ERROR},
+        {"r2": _SHARE, "rmse": _ERROR, "mae": _ERROR, **_OF_LOSSES},
         has_guess=True,
         learns_numbers=True,
+        takes_several_labels=True,
+        options=("loss", "quantiles"),
     ),
     "language": TaskEntry(
         "tpuflow.models.tasks.language:Language",
@@ -105,8 +132,9 @@ TASKS = {
     ),
     "recommend": TaskEntry(
         "tpuflow.models.tasks.recommend:Recommend",
-        {"hit_rate": _SHARE, "ndcg": _SHARE, "rmse": _ERROR},
+        {"hit_rate": _SHARE, **_OF_LISTS, "rmse": _ERROR},
         "interactions",
+        options=("liked_above", "k"),
         has_guess=True,
         learns_numbers=True,
     ),
@@ -196,10 +224,10 @@ def _processor_in(reference: str, key: str) -> str:
     return found
 
 
-def judged_metric(task: str, name: str) -> tuple[str, Metric]:
-    """Return the metric that `promote.metric` names, or the task's main one."""
+def judged_metric(task: str, name: str, suited: str = "") -> tuple[str, Metric]:
+    """Return the metric that `promote.metric` names, or the model's own, or the task's first."""
     metrics = task_entry(task).metrics
-    name = name or next(iter(metrics))
+    name = name or suited or next(iter(metrics))
     if name not in metrics:
         raise InputError(
             f"promote.metric: {task} has no metric {name!r:.80}. {suggest(name, list(metrics))}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,8 @@ LOT = "lot"  # for guesses: a number from 0 to 1 for each row
 SALT = "salt"  # in training alone: random bits for each row, which are new at each step
 KEYS = "keys"  # the data of a random key for each row
 VECTORS = "vectors"  # for each of the model's tables, those that the task's `lookups` ask for
+CATALOGUE = "catalogue"  # outside training: what the task's `catalogue` gives, for all rows alike
+MAX_LISTED = 1000  # classes or tags that each get a score, and metrics of their own
 GIVES_NAN = "the model gives NaN for it"
 
 
@@ -32,6 +34,9 @@ class Signature:
     categories: int = 0  # in all columns together
     per: Literal["row", "token", "pair"] = "row"  # what the outputs are given for
     id_counts: tuple[int, ...] = ()
+    category_counts: tuple[tuple[int, ...], ...] = ()  # by column, the train rows with each
+    # Of the user and of the item: the id counts of their categories, and their numbers' features.
+    sides: tuple[tuple[tuple[int, ...], int], ...] = ()
     # Of one row of each array that the model is offered, the main input first. Text has none.
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -54,6 +59,8 @@ class Signature:
 
 class ModelConfig(Record):
     """A model's options, where its class names such a `Config`, and perhaps `SIZES` of them."""
+
+    ABSENT: ClassVar[dict[str, Any]] = {}  # what a stored model has, if it lacks these options
 
     @classmethod
     def changed(cls, base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -93,9 +100,38 @@ class Confusion(Record):
     counts: tuple[tuple[int, ...], ...]  # a row for each true class
 
 
+class Curve(Record):
+    """Of one class or tag, from the highest threshold down."""
+
+    thresholds: tuple[float, ...]
+    false_positive_rate: tuple[float, ...]
+    recall: tuple[float, ...]
+    precision: tuple[float, ...]
+
+
 class Measures(Record):
     metrics: dict[str, float]
     confusion: Confusion | None = None
+    by_label: dict[str, dict[str, float]] = {}  # of each class, tag or target
+    curves: dict[str, Curve] = {}
+    reliability: tuple[tuple[float, float], ...] = ()  # a probability, and how often it came true
+
+    def joined(self, more: "Measures") -> "Measures":
+        by_label = {name: it | more.by_label.get(name, {}) for name, it in self.by_label.items()}
+        changes = {"metrics": self.metrics | more.metrics, "curves": more.curves}
+        return self.model_copy(update=changes | {"by_label": by_label})
+
+
+class Calibration(Record):
+    """What turns a classifier's logits into probabilities, and those into decisions."""
+
+    scale: tuple[float, ...] = (1,)  # one for all, or one for each tag
+    shift: tuple[float, ...] = (0,)
+    boosts: tuple[float, ...] = (1,)  # the class whose probability times this is highest wins
+    threshold: float = 0.5  # of a tag. For two classes, what the boosts come to
+
+    def arrays(self) -> Arrays:
+        return {name: np.array(values, np.float32) for name, values in self}
 
 
 def weights_of(rows: pa.Table) -> np.ndarray:

@@ -18,6 +18,8 @@ from tpuflow.models.runtime import Runtime
 from tpuflow.parallel.embedding_tables import Ranking
 
 DEVIATION = 0.05
+MAX_TOWER_ROWS = 2**15  # of one feature. Beyond it, categories share rows
+TOWER_GAIN = 4  # so that Adam moves a tower about as fast as Adagrad moves the tables
 MAX_ROWS = 2**31 - 2**24  # so that 32 bits can number them, with a batch's worth to spare
 
 
@@ -50,6 +52,21 @@ class DlrmConfig(ModelConfig):
         )
 
 
+class Tower(nnx.Module):
+    """A vector from the features of a user or of an item, which is added to that of its id."""
+
+    def __init__(self, counts: tuple[int, ...], features: int, width: int, rngs: nnx.Rngs) -> None:
+        def drawn(rows: int) -> nnx.Param:
+            return nnx.Param(0.2 * DEVIATION * jax.random.normal(rngs.params(), (rows, width)))
+
+        self.categories = nnx.List([drawn(min(count + 1, MAX_TOWER_ROWS)) for count in counts])
+        self.numbers = nnx.List([drawn(features)] if features else [])
+
+    def __call__(self, categories: jax.Array, numbers: jax.Array | None) -> Any:
+        each = [it[...][categories[:, n] % len(it[...])] for n, it in enumerate(self.categories)]
+        return TOWER_GAIN * sum(each + [numbers @ it[...] for it in self.numbers])
+
+
 class Dlrm(nnx.Module):
     """The first table holds the users, and the second the items."""
 
@@ -77,6 +94,7 @@ class Dlrm(nnx.Module):
             {"dtype": dtype, "rngs": rngs},
         )
         self.tables = nnx.List([new_table(config.rows[n], width, DEVIATION, rngs) for n in names])
+        self.towers = nnx.List([Tower(*side, width, rngs) for side in signature.sides])
         if not signature.outputs:
             return
         if signature.features:
@@ -106,12 +124,24 @@ class Dlrm(nnx.Module):
         """A user's query. Its last number is 1, so that an item's last is its general appeal."""
         return vectors[0].at[:, -1].set(1)
 
+    def described(self, side: int, categories: jax.Array, numbers: jax.Array | None) -> Any:
+        return self.towers[side](categories, numbers)
+
     def best_items(
-        self, vectors: list[jax.Array], count: int, known: range, barred: jax.Array
+        self,
+        vectors: list[jax.Array],
+        count: int,
+        known: range,
+        barred: jax.Array,
+        described: tuple[int, jax.Array] | None = None,
     ) -> Ranking:
-        return self.runtime.best_rows(
-            self.tables[1][...], self.embedding(vectors), count, known, barred
-        )
+        """`described` has the number of items in train, and what features say of all of them."""
+        items = self.tables[1][...]
+        if described:
+            trained, added = described
+            own = jnp.pad(items[: len(added)], ((0, max(0, len(added) - len(items))), (0, 0)))
+            items = added + jnp.where(jnp.arange(len(added))[:, None] <= trained, own, items[0])
+        return self.runtime.best_rows(items, self.embedding(vectors), count, known, barred)
 
     def penalty(self, vectors: list[jax.Array]) -> Any:
         """Weight decay for each row's vectors, since the other rows of a table are not touched."""

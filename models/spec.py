@@ -14,7 +14,7 @@ from tpuflow.core.manifests import Record
 from tpuflow.core.schema import Preprocessing
 from tpuflow.core.validation import validate
 from tpuflow.models import catalogue
-from tpuflow.models.contracts import ModelConfig
+from tpuflow.models.contracts import Calibration, ModelConfig
 
 if TYPE_CHECKING:
     from tpuflow.models.tasks.base import Task
@@ -28,13 +28,15 @@ class ModelSpec(Record):
     options: Options  # every one, so that a later default cannot change the model
     preprocessing: Preprocessing
     frozen: dict[str, "ModelSpec | None"] = {}  # that the task calls. None is this one, as it began
+    calibration: Calibration | None = None  # that validation has given these weights
 
     @property
     def processor(self) -> str:
         return self.preprocessing.row.processor or catalogue.processor_of(self.name, self.task)
 
     def make_task(self) -> "Task":
-        return _make_task(self.task, self.preprocessing)
+        task = _make_task(self.task, self.preprocessing)
+        return task.calibrated(self.calibration.arrays()) if self.calibration else task
 
     def without_lora(self) -> "ModelSpec":
         if not self.options.get("lora_rank"):
@@ -75,7 +77,7 @@ def model_config(model: ModelSettings, inherited: Options | None = None) -> Mode
         )
     if model.name in catalogue.MODELS and {"lora_rank", "lora_alpha"} & set(model.options):
         raise InputError("model.options: LoRA is set in model.lora.rank and model.lora.alpha.")
-    base = sizes.get(model.size, {}) if inherited is None else inherited
+    base = sizes.get(model.size, {}) if inherited is None else config.ABSENT | inherited
     options = config.changed(base, model.options)
     if model.lora.rank:
         if "lora_rank" not in config.model_fields:

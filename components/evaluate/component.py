@@ -20,7 +20,6 @@ def evaluate(
 
     with step("evaluate", run.path):
         from tpuflow.components.evaluate import work
-        from tpuflow.models.catalogue import judged_metric
         from tpuflow.runs.artifacts import Exported, Prepared, Run
 
         current = Run.read(run.path)
@@ -30,5 +29,9 @@ def evaluate(
             metrics.log_metric(name, value)
         if matrix := evaluated.measures.confusion:
             confusion.log_confusion_matrix(list(matrix.classes), list(map(list, matrix.counts)))
-        values, settings = evaluated.measures.metrics, current.settings
-        return values[judged_metric(settings.task, settings.promote.metric)[0]], dict(values)
+        # The UI draws one curve: that of the positive class, or of the class that fares worst.
+        for curve in list(evaluated.measures.curves.values())[:1]:
+            points = curve.false_positive_rate, curve.recall, curve.thresholds
+            confusion.log_roc_curve(*map(list, points))
+        values = evaluated.measures.metrics
+        return values.get(evaluated.metric, 0.0), dict(values)

@@ -2,6 +2,7 @@
 
 from tpuflow.inference.verdict import baselines
 from tpuflow.launch.scoring import scores_on_test
+from tpuflow.models.catalogue import judged_metric
 from tpuflow.runs import tracking
 from tpuflow.runs.artifacts import Evaluated, Exported, Prepared, Run, status
 from tpuflow.runs.registry import Registry
@@ -21,4 +22,6 @@ def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
         measures=score.measures,
         baseline=baseline.measures.metrics,
         baseline_name=name,
+        metric=judged_metric(run.settings.task, run.settings.promote.metric, score.metric)[0],
+        diagnosis=score.diagnosis,
     )

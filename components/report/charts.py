@@ -1,7 +1,7 @@
 """The geometry of a line chart, for the report's inline SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ MAX_POINTS = 500
 @dataclass(frozen=True)
 class Chart:
     title: str
-    points: list[tuple[float, float]]
+    lines: dict[str, list[tuple[float, float]]]  # by their names, which one alone needs not have
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -32,9 +32,23 @@ def line_chart(title: str, steps: Sequence[float], values: Sequence[float]) -> C
 
     return Chart(
         title,
-        [(x_of(x), y_of(y)) for x, y in means],
+        {"": [(x_of(x), y_of(y)) for x, y in means]},
         [(x_of(tick), _label(tick)) for tick in x_ticks if tick == int(tick)],
         [(y_of(tick), _label(tick)) for tick in y_ticks],
+    )
+
+
+def share_chart(title: str, lines: Mapping[str, Iterable[tuple[float, float]]]) -> Chart:
+    """Both axes run from 0 to 1."""
+    ticks = _ticks(1)
+    return Chart(
+        title,
+        {
+            name: [(round(WIDTH * x, 1), round(HEIGHT * (1 - y), 1)) for x, y in points]
+            for name, points in lines.items()
+        },
+        [(WIDTH * tick, _label(tick)) for tick in ticks],
+        [(HEIGHT * (1 - tick), _label(tick)) for tick in ticks],
     )
 
 

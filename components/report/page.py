@@ -9,7 +9,7 @@ import jinja2
 import yaml
 
 from tpuflow.components.report import charts
-from tpuflow.models.contracts import Confusion
+from tpuflow.models.contracts import Measures
 from tpuflow.planner.text import sections
 from tpuflow.runs.artifacts import Exported, Prepared, Run
 from tpuflow.runs.statistics import Shift
@@ -21,7 +21,7 @@ def render(
     summary: Summary,
     prepared: Prepared,
     log: list[dict[str, Any]],
-    confusion: Confusion | None,
+    measures: Measures,
     exported: Exported | None,
     shifts: Sequence[Shift] = (),
     shares: Sequence[tuple[str, float]] = (),
@@ -46,14 +46,31 @@ def render(
         prepared=prepared,
         card=prepared.card,
         exported=exported,
-        confusion=confusion,
-        curves=curves,
+        confusion=measures.confusion,
+        curves=curves + _score_charts(measures),
         shifts=shifts,
         shares=shares,
         efficiency=_efficiency(log),
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
+
+
+def _score_charts(measures: Measures) -> list[charts.Chart]:
+    each = measures.curves.items()
+    drawn = {
+        "ROC curve: recall, by false positive rate": {
+            name: zip(it.false_positive_rate, it.recall, strict=True) for name, it in each
+        },
+        "Precision, by recall": {
+            name: zip(it.recall, it.precision, strict=True) for name, it in each
+        },
+    }
+    found = [charts.share_chart(title, lines) for title, lines in drawn.items() if lines]
+    if measures.reliability:
+        lines = {"the model": measures.reliability, "ideal": ((0, 0), (1, 1))}
+        found.append(charts.share_chart("Calibration: how often it is so, by probability", lines))
+    return found
 
 
 def _efficiency(log: list[dict[str, Any]]) -> dict[str, str]:

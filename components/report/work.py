@@ -1,8 +1,12 @@
 """The report step."""
 
+from typing import Any
+
 from tpuflow.components.report.distribution import distribution
 from tpuflow.components.report.page import render
 from tpuflow.core import storage
+from tpuflow.models.catalogue import judged_metric, task_entry
+from tpuflow.models.contracts import Measures
 from tpuflow.runs.artifacts import (
     Evaluated,
     Exported,
@@ -56,7 +60,9 @@ def report(
         | ({"predict": predicted.rows} if predicted and run.predict_snapshot else {}),
         metrics=evaluated.measures.metrics if evaluated else {},
         baseline=evaluated.baseline if evaluated else {},
-        epochs=prepared.epochs or None,
+        **(_findings(run, evaluated, exported) if evaluated and exported else {}),
+        epochs=prepared.epochs * (trained.steps / run.settings.train.total_steps if trained else 1)
+        or None,
         defaults=prepared.defaults,
         promoted=bool(verdict and verdict.promoted),
         candidate=bool(verdict and verdict.is_candidate),
@@ -71,7 +77,7 @@ def report(
         report=run.uri("report.html"),
         warnings=tuple(warnings_of(run)),
     )
-    confusion = evaluated.measures.confusion if evaluated else None
+    measured = evaluated.measures if evaluated else Measures(metrics={})
     shares = []
     if predicted and predicted.rows:
         learnt = open_model(predicted.model).spec.preprocessing
@@ -80,6 +86,22 @@ def report(
             if learnt.classes or learnt.target
             else []
         )
-    page = render(run, summary, prepared, read_metrics(run), confusion, exported, shifts, shares)
+    page = render(run, summary, prepared, read_metrics(run), measured, exported, shifts, shares)
     storage.write(summary.report, page.encode())
     return conclude(run, summary)
+
+
+def _findings(run: Run, evaluated: Evaluated, exported: Exported) -> dict[str, Any]:
+    name, metric = judged_metric(run.settings.task, evaluated.metric)
+    spec, diagnosis = open_model(exported.uri).spec, evaluated.diagnosis
+    has_threshold = len(spec.preprocessing.classes) == 2 or task_entry(spec.task).learns_tags
+    sign = -1 if metric.higher_is_better else 1
+    harms = {column: sign * it[name] for column, it in diagnosis.shuffled.items() if name in it}
+    return {
+        "metric": name,
+        "threshold": spec.calibration.threshold if spec.calibration and has_threshold else None,
+        "by_label": evaluated.measures.by_label,
+        "slices": diagnosis.slices,
+        "worst": diagnosis.worst,
+        "importance": dict(sorted(harms.items(), key=lambda pair: -pair[1])),
+    }

@@ -38,6 +38,7 @@ def resolve(fields: Mapping[str, Any], data: Any) -> Run:
     settings = in_file = run_form.merge(fields["settings"], pipeline, {}, "")
     name = fields["run_name"] or run_form.scheduled_name()
     run_id = run_form.run_id_for(fields["run_id"], fields["default_run_id"], name)
+    day = ""
     try:
         settings = run_form.merge(fields["settings"], pipeline, fields, fields["overrides"])
         if settings.notify != in_file.notify:
@@ -53,6 +54,9 @@ def resolve(fields: Mapping[str, Any], data: Any) -> Run:
                 f"-{fingerprint(settings, pipeline, fields['run_date'], data and data.uri)[:6]}"
             )
         date = _date(fields["run_date"], occasion, settings, bool(schedule_of(workflow)))
+        day = date or str(
+            dates.day_of(datetime.datetime.fromisoformat(occasion.time), settings.timezone)
+        )
         if not data:
             return resolution.resolve(settings, pipeline, run_id, date, occasion)
         if fields["data_source"]:
@@ -61,7 +65,12 @@ def resolve(fields: Mapping[str, Any], data: Any) -> Run:
     except Exception as error:
         said = Failure.of(error).message.encode(errors="backslashreplace").decode()
         notice = Notice(
-            kind="failure", pipeline=pipeline, run_id=run_id, text=said, details={"step": "resolve"}
+            kind="failure",
+            pipeline=pipeline,
+            run_id=run_id,
+            date=day,
+            text=said,
+            details={"step": "resolve"},
         )
         with contextlib.suppress(OSError, TpuflowError):
             notices.leave(settings, job_id, notice)

@@ -11,6 +11,7 @@ from tpuflow.preflight import planning
 from tpuflow.runs import sweep_space, tracking
 from tpuflow.runs.artifacts import Exported, Prepared, Run, Swept, Trained, Trial
 from tpuflow.runs.lock import StillGoing
+from tpuflow.runs.registry import open_model
 from tpuflow.runs.warnings import keep_warnings
 
 
@@ -62,7 +63,6 @@ def run_trial(sweep: Run, number: int) -> None:
 
 
 def pick(sweep: Run) -> tuple[Swept, Run, Prepared, Trained, Exported]:
-    name, metric = judged_metric(sweep.settings.task, sweep.settings.promote.metric)
     trials, endings = [], dict[int, Ending]()
     for number, changes in enumerate(sweep_space.trials(sweep.settings), 1):
         ending = endings[number] = Ending.read(_uri(sweep, number))
@@ -75,10 +75,17 @@ def pick(sweep: Run) -> tuple[Swept, Run, Prepared, Trained, Exported]:
                 validation=model.validation if model else {},
                 model=model.uri if model else "",
                 error=ending.failure.message if ending.failure else "",
+                step=model.step if model else 0,
             )
         )
+    suited = (open_model(it.model).spec.preprocessing.metric for it in trials if it.model)
+    name, metric = judged_metric(
+        sweep.settings.task, sweep.settings.promote.metric, next(suited, "")
+    )
     sign = 1 if metric.higher_is_better else -1
     scored = [trial for trial in trials if name in trial.validation]
+    if not scored and any(trial.model for trial in trials):
+        raise InputError(f"promote.metric: the validation rows give no {name}. Choose another.")
     if not scored:
         are_mistakes = all(e.failure and e.failure.exit_status == 2 for e in endings.values())
         reasons = "".join(f"\n  {trial.number}: {trial.error:.500}" for trial in trials[:10])

@@ -13,7 +13,11 @@ class Table(nnx.Variable):
     """The engine looks up the rows that the task asks for, and trains only those."""
 
 
-def new_table(rows: int, width: int, deviation: float, rngs: nnx.Rngs) -> Table:
+def padded(rows: int) -> int:
     multiple = LARGE_MULTIPLE if rows >= LARGE_ROWS else SMALL_MULTIPLE
-    shape = multiple * -(-rows // multiple), width
-    return Table(deviation * jax.random.normal(rngs.params(), shape), axes=(ROWS, None))
+    return multiple * -(-rows // multiple)
+
+
+def new_table(rows: int, width: int, deviation: float, rngs: nnx.Rngs) -> Table:
+    values = deviation * jax.random.normal(rngs.params(), (padded(rows), width))
+    return Table(values, axes=(ROWS, None))

@@ -1,30 +1,35 @@
 """What the engine asks of a task. The methods that take a batch run under `jax.jit`."""
 
 import abc
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.config.settings import PredictSettings
+from tpuflow.config.settings import PredictSettings, augmentations_in
 from tpuflow.core import columns
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.core.schema import ID, Preprocessing, Schema, input_column
 from tpuflow.models.calling import Bound, call
-from tpuflow.models.contracts import KEYS, MASK, SALT, Arrays, Measures, Signature
+from tpuflow.models.contracts import KEYS, MASK, SALT, Arrays, Calibration, Measures, Signature
+from tpuflow.models.tasks import mixup
 from tpuflow.models.tasks.custom import Definition
 from tpuflow.models.tasks.inputs import Inputs
 
-_IMAGES, _SALT, _KEYS = range(2**31, 2**31 + 3)  # keep these keys apart from the microbatches'
+_IMAGES, _SALT, _KEYS, _MIXUP = range(
+    2**31, 2**31 + 4
+)  # keep these keys apart from the microbatches'
 _OWN = "own "  # starts the names of a custom task's totals
 
 
 class Outputs(NamedTuple):
     main: Any  # as the built-in task needs them
     more: tuple[Any, ...] = ()  # for a custom loss
+    are_members: bool = False  # of an ensemble, along the first axis, each with its own loss
 
 
 class Compared(NamedTuple):
@@ -42,18 +47,35 @@ class Guess(NamedTuple):
     only_for: str = ""  # the one metric for which it is a baseline
 
 
+# From a weight for each observed row, and whether to draw curves.
+Ranker = Callable[[np.ndarray, bool], Measures]
+
+
 class Task(abc.ABC):
     signature: Signature
     lacks: tuple[str, ...] = ()  # the metrics that it cannot give for this data
     augments = False  # images, by default. A number to learn may well be a place or a brightness
+    calibrates = False
+    has_row_outputs = False  # as one array, so that it can use ensembles and name its worst rows
+    observed_values = 0  # that `observe` gives for each row
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing, self.row = preprocessing, preprocessing.row
         self.inputs, self.custom = Inputs(preprocessing), Definition()
+        self.calibration = Calibration().arrays()
 
     def extend(self, reference: str) -> None:
         """Take a user's loss, metrics and forward pass."""
         self.custom = Definition(reference, self.preprocessing.classes)
+
+    def calibrated(self, calibration: Arrays) -> Self:
+        task = copy.copy(self)
+        task.calibration = calibration
+        return task
+
+    def calibrate(self, outputs: np.ndarray, batch: Arrays) -> Calibration:
+        """On the host, from all rows of validation. There may be none."""
+        raise NotImplementedError
 
     # From rows to a batch
 
@@ -67,6 +89,10 @@ class Task(abc.ABC):
     def to_predict(self, row: Schema, predict: PredictSettings) -> "Task":
         """Return the task that answers such rows."""
         return self
+
+    def catalogue(self) -> Arrays:
+        """Return arrays that every batch needs whole. Until `open`, only their shapes count."""
+        return {}
 
     def no_rows(self) -> pa.Table:
         return columns.arrow_schema(self.row).empty_table()
@@ -89,9 +115,14 @@ class Task(abc.ABC):
         keys = jax.random.split(jax.random.fold_in(key, _KEYS), rows)
         drawn = {SALT: jax.random.bits(jax.random.fold_in(key, _SALT), (rows,))}
         drawn[KEYS] = jax.random.key_data(keys)
-        if augment != "none" and (augment != "auto" or self.augments or self.row.processor):
-            drawn |= self.inputs.augmented(batch, jax.random.fold_in(key, _IMAGES), augment)
-        return batch | drawn
+        if augment == "none" or (augment == "auto" and not (self.augments or self.row.processor)):
+            return batch | drawn
+        names = augmentations_in(augment)
+        varied = batch | self.inputs.augmented(batch, jax.random.fold_in(key, _IMAGES), names)
+        if "mixup" in names:
+            images = list(map(input_column, self.row.inputs))
+            varied = mixup.mixed(varied, images, jax.random.fold_in(key, _MIXUP))
+        return varied | drawn
 
     def lookups(self, batch: Arrays) -> Sequence[Any]:
         """Return the rows that a batch needs of each of the model's tables."""
@@ -108,6 +139,10 @@ class Task(abc.ABC):
         return self.inputs.named(batch)
 
     def outputs(self, model: Bound, batch: Arrays) -> Outputs:
+        trains_members = SALT in batch and self.has_row_outputs and not self.custom.has("forward")
+        if trains_members and hasattr(model, "ensemble"):
+            members = call(model.ensemble, self.model_inputs(batch))
+            return Outputs(jax.vmap(lambda it: self.checked(it, batch), 1)(members), (), True)
         result = self._forward(model, batch)
         has_more = isinstance(result, tuple) and len(result) > 1 and self.custom.has("loss")
         main, *more = result if has_more else [result]
@@ -147,6 +182,11 @@ class Task(abc.ABC):
 
     def losses(self, outputs: Outputs, batch: Arrays) -> tuple[Arrays, jax.Array]:
         """Return the loss and the metrics to log, for each row or token, and the weights."""
+        if outputs.are_members:
+            each = jax.vmap(lambda one: self.losses(Outputs(one), batch))(outputs.main)
+            return jax.tree.map(lambda it: it.mean(0), each)
+        if mixup.SHARE in batch:
+            return mixup.losses(lambda one: self.losses(outputs, one), batch)
         values, weights = self._custom_values(outputs, batch, self.custom.logged)
         if "loss" not in values:
             values["loss"], weights = self.loss(outputs.main, batch)
@@ -170,6 +210,18 @@ class Task(abc.ABC):
         declared = {n: self.custom.metric(n, totals[_OWN + n], totals[_OWN]) for n in names}
         return base.model_copy(update={"metrics": declared | base.metrics | declared})
 
+    def observe(self, outputs: Any, batch: Arrays) -> Arrays:
+        """Return what metrics that do not add up need of each row."""
+        return {}
+
+    def ranker(self, observed: Arrays) -> Ranker:
+        """On the host. It is asked for many choices of the same rows."""
+        raise NotImplementedError
+
+    def units(self, rows: pa.Table) -> pa.Array:
+        """Where too many rows are observed, a sample is taken by these."""
+        return rows[ID].combine_chunks()
+
     def guesses(self, train: pa.Table) -> dict[str, Guess]:
         """Return its baselines, by name, from a sample of the train split's labels."""
         return {}
@@ -185,6 +237,9 @@ class Task(abc.ABC):
 
     def answers(self, model: Bound, batch: Arrays) -> Arrays:
         return self.predict(self.outputs(model, batch).main, batch)
+
+    def embedded(self, model: Bound, batch: Arrays) -> jax.Array:
+        return call(model.embedding, self.model_inputs(batch))
 
     @abc.abstractmethod
     def predict(self, outputs: Any, batch: Arrays) -> Arrays: ...

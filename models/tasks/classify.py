@@ -7,53 +7,50 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from scipy.special import expit, softmax
 
 from tpuflow.core.schema import LABEL, Preprocessing
-from tpuflow.core.spellings import plain_label
-from tpuflow.models.contracts import LOT, MASK, Arrays, Confusion, Measures, results, weights_of
-from tpuflow.models.tasks.base import Compared, Guess, Task
+from tpuflow.models.contracts import (
+    LOT,
+    MASK,
+    Arrays,
+    Calibration,
+    Confusion,
+    Measures,
+    results,
+    weights_of,
+)
+from tpuflow.models.tasks import calibrating, curves
+from tpuflow.models.tasks.base import Compared, Guess, Ranker, Task
+from tpuflow.models.tasks.classes import UNKNOWN, UNKNOWN_LOSS, Classes
+from tpuflow.models.tasks.options import has_rare_class
 
 MAX_CONFUSION_CLASSES = 100
-UNKNOWN = -1  # a class that the model never saw: no prediction can match it
-UNKNOWN_LOSS = 36.0  # for such a row: as scikit-learn charges for a probability of zero
-
-
-class Classes:
-    """Numbers the labels of rows, also where their file spells them otherwise."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self.names = pa.array(names, pa.string())
-
-    def indices(self, rows: pa.Table) -> np.ndarray:
-        return self.numbers(rows).fill_null(UNKNOWN).to_numpy().astype(np.int32)
-
-    def numbers(self, rows: pa.Table) -> pa.ChunkedArray:
-        labels = rows[LABEL]
-        if (numbers := pc.index_in(labels, self.names)).null_count == labels.null_count:
-            return numbers
-        distinct = pc.unique(labels).drop_null()
-        found = [self._by_spelling.get(plain_label(name)) for name in distinct.to_pylist()]
-        return pc.coalesce(numbers, pa.array(found, pa.int32()).take(pc.index_in(labels, distinct)))
-
-    @functools.cached_property
-    def _by_spelling(self) -> dict[str, int | None]:
-        numbers: dict[str, int | None] = {}
-        for number, name in enumerate(map(plain_label, self.names.to_pylist())):
-            numbers[name] = None if name in numbers else number
-        return numbers
+_OF_POSITIVE = ("precision", "recall", "f1")
 
 
 class Classify(Task):
-    augments = True
+    augments = has_row_outputs = True
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
-        self._classes = Classes(preprocessing.classes)
-        self.signature = self.inputs.signature(len(preprocessing.classes))
+        names = preprocessing.classes
+        self._classes, self.signature = Classes(names), self.inputs.signature(len(names))
+        self._is_binary = len(names) == 2
+        self._positive = int(preprocessing.positive not in names[:1])
+        self._costs = np.array([preprocessing.class_weights.get(name, 1) for name in names], "f4")
+        self.calibrates = bool(preprocessing.shares)  # which data of 0.1.0 lacks
+        self.observed_values = (len(names) + 1) * self._classes.are_listed
+        self.lacks = () if self._is_binary else _OF_POSITIVE
+        self.lacks += () if self._classes.are_listed else ("roc_auc", "pr_auc")
 
     def encode(self, rows: pa.Table) -> Arrays:
         return self.inputs.encode(rows) | {LABEL: self._classes.indices(rows)}
+
+    def for_training(self, batch: Arrays, key: jax.Array, augment: str = "auto") -> Arrays:
+        if self.preprocessing.class_weights:
+            batch = batch | {MASK: batch[MASK] * jnp.asarray(self._costs)[batch[LABEL]]}
+        return super().for_training(batch, key, augment)
 
     def compared(self, outputs: jax.Array, batch: Arrays) -> Compared:
         weights = batch[MASK] * (batch[LABEL] != UNKNOWN)
@@ -64,9 +61,50 @@ class Classify(Task):
         truth = jax.nn.one_hot(labels, logits.shape[-1])
         return -(truth * jax.nn.log_softmax(logits)).sum(-1), weights
 
+    def calibrate(self, outputs: np.ndarray, batch: Arrays) -> Calibration:
+        """Class weights leave the probabilities, and go on in the decisions."""
+        learnt, known = self.preprocessing, (batch[LABEL] != UNKNOWN) & (batch[MASK] > 0)
+        known &= not self.custom.has("loss")  # which has said what the outputs are to be
+        logits = outputs[known].astype(np.float64) - np.log(self._costs)
+        labels, weights = batch[LABEL][known], batch[MASK][known].astype(np.float64)
+        is_rare, shift = has_rare_class(learnt.shares), np.zeros(len(self._costs))
+        shifts = is_rare or bool(learnt.class_weights)
+        if self._is_binary:
+            odds = np.diff(logits)
+            [scale], [shift[1]] = calibrating.platt(odds, labels[:, None], weights, shifts)
+        else:
+            scale, shift = calibrating.temperature(logits, labels, weights, shifts)
+        boosts, logits = self._costs.astype(np.float64), scale * logits + shift
+        seeks_rare = is_rare and learnt.metric not in ("", "accuracy") and not learnt.class_weights
+        if self._is_binary:
+            threshold = self._threshold(logits, weights, seeks_rare)
+            boosts = np.where(np.arange(2) == self._positive, 1 - threshold, threshold)
+        elif seeks_rare and len(logits):
+            shares = np.array([learnt.shares[name] for name in learnt.classes])
+            boosts = calibrating.best_boosts(softmax(logits, 1), weights, shares)
+        return Calibration(
+            scale=(float(scale),),
+            shift=tuple((shift - scale * np.log(self._costs)).tolist()),
+            boosts=tuple(boosts.tolist()),
+            threshold=threshold if self._is_binary else 0.5,
+        )
+
+    def _threshold(self, logits: np.ndarray, weights: np.ndarray, seeks_rare: bool) -> float:
+        learnt = self.preprocessing
+        if learnt.threshold or not seeks_rare:
+            return learnt.threshold or float(self._costs[1 - self._positive] / self._costs.sum())
+        rare = int(np.argmin([learnt.shares[name] for name in learnt.classes]))
+        threshold = learnt.shares[learnt.classes[rare]] or 0.5
+        if len(logits):
+            least = 0 if learnt.metric in ("f1", "macro_f1") else calibrating.LEAST_RECALL
+            chances = expit(logits[:, rare] - logits[:, 1 - rare])
+            threshold = calibrating.best_threshold(chances, weights, least)
+        return threshold if rare == self._positive else 1 - threshold
+
     def tally(self, outputs: jax.Array, batch: Arrays) -> Arrays:
-        logits, count = outputs.astype(jnp.float32), self.signature.outputs
-        real, truth, guess = batch[MASK], batch[LABEL], logits.argmax(-1)
+        logits, count = self._logits(outputs), self.signature.outputs
+        chances, real, truth = jax.nn.softmax(logits), batch[MASK], batch[LABEL]
+        guess = self._decided(chances)
 
         def by_class(classes: jax.Array, weights: jax.Array, size: int = count) -> jax.Array:
             return jnp.zeros(size).at[jnp.maximum(classes, 0)].add(weights * (classes >= 0))
@@ -82,7 +120,21 @@ class Classify(Task):
         if count <= MAX_CONFUSION_CLASSES:  # of rows, whatever their weights
             pairs = by_class(truth * count + guess, 1.0 * (real > 0), count**2)
             counts["confusion"] = pairs.reshape(count, count)
-        return counts
+        if self._is_binary:
+            return counts | curves.binned(chances[:, self._positive], truth == self._positive, real)
+        return counts | curves.binned(chances.max(-1), truth == chances.argmax(-1), real)
+
+    def observe(self, outputs: jax.Array, batch: Arrays) -> Arrays:
+        return {"scores": jax.nn.softmax(self._logits(outputs)), LABEL: batch[LABEL]}
+
+    def ranker(self, observed: Arrays) -> Ranker:
+        names = self.preprocessing.classes
+        ranked = {
+            name: curves.Ranked(observed["scores"][:, number], observed[LABEL] == number)
+            for number, name in enumerate(names)
+        }
+        judged = [names[self._positive]] if self._is_binary else names
+        return functools.partial(curves.measures_of, ranked, judged)
 
     def guesses(self, train: pa.Table) -> dict[str, Guess]:
         numbers, count = self._classes.indices(train), self.signature.outputs
@@ -100,26 +152,43 @@ class Classify(Task):
         }
 
     def summarize(self, totals: Mapping[str, np.ndarray]) -> Measures:
-        seen = totals["true"] + totals["guessed"]
+        each, seen = curves.decisions(totals), totals["true"] + totals["guessed"] > 0
         metrics = {
             "accuracy": totals["right"].sum() / totals["rows"],
-            "macro_f1": np.mean(2 * totals["right"][seen > 0] / seen[seen > 0]),
+            "macro_f1": each["f1"][seen].mean(),
             "loss": totals["loss"] / totals["rows"],
+            "calibration_error": curves.calibration_error(totals),
+            **{name: each[name][self._positive] for name in _OF_POSITIVE if self._is_binary},
         }
         confusion = None
         if "confusion" in totals:
             counts = totals["confusion"].astype(int).tolist()
             confusion = Confusion(classes=self.preprocessing.classes, counts=counts)
-        return Measures(metrics={k: float(v) for k, v in metrics.items()}, confusion=confusion)
+        return Measures(
+            metrics={name: float(value) for name, value in metrics.items()},
+            confusion=confusion,
+            by_label=curves.by_label(self.preprocessing.classes, each)
+            if self._classes.are_listed
+            else {},
+            reliability=curves.reliability(totals),
+        )
 
     def predict(self, outputs: jax.Array, batch: Arrays) -> Arrays:
-        logits = outputs.astype(jnp.float32)
-        return {"index": logits.argmax(-1), "score": jax.nn.softmax(logits).max(-1)}
+        chances = jax.nn.softmax(self._logits(outputs))
+        index = self._decided(chances)
+        score = (chances * jax.nn.one_hot(index, chances.shape[-1])).sum(-1)
+        return {"index": index, "score": score} | self._classes.to_list(chances)
 
     def decode(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
         answers = {
             "prediction": self._classes.names.take(outputs["index"]),
             "score": pa.array(outputs["score"], pa.float32()),
+            "scores": self._classes.scores(outputs),
         }
-        spelled = pc.coalesce(self._classes.names.take(self._classes.numbers(rows)), rows[LABEL])
-        return results(rows.set_column(rows.column_names.index(LABEL), LABEL, spelled), answers)
+        return results(rows, answers, self._classes.spelled(rows[LABEL]))
+
+    def _logits(self, outputs: jax.Array) -> jax.Array:
+        return outputs.astype(jnp.float32) * self.calibration["scale"] + self.calibration["shift"]
+
+    def _decided(self, chances: jax.Array) -> jax.Array:
+        return (chances * self.calibration["boosts"]).argmax(-1)

@@ -57,6 +57,7 @@ def entry_of(reference: str) -> TaskEntry:
         base,
         metrics=declared | dict(base.metrics) | declared,
         extends=extends,
+        options=tuple(name for name in base.options if name not in ("loss", "quantiles")),
         frozen={name: "" if place == START else place for name, place in frozen.items()},
         couples_rows=bool(getattr(kind, "couples_rows", False)),
     )

@@ -1,22 +1,29 @@
 """A recommender's ids and what each user has seen, which may be far too many for a manifest.
 
 A table's row 0 stands for every id that training did not meet. The others follow their hashes.
+The catalogue of items has the same rows, and then those of the new items, which train lacks.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 HASH, COUNT, NAME, SEEN = "hash", "count", "name", "seen"
 ITEMS_FILE, SEEN_FILE, HELD_OUT_FILE = "items.parquet", "seen.parquet", "held-out.parquet"
+NEW_ITEMS_FILE = "new-items.parquet"
 USER, ITEM = 0, 1  # their places among the columns of ids
 UNKNOWN = 0
 
 
 def ids_file(column: int) -> str:
     return f"ids-{column}.parquet"
+
+
+def features_file(side: int) -> str:
+    """It has the catalogue's rows, or for users those of their table."""
+    return f"features-{side}.parquet"
 
 
 def rows_of(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -28,16 +35,27 @@ def rows_of(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 class IdIndex:
-    def __init__(self, read: Callable[[str], pa.Table], columns: int) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[str], pa.Table], columns: int, has_new: bool) -> None:
+        self._read, self._has_new = read, has_new
+        self._features = dict[int, pa.Table]()
         self._hashes = [read(ids_file(n))[HASH].to_numpy() for n in range(columns)]
         self._counts = np.append(np.int64(1), read(ids_file(ITEM))[COUNT].to_numpy())
         self._total = self._counts.sum()
 
-    def rows(self, hashes: np.ndarray) -> np.ndarray:
-        return np.stack(
-            [rows_of(column_hashes, self._hashes[n]) for n, column_hashes in enumerate(hashes.T)], 1
-        )
+    def rows(self, hashes: np.ndarray, columns: Sequence[int] = ()) -> np.ndarray:
+        """`columns` are those that `hashes` has, if not the first ones."""
+        each = zip(hashes.T, columns or range(len(hashes.T)), strict=True)
+        return np.stack([rows_of(of_column, self._hashes[n]) for of_column, n in each], 1)
+
+    def in_catalogue(self, hashes: np.ndarray) -> np.ndarray:
+        known = rows_of(hashes, self._hashes[ITEM])
+        new = rows_of(hashes, self._new[HASH].to_numpy()) if self._has_new else UNKNOWN
+        return np.where(new != UNKNOWN, len(self._hashes[ITEM]) + new, known).astype(np.int32)
+
+    def features(self, side: int, name: str) -> np.ndarray:
+        if side not in self._features:
+            self._features[side] = self._read(features_file(side)).combine_chunks()
+        return self._features[side][name].to_numpy()
 
     def shares(self, items: np.ndarray) -> np.ndarray:
         """Of the train split's rows."""
@@ -57,7 +75,12 @@ class IdIndex:
 
     @functools.cached_property
     def _names(self) -> pa.Array:
-        return self._read(ITEMS_FILE)[NAME].combine_chunks()
+        tables = [self._read(ITEMS_FILE), *([self._new] if self._has_new else [])]
+        return pa.concat_arrays([table[NAME].combine_chunks() for table in tables])
+
+    @functools.cached_property
+    def _new(self) -> pa.Table:
+        return self._read(NEW_ITEMS_FILE).combine_chunks()
 
     @functools.cached_property
     def _seen(self) -> pa.Array:

@@ -1,6 +1,7 @@
 """From prepared rows to a model's inputs. Rows travel compact and become floats on the device."""
 
 import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from tpuflow.core.schema import (
     TOKEN_ROWS,
     Preprocessing,
     input_column,
+    source_of,
 )
 from tpuflow.models.contracts import MASK, Arrays, Signature
 from tpuflow.models.layers.transformer import positions_in
@@ -53,7 +55,11 @@ class Inputs:
             return named
 
         shapes = jax.eval_shape(offered, self.example(1))
-        return dataclasses.replace(found, shapes={name: shapes[name].shape[1:] for name in order})
+        return dataclasses.replace(
+            found,
+            shapes={name: shapes[name].shape[1:] for name in order},
+            category_counts=self._preprocessing.category_counts,
+        )
 
     def encode(self, rows: pa.Table) -> Arrays:
         return {
@@ -78,10 +84,10 @@ class Inputs:
             made[input_column(name)] = values.astype(column.dtype)
         return made
 
-    def augmented(self, batch: Arrays, key: jax.Array, how: str) -> Arrays:
+    def augmented(self, batch: Arrays, key: jax.Array, how: Collection[str]) -> Arrays:
         if not self._processor:
             names = [input_column(n) for n, c in self._columns.items() if c.kind == "image"]
-            return {name: augmented(batch[name], key, flips=how == "flips") for name in names}
+            return {name: augmented(batch[name], key, how) for name in names}
         keys = jax.random.split(key, len(batch[MASK]))
         varied = self._on_device("augment", batch, keys)
         return {input_column(name): array for name, array in varied.items()}
@@ -138,14 +144,28 @@ class Inputs:
         values = values.astype(jnp.float32)
         if column.kind == "image":
             return values / 127.5 - 1
-        scale, is_known = self._preprocessing.scales[name], jnp.isfinite(values)
+        if name == NUMBERS:
+            return self.binned(values, range(column.size))
+        scale = self._preprocessing.scales[name]
         mean = np.array(scale.mean, np.float32).reshape(column.shape)
         deviation = np.array(scale.deviation, np.float32).reshape(column.shape)
-        standard = jnp.where(is_known, (values - mean) / deviation, 0)
-        if name != NUMBERS:
-            return standard
-        tamed = MAX_DEVIATIONS * jnp.arcsinh(standard / MAX_DEVIATIONS)
-        bins = _filled_bins(jnp.where(is_known, values, mean), self._edges)
+        return jnp.where(jnp.isfinite(values), (values - mean) / deviation, 0)
+
+    def binned(self, values: Any, places: Sequence[int]) -> jax.Array:
+        """Return the features of a table's numbers, of which `values` has those at `places`."""
+        scale, at, is_known = (
+            self._preprocessing.scales[NUMBERS],
+            list(places),
+            jnp.isfinite(values),
+        )
+        mean, deviation = (np.array(it, np.float32)[at] for it in (scale.mean, scale.deviation))
+        edges, names = self._edges[at], self._columns[NUMBERS].names
+        values = jnp.where(is_known, values, mean)
+        if (are_dates := np.array([source_of(names[n]) != names[n] for n in at])).any():
+            # A later date is as the last of training, for no trend can be trusted beyond it.
+            values = jnp.where(are_dates, values.clip(edges[:, 0], edges[:, -1]), values)
+        tamed = MAX_DEVIATIONS * jnp.arcsinh((values - mean) / deviation / MAX_DEVIATIONS)
+        bins = _filled_bins(values, edges)
         return jnp.concatenate([tamed[..., None], 1.0 * ~is_known[..., None], bins], -1)
 
 

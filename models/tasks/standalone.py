@@ -12,7 +12,7 @@ from tpuflow.core.schema import ERROR, ID, LABEL, Preprocessing
 from tpuflow.models.calling import Bound
 from tpuflow.models.contracts import MASK, Arrays, Measures, results
 from tpuflow.models.tasks.base import Compared, Outputs, Task
-from tpuflow.models.tasks.classify import UNKNOWN, Classes
+from tpuflow.models.tasks.classes import UNKNOWN, Classes
 
 
 class Standalone(Task):

@@ -219,3 +219,25 @@ class Nightly:
 def test_a_source_of_ones_own_is_given_the_date(tmp_path):
     run, dataset = prepared(f"{__name__}:Nightly", tmp_path, "2026-01-02", "data.id=id")
     assert every_day_in(run, dataset) == ["2026-01-02"] and run.is_dated
+
+
+@pytest.mark.parametrize(("date", "hours"), [("2025-11-03", 73), ("2026-03-09", 71)])
+def test_a_window_has_whole_days_when_the_clocks_change(tmp_path, date, hours):
+    end = datetime.datetime.fromisoformat(date).replace(tzinfo=datetime.UTC)
+    moments = [end + datetime.timedelta(hours=n) for n in range(-100, 60)]
+    rows = [
+        {"id": it.isoformat(), "at": it, "x": n, "label": n % 2} for n, it in enumerate(moments)
+    ]
+    changes = ("data.id=id", "data.time=at", "data.window_days=3", "timezone=America/New_York")
+    ids = ids_by_split(
+        *prepared(write_csv(tmp_path / "a.csv", rows), tmp_path / "s", date, *changes)
+    )
+    assert sum(map(len, ids.values())) == hours
+
+
+def test_a_day_with_only_a_header_is_named(tmp_path):
+    header = write_day(tmp_path / "orders", DAYS[0]).read_text().splitlines()[0]
+    write_day(tmp_path / "orders", DAYS[1]).write_text(header)
+    source, changes = f"{tmp_path}/orders/dt={{date}}", (*ORDERS, "data.window_days=2")
+    _, dataset = prepared(source, tmp_path / "s", str(DAYS[1]), *changes)
+    assert f"data.source: there is no row in dt={DAYS[1]}/part-0.csv" in dataset.card.warnings

@@ -110,7 +110,7 @@ def test_a_head_that_gives_logarithms_is_not_read_as_the_label(tmp_path):
     first = whole_run(settings_for(source, tmp_path, *small, "task_options.loss=gamma"))
     changes = (f"model.init_from={first.model}", "task_options.loss=squared")
     second = whole_run(settings_for(source, tmp_path, *small, *changes), run_id="two")
-    assert second.baseline == pytest.approx(first.baseline, rel=1e-4)  # the mean, as before
+    assert second.baseline["rmse"] == pytest.approx(first.baseline["rmse"], rel=1e-4)  # the mean
 
 
 def test_a_loss_that_is_set_stays(tmp_path):

@@ -20,7 +20,7 @@ SHORT = ("train.steps=6", "checkpoint.every_steps=6", "train.learning_rate=0.003
 def test_no_model_or_task_is_left_out():
     assert {name.split()[0] for name in FAMILIES} == set(MODELS)
     tasks = {name.partition(" ")[2] or MODELS[name].tasks[0] for name in FAMILIES}
-    assert tasks | {"regress"} == set(TASKS)
+    assert tasks | {"regress", "tag"} == set(TASKS)
 
 
 @pytest.mark.full

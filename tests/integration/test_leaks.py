@@ -198,7 +198,7 @@ def test_a_source_with_no_columns_refuses_the_setting(photos, tmp_path, key):
 
 def test_weights_are_no_input_and_count_in_the_loss_and_the_metrics(tmp_path):
     rows = [r | {"sample_weight": 9 if r["label"] == "tails" else 1} for r in coin_rows(1000)]
-    changes = ("train.steps=40", "train.batch_size=64", "train.learning_rate=0.003")
+    changes = ("train.steps=40", "train.batch_size=64", "promote.metric=accuracy")
     summary = whole_run(settings_for(write_csv(tmp_path / "a.csv", rows), tmp_path / "s", *changes))
     found = pq.read_table(summary.predictions).to_pydict()
     weights = [9 if label == "tails" else 1 for label in found["label"]]

@@ -75,15 +75,16 @@ def test_the_rule(metric, threshold, value, baseline, rows, champion, promoted, 
     assert verdict.promoted is promoted and said in verdict.reason
 
 
-def test_a_model_that_finds_no_rare_row_is_not_promoted_and_predicts_nothing(tmp_path):
+@pytest.mark.parametrize("metric", ["", "recall"])
+def test_a_model_that_cannot_find_rare_rows_is_not_promoted_and_predicts_nothing(tmp_path, metric):
     rows = [
         row | {"label": "fraud" if n % 50 == 0 else "fine"} for n, row in enumerate(coin_rows(2000))
     ]
     source = write_csv(tmp_path / "a.csv", rows)
-    changes = ("promote.threshold=0.9", f"predict.source={source}", "train.learning_rate=0.01")
+    changes = (f"promote.metric={metric}", f"predict.source={source}", "train.learning_rate=0.01")
     summary = whole_run(settings_for(source, tmp_path / "s", *changes))
-    assert summary.metrics["accuracy"] == summary.baseline["accuracy"] > 0.9
-    assert not summary.promoted and "commonest class" in summary.reason
+    assert summary.metric == (metric or "pr_auc") and summary.metrics["recall"] > 0
+    assert not summary.promoted and "does not beat" in summary.reason
     assert (summary.predictions, summary.steps["predict"]) == ("", "skipped")
     assert "was not promoted" in summary.warnings[0] and not (tmp_path / "s/predictions").exists()
 

@@ -209,4 +209,5 @@ def test_each_warning_reaches_the_summary_the_report_and_the_log(project, tmp_pa
     files = (
         file for name in ("src", "components", "models") for file in (ROOT / name).rglob("*.py")
     )
-    assert {f.name for f in files if '"Warning: ' in f.read_text()} == {"progress.py"}
+    # The local runner notifies once the run, and so its summary, is complete.
+    assert {f.name for f in files if '"Warning: ' in f.read_text()} == {"progress.py", "local.py"}

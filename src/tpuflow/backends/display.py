@@ -72,6 +72,7 @@ def describe(summary: Summary) -> str:
         "reused": ", ".join(name for name, how in summary.steps.items() if how == "reused"),
         "test": ", ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items()),
         "baseline": ", ".join(f"{name} {value:.4f}" for name, value in summary.baseline.items()),
+        "threshold": f"{summary.threshold:.4g}" if summary.threshold else "",
         "epochs": f"{summary.epochs:,.1f}" if summary.epochs else "",
         "promoted": verdict if summary.reason else "",
         "model": summary.model,
@@ -87,6 +88,7 @@ def _trials(summary: Summary) -> str:
     rows = [
         {"trial": f"{trial.number}{' (best)' * (trial.number == summary.best_trial)}"}
         | trial.settings
+        | {"best step": f"{trial.step:,}" if trial.step else ""}
         | {name: f"{value:.4f}" for name, value in trial.validation.items()}
         | {"": textwrap.shorten(trial.error, 70)}
         for trial in sorted(summary.trials, key=lambda trial: bool(trial.error))

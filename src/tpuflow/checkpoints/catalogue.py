@@ -1,9 +1,9 @@
 """A run's checkpoints, as their manifests describe them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tpuflow.checkpoints.files import file_damage
-from tpuflow.config.settings import Settings
+from tpuflow.config.settings import Settings, TrainSettings
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import DamagedManifest, Manifest
@@ -27,6 +27,10 @@ class Checkpoint(Manifest):
     # None for one that was saved by the clock or to leave: the best must not depend on chance.
     validation: dict[str, float] | None
     probe: tuple[float, ...] = ()
+    stale: int = 0  # validations in a row that have brought no gain
+
+    def is_last(self, train: TrainSettings) -> bool:
+        return self.step == train.total_steps or 0 < (train.patience or 0) <= self.stale
 
     def model(self, run: Run) -> Model:
         arrays = arrays_uri(run, self.step)
@@ -106,18 +110,23 @@ def resumable_checkpoints(run: Run) -> list[Checkpoint]:
     return saved
 
 
+def steps_done(run: Run) -> int:
+    """A run that has stopped early has none left."""
+    train, saved = run.settings.train, checkpoints(run)
+    return (train.total_steps if saved[-1].is_last(train) else saved[-1].step) if saved else 0
+
+
+def merit(metrics: Mapping[str, float], spec: ModelSpec, settings: Settings) -> tuple[float, float]:
+    """The lower loss wins a tie."""
+    name, metric = judged_metric(settings.task, settings.promote.metric, spec.preprocessing.metric)
+    return (1 if metric.higher_is_better else -1) * metrics.get(name, 0), -metrics.get("loss", 0)
+
+
 def best_of(saved: Sequence[Checkpoint], settings: Settings) -> Checkpoint | None:
-    """Return the best on validation. The lower loss wins a tie, and then the later."""
-    name, metric = judged_metric(settings.task, settings.promote.metric)
-    sign = 1 if metric.higher_is_better else -1
-
-    def merit(found: Checkpoint) -> tuple[float, float, int]:
-        metrics = found.validation or {}
-        return sign * metrics.get(name, 0), -metrics.get("loss", 0), found.step
-
+    """Return the best on validation, and of equals the later."""
     return max(
         (checkpoint for checkpoint in saved if checkpoint.validation is not None),
-        key=merit,
+        key=lambda found: (merit(found.validation or {}, found.spec, settings), found.step),
         default=None,
     )
 

@@ -28,6 +28,7 @@ class Training(Manifest):
     step: int
     validation: dict[str, float]
     weights_sha256: str
+    last_step: int = 0
 
 
 def offer(run: Run, trained: Trained, exported: Exported) -> None:
@@ -41,6 +42,7 @@ def offer(run: Run, trained: Trained, exported: Exported) -> None:
         step=exported.step,
         validation=exported.validation,
         weights_sha256=trained.weights_sha256,
+        last_step=trained.steps,
     )
     training.write(run.result("trainings", name))
     if run.settings.model.init_from == "champion":  # which this model may be by the next run
@@ -64,7 +66,7 @@ def earlier_training(run: Run, span: str) -> Trained | None:
     return Trained(
         status="reused",
         execution=run.execution,
-        steps=run.settings.train.total_steps,
+        steps=earlier.last_step or run.settings.train.total_steps,
         resumed_from_step=0,
         weights_sha256=earlier.weights_sha256,
         model=Exported(status="reused", uri=uri, step=earlier.step, validation=earlier.validation),

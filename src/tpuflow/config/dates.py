@@ -14,7 +14,7 @@ class Window(Record):
 
     first: datetime.date | None = None
     last: datetime.date
-    utc_offset: int = 0  # in seconds, of the zone that those days are in
+    zone: str = "UTC"  # that those days are in
 
     def __str__(self) -> str:
         return f"from {self.first} to {self.last}" if self.first else f"up to {self.last}"
@@ -25,8 +25,7 @@ class Window(Record):
             moment = datetime.datetime.fromisoformat(text or "")
         except ValueError:
             return False
-        zone = datetime.timezone(datetime.timedelta(seconds=self.utc_offset))
-        day = (moment.astimezone(zone) if moment.tzinfo else moment).date()
+        day = (moment.astimezone(zoneinfo.ZoneInfo(self.zone)) if moment.tzinfo else moment).date()
         return not (self.first or day) <= day <= self.last
 
 

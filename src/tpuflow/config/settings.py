@@ -1,5 +1,6 @@
 """Every setting, with its type and default. `reference.py` reads the text under each."""
 
+import json
 import re
 import shlex
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +33,8 @@ MAX_IMAGE_SIDE = 4096
 MAX_LENGTH = 2**20
 MAX_TRIALS = 500
 USUAL_STEPS, USUAL_BATCH, USUAL_INTERVAL = 1000, 128, 200
+AUGMENTATIONS = ("crop", "flip", "colour", "mixup")
+_PRESETS = {"none": (), "standard": ("crop", "colour"), "flips": ("crop", "flip", "colour")}
 NEW_MODEL_RATE, FINE_TUNING_RATE, LORA_RATE = 1e-3, 5e-5, 3e-4
 
 
@@ -56,6 +59,35 @@ def _spellings(value: Any) -> Any:
 def _shell_line(value: Any) -> Any:
     """Accept a list of words, which the shell then leaves as they are."""
     return shlex.join(map(str, value)) if isinstance(value, list) else value
+
+
+def _label_text(value: Any) -> Any:
+    """A list is held as JSON, as one of sources is."""
+    if not isinstance(value, list | tuple) or not all(isinstance(it, str) for it in value):
+        return value
+    return json.dumps(value, ensure_ascii=False) if value[1:] else "".join(value)
+
+
+def _class_weights(value: Any) -> Any:
+    if value in ("none", "balanced"):
+        return value
+    weights = {str(k): typed(v) for k, v in value.items()} if isinstance(value, dict) else {"": 0}
+    if not all(type(it) in (int, float) and 0 < it < 1e9 for it in weights.values()):
+        raise ValueError("should be balanced or weights above 0 as in {fraud: 10}")
+    return weights or "none"
+
+
+def _levels(value: Any) -> Any:
+    return _names(value) if isinstance(value, str | list | tuple) else [value]
+
+
+def _augmentations(value: Any) -> Any:
+    if not isinstance(value, str | list) or value in ("auto", *_PRESETS):
+        return value
+    names = {str(name).replace("color", "colour") for name in _names(value)}
+    if not names <= set(AUGMENTATIONS):
+        raise ValueError(f"should be auto or none or a list of {' and '.join(AUGMENTATIONS)}")
+    return ", ".join(name for name in AUGMENTATIONS if name in names) or "none"
 
 
 def _known_encoding(name: str) -> str:
@@ -96,14 +128,16 @@ class DataSettings(Record):
     """Of text that is not Unicode. Without it, Windows-1252 is recognised."""
     columns: Names = ()
     """The names of the columns, for a CSV file with no header."""
+    sheet: str = ""
+    """Of an Excel workbook that has several."""
     missing: (
         Annotated[tuple[str, ...], BeforeValidator(_spellings, str | list[str | None])] | None
     ) = None
     """How a missing value is spelled, if not empty. By default [the usual](data.md#tables)."""
     text: str = ""
     """The column or field with the text or the prompt."""
-    label: str = ""
-    """The column, field or TFDS feature to learn. The usual names are found."""
+    label: Annotated[str, BeforeValidator(_label_text, str | list[str])] = ""
+    """The column, field or TFDS feature to learn, or [several](tasks.md). Usual names are found."""
     id: str = ""
     """The one that names each row. By default, a row is named by its place."""
     group: str = ""
@@ -138,12 +172,36 @@ class DataSettings(Record):
     max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.01
     """More unreadable rows than this stop the run."""
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        if re.fullmatch(r'\["([^"\\]|\\.)*"(, "([^"\\]|\\.)*")+\]', self.label):
+            return tuple(json.loads(self.label))
+        return (self.label,) if self.label else ()
+
 
 class TaskOptions(Record):
-    loss: Literal["auto", "squared", "gamma", "poisson"] = "auto"
-    """For `regress`. The last two predict only positive numbers, and suit skewed ones."""
+    class_weights: Annotated[
+        Literal["none", "balanced"] | dict[str, float], BeforeValidator(_class_weights)
+    ] = "none"
+    """For `classify`, what a mistake on each class costs: `balanced`, or as in `{fraud: 10}`."""
+    positive: str = ""
+    """Of two classes, the one that the metrics are about. By default a rare one, else the last."""
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The probability from which that class, or a tag, is predicted. By default from validation."""
+    separator: str = ""
+    """For `tag`, what stands between tags. By default a comma, a semicolon or a bar."""
+    loss: Literal["auto", "squared", "gamma", "poisson", "quantile"] = "auto"
+    """For `regress`. `gamma` and `poisson` predict only positive numbers, and suit skewed ones."""
+    quantiles: Annotated[
+        tuple[Annotated[float, Field(gt=0, lt=1)], ...],
+        Field(max_length=99),
+        BeforeValidator(_levels, float | str | list[float]),
+    ] = ()
+    """Those that the loss `quantile` learns. By default 0.1, 0.5 and 0.9."""
     liked_above: float | None = None
     """For `recommend`, the label above which a user likes an item. By default, from the labels."""
+    k: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """The length of the lists that a recommender's metrics judge. By default 10."""
 
 
 class LoraSettings(Record):
@@ -183,10 +241,12 @@ class MeshSettings(Record):
 class TrainSettings(Record):
     steps: Count | None = None
     """Warm-up and decay follow it. By default, [from the data](models.md#defaults)."""
+    patience: Count | None = None
+    """Training [stops early](tasks.md#early-stopping) after so many validations with no gain."""
     batch_size: Count | None = None
     """Over all devices. It must divide over the `data` and `fsdp` axes. By default 128 at most."""
     learning_rate: Positive | None = None
-    """The peak of a cosine. By default 1e-3; with `model.init_from` 5e-5, or for LoRA 3e-4."""
+    """The peak of a cosine. By default [by the model](models.md#defaults)."""
     optimizer: str = "adamw"
     """Or one of Optax's, as in `optax:lion`, or your own as `module:function`."""
     warmup_share: Share = 0.05
@@ -208,8 +268,8 @@ class TrainSettings(Record):
     """What each layer keeps for the backward pass."""
     accumulation: Count | None = None
     """Parts to do each batch in. By default `auto`."""
-    augment: Literal["auto", "none", "standard", "flips"] = "auto"
-    """How images are varied."""
+    augment: Annotated[str, BeforeValidator(_augmentations, str | list[str])] = "auto"
+    """[How images are varied](data.md#augmentation): `none`, or a list such as `[crop, flip]`."""
     profile: str = ""
     """Steps to profile, such as `10-12`."""
 
@@ -253,6 +313,10 @@ class TrainSettings(Record):
         return _steps_in(self.profile) if self.profile else range(0)
 
 
+def augmentations_in(augment: str) -> tuple[str, ...]:
+    return _PRESETS.get("standard" if augment == "auto" else augment, tuple(augment.split(", ")))
+
+
 def _steps_in(span: str) -> range:
     first, _, last = span.partition("-")
     return range(int(first), int(last or first) + 1)
@@ -272,15 +336,17 @@ class CheckpointSettings(Record):
 
 
 class EvaluateSettings(Record):
+    by: Annotated[Names, Field(max_length=8)] = ()
+    """Columns by whose values [the metrics are also given](tasks.md#where-a-model-fails)."""
     accelerator: str = ""
     """A smaller one for that work, in a job of its own."""
 
 
 class PromoteSettings(Record):
     metric: str = ""
-    """By default the task's first. It also picks the best checkpoint."""
+    """By default [one that suits the data](tasks.md). It also picks the best checkpoint."""
     threshold: float | None = None
-    """What the metric must reach on test."""
+    """What the metric must reach on test. If none is named, that is the task's first."""
     mode: Literal["auto", "manual"] = "auto"
     """`manual` leaves a model that has won as a candidate, for a person to promote."""
     by: Annotated[str, Field(max_length=200)] = ""
@@ -377,7 +443,7 @@ class Settings(Record):
     task: str = ""
     """One of the model's tasks, or your own as `module:Class`. By default the model's first."""
     task_options: TaskOptions = TaskOptions()
-    """See [defaults](models.md#defaults)."""
+    """See [tasks](tasks.md)."""
     command: Annotated[str, BeforeValidator(_shell_line, str | list[str | float])] = ""
     """What the command pipeline runs on each host: a line for sh, or a list of words."""
     data: DataSettings = DataSettings()
@@ -411,10 +477,10 @@ class Settings(Record):
     gpu_image: str = ""
     """That of GPU workers."""
 
-    def with_derived_defaults(self) -> Self:
+    def with_derived_defaults(self, usual: float = NEW_MODEL_RATE) -> Self:
         """The rate for a new model would wipe out what a trained one knows."""
         gentle = LORA_RATE if self.model.lora.rank else FINE_TUNING_RATE
-        rate = self.train.learning_rate or (gentle if self.model.init_from else NEW_MODEL_RATE)
+        rate = self.train.learning_rate or (gentle if self.model.init_from else usual)
         train = self.train.model_copy(update={"learning_rate": rate})
         return self.model_copy(update={"train": train})
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.core.schema import ERROR, ID, LABEL, TOKEN_LISTS, Column, Schema, input_column
+from tpuflow.core.schema import BETWEEN, ERROR, ID, LABEL, TOKEN_LISTS, Column, Schema, input_column
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
 
@@ -38,8 +38,30 @@ def categories(rows: pa.Table, name: str) -> list[pa.Array]:
 
 def numeric_labels(rows: pa.Table) -> np.ndarray:
     """NaN where there is none, or it is no number."""
-    labels = pc.if_else(pc.match_substring_regex(rows[LABEL], _NUMBER), rows[LABEL], None)
-    return labels.cast(pa.float64()).to_numpy()
+    return _numbers(rows[LABEL])
+
+
+def target_matrix(rows: pa.Table, targets: int) -> np.ndarray:
+    """The same for labels of any number of numbers, with a column for each."""
+    if targets == 1:
+        return numeric_labels(rows)[:, None]
+    lists = pc.split_pattern(rows[LABEL].combine_chunks(), BETWEEN)
+    fits = pc.equal(pc.list_value_length(lists), targets).fill_null(False).to_numpy(False)
+    matrix = np.full((len(rows), targets), np.nan)
+    matrix[fits] = _numbers(lists.filter(fits).flatten()).reshape(-1, targets)
+    return matrix
+
+
+def tag_lists(labels: pa.ChunkedArray) -> pa.ListArray:
+    """Null for a row with no label, and empty for one with no tag."""
+    text = labels.combine_chunks()
+    none = pa.scalar([], pa.list_(pa.string()))
+    return pc.if_else(pc.equal(text, ""), none, pc.split_pattern(text, BETWEEN))
+
+
+def _numbers(text: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    numbers = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None)
+    return numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def to_numpy(rows: pa.Table, name: str, column: Column) -> np.ndarray:

@@ -18,6 +18,7 @@ NUMBERS, CATEGORIES = "(numbers)", "(categories)"  # the inputs that join a tabl
 IDS, ITEM = "(ids)", "(item)"  # a recommender's: the user, the item and other categories
 MOLECULE, PLACES = "(molecule)", "(places)"
 NO_TARGET = -1
+BETWEEN = "\x1f"  # stands between the tags, or the numbers, of one label
 
 Kind = Literal[
     "image",  # (height, width, channels)
@@ -68,6 +69,10 @@ class Column(Record):
     is_cut: bool = False  # whether a longer passage is cut short, as its published model does
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(source_of, self.names)))
+
+    @property
     def dtype(self) -> str:
         return _DTYPES.get(self.kind, "int32")
 
@@ -94,6 +99,10 @@ class Column(Record):
 class Schema(Record):
     inputs: dict[str, Column]
     label: str = ""  # the name of its column, in a table
+    labels: tuple[str, ...] = ()  # or those of several, as the settings spell them
+    user_features: tuple[str, ...] = ()  # a recommender's columns that describe the user
+    item_features: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()  # columns that a source may lack
     processor: str = ""  # a custom one, as `module:Class`
     processor_code: str = ""  # its fingerprint
 
@@ -128,6 +137,7 @@ class ColumnSchema(Record):
     truths: tuple[str, ...] = ()  # how false and true are spelled, where it holds nothing else
     digits: int = 0  # of codes with leading zeros, or 1 for other whole numbers
     is_complete: bool = False  # whether every sampled row had a value
+    day_first: bool | None = None  # in dates such as 03/04/2026, where some have shown it
 
 
 Span = tuple[float, float]
@@ -147,7 +157,8 @@ class Scale(Record):
     deviation: tuple[float, ...]
 
 
-Loss = Literal["squared", "gamma", "poisson"]
+Loss = Literal["squared", "gamma", "poisson", "quantile"]
+LOG_LOSSES = ("gamma", "poisson")  # under which a model gives the logarithm of the label
 
 
 class Preprocessing(Record):
@@ -159,11 +170,22 @@ class Preprocessing(Record):
     scales: dict[str, Scale] = {}  # of each `numbers` input
     quantiles: tuple[tuple[float, ...], ...] = ()  # of each of a table's numbers
     vocabularies: tuple[tuple[str, ...], ...] = ()  # of each of a table's categories
+    category_counts: tuple[tuple[int, ...], ...] = ()  # of the rows that have each of those
     fitted: dict[str, JsonValue] = {}  # by a custom processor
-    target: Scale | None = None  # of a label that is a number
-    loss: Loss = "squared"  # of that number. The others predict its logarithm
-    largest: float = 0  # of those labels
+    shares: dict[str, float] = {}  # of the rows that have each class or tag
+    positive: str = ""  # of two classes, unless it is the last
+    metric: str = ""  # that it is judged by, where a class is rare
+    class_weights: dict[str, float] = {}
+    threshold: float | None = None  # that the settings give
+    target: Scale | None = None  # of labels that are numbers
+    targets: tuple[str, ...] = ()  # their names, where there are several
+    loss: Loss = "squared"
+    levels: tuple[float, ...] = ()  # of the quantiles that it learns
+    largest: float | tuple[float, ...] = 0  # of those labels
     liked_above: float = 0  # a recommender's label for an item that the user took to
+    k: int = 10  # the length of the lists that it is measured on
+    uses_features: bool = False  # of users and items, to rank
+    new_items: int = 0  # that train lacks, and that are known by their features alone
     has_chats: bool = False
     has_answers: bool = False  # as chats have, and pairs of a prompt and a response
     heals_prompts: bool = False
@@ -199,3 +221,8 @@ class Preprocessing(Record):
 def input_column(name: str) -> str:
     """The prefix keeps an input called `id` or `label` apart from the columns of those names."""
     return f"input.{name}"
+
+
+def source_of(name: str) -> str:
+    """The column that a part such as `joined (weekday)` comes from. Its own name has no space."""
+    return name.partition(" (")[0]

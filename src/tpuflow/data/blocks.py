@@ -95,7 +95,7 @@ class Sample(Blocks):
         rows = self._whole.read(int(self._blocks[block]), columns)
         return rows.take(np.sort(permutation(len(rows), block)[: self.sizes[block]]))
 
-    def whole(self, columns: list[str]) -> pa.Table:
+    def whole(self, columns: list[str] | None) -> pa.Table:
         with ThreadPoolExecutor(READERS) as pool:
             blocks = pool.map(lambda block: self.read(block, columns), range(len(self.sizes)))
             return pa.concat_tables(blocks)

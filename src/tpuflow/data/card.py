@@ -19,6 +19,7 @@ from tpuflow.core.schema import (
     TEXT,
     Preprocessing,
     input_column,
+    source_of,
 )
 from tpuflow.data.blocks import Blocks, Sample
 from tpuflow.data.sources.contract import Contents
@@ -34,9 +35,13 @@ def make_card(
     labels: Mapping[str, Counter[str]],
 ) -> Card:
     shown = [name for name, _ in sum(labels.values(), Counter[str]()).most_common(SHOWN_CLASSES)]
+    sides = dict.fromkeys(preprocessing.row.user_features, ", of the user")
+    sides |= dict.fromkeys(preprocessing.row.item_features, ", of the item")
     return Card(
         classes={s: {n: labels[s][n] for n in shown} for s in SPLITS if s in labels and shown},
-        columns=dict(sorted(_columns(preprocessing, sample))),
+        columns={
+            name: it + sides.get(name, "") for name, it in sorted(_columns(preprocessing, sample))
+        },
     )
 
 
@@ -59,7 +64,7 @@ def strange_columns(model: Preprocessing, rows: Blocks) -> list[str]:
         strange = (given := cells.drop_null()).filter(
             pc.invert(pc.is_in(given, pa.array(known, "string")))
         )
-        if len(strange) > len(given) / 2:
+        if len(strange) > len(given) / 2 and source_of(name) == name:
             found.append(
                 f"{len(strange) / len(given):.0%} of the values of {name}, such as "
                 f"{strange[0].as_py()!r:.40}, were not in training, and add nothing to a prediction"

@@ -114,16 +114,17 @@ def read(
 @contextlib.contextmanager
 def _opened(request: Request, file_split: FileSplit) -> Iterator[Opened]:
     file, folder, encoding = file_split.file, request.folder, request.data.encoding
+    how = request.headers, request.data.sheet, request.predicting
     if file.digest == listing.UNREADABLE:
         raise BadFile("the file cannot be opened")
     # From a bucket, one request is quickest. On a disk, a sample then need not read it all.
     if not _is_large(file) and (file.size <= WHOLE_LOCAL_BYTES or not storage.is_local(folder)):
-        yield Opened(io.BytesIO(listing.read_listed(folder, file)), encoding, None, request.headers)
+        yield Opened(io.BytesIO(listing.read_listed(folder, file)), encoding, None, *how)
         return
     listing.check_unchanged(folder, file)
     with storage.open_file(storage.join(folder, file.path)) as source:
         try:
-            yield Opened(source, encoding, file_split.cut, request.headers)
+            yield Opened(source, encoding, file_split.cut, *how)
         finally:
             listing.check_unchanged(folder, file)
 

@@ -1,8 +1,7 @@
-"""What a model must know of the train split: its classes, scales and vocabularies."""
+"""What a model must know of the train split: its scales, vocabularies and targets."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -15,24 +14,20 @@ from tpuflow.core.schema import (
     IDS,
     LABEL,
     NUMBERS,
+    WEIGHT,
     Preprocessing,
     Scale,
     Schema,
     input_column,
 )
-from tpuflow.core.spellings import case_may_matter, plain_label
-from tpuflow.data import shards, targets
+from tpuflow.data import classes, targets
 from tpuflow.data.blocks import Blocks, Sample
-from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.id_lookups import store_lookups
 from tpuflow.data.sources.contract import Contents, Request
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2**17, 2**22
 MAX_VOCABULARY = 4096
 MAX_BINS, MAX_TABLE_BINS = 16, 4096  # of one column, and of all
-NAMED_CLASSES = 10
-_INTERVAL = re.compile(r"\([^'\"]*\]|\[[^'\"]*\)|\[\d+-\d+\]")
-_LIST = re.compile(r"""\[([^\[\]()]*)\]|\{['"].*\}|\(['"].*\)""", re.DOTALL)
 
 
 def train_sample(request: Request, row: Schema, train: Blocks) -> pa.Table:
@@ -42,9 +37,9 @@ def train_sample(request: Request, row: Schema, train: Blocks) -> pa.Table:
     }
     width = sum(column.size for column in inputs.values())
     rows = max(1000, min(SAMPLE_ROWS, SAMPLE_VALUES // max(1, width)))
-    sample = Sample(train, rows if inputs or request.learns_numbers else 1)
-    names = [LABEL, *map(input_column, inputs)]
-    return sample.whole(names)
+    weight = [WEIGHT] if request.has_labels and train.has(WEIGHT) else []
+    sample = Sample(train, rows if inputs or weight or request.learns_numbers else 1)
+    return sample.whole([LABEL, *weight, *map(input_column, inputs)])
 
 
 def learn(
@@ -63,20 +58,28 @@ def learn(
     categories = columns.categories(sample, CATEGORIES) if CATEGORIES in row.inputs else []
     has_target = request.learns_numbers and (row.label or IDS not in row.inputs)
     has_classes = request.has_labels and not request.learns_numbers
+    vocabularies = list(map(_vocabulary, categories))
     learnt = Preprocessing(
         row=row,
-        classes=_classes(request, contents, labels) if has_classes else (),
+        classes=(),
         scales={name: _scale(values) for name, values in numbers.items()},
         quantiles=_quantiles(numbers[NUMBERS]) if NUMBERS in numbers else (),
-        vocabularies=tuple(map(_vocabulary, categories)),
-        target=_target(sample) if has_target else None,
+        vocabularies=tuple(tuple(counts) for counts in vocabularies),
+        category_counts=tuple(
+            (values.null_count, *counts.values())
+            for values, counts in zip(categories, vocabularies, strict=True)
+        ),
         table=contents.table,
     )
+    if has_classes:
+        found = classes.learn(request, contents, labels, sample, splits["train"].rows)
+        return learnt.model_copy(update=found)
+    learnt = learnt.model_copy(update=_targets(request, row, sample) if has_target else {})
     if IDS in row.inputs:
         liked = {"liked_above": _liked_above(request, row.label, sample)}
-        lookups = store_lookups(request.layout, row.inputs[IDS], splits)
-        return learnt.model_copy(update=liked | lookups)
-    return learnt.model_copy(update=targets.suited_loss(sample)) if has_target else learnt
+        liked["uses_features"] = bool(row.user_features + row.item_features)
+        return learnt.model_copy(update=liked | store_lookups(request.layout, row, splits))
+    return learnt
 
 
 def _liked_above(request: Request, label: str, sample: pa.Table) -> float:
@@ -116,85 +119,21 @@ def _quantiles(rows: np.ndarray) -> tuple[tuple[float, ...], ...]:
     return tuple(tuple(found.tolist()) for found in edges)
 
 
-def _vocabulary(values: pa.Array) -> tuple[str, ...]:
+def _vocabulary(values: pa.Array) -> dict[str, int]:
     counts = [(-c["counts"], c["values"]) for c in pc.value_counts(values.drop_null()).to_pylist()]
-    return tuple(sorted(name for _, name in sorted(counts)[:MAX_VOCABULARY]))
+    return dict(sorted((name, -count) for count, name in sorted(counts)[:MAX_VOCABULARY]))
 
 
-def _target(sample: pa.Table) -> Scale:
-    labels = columns.numeric_labels(sample)
-    if len(wrong := np.flatnonzero(~np.isfinite(labels))):
+def _targets(request: Request, row: Schema, sample: pa.Table) -> dict[str, object]:
+    names = request.labels if request.data.label else row.labels
+    matrix = columns.target_matrix(sample, len(names) or 1)
+    if len(wrong := np.flatnonzero(~np.isfinite(matrix).any(1))):
         raise InputError(
             f"task: regress learns numbers, but a label is {sample[LABEL][wrong[0]].as_py()!r:.40}."
             " Name another in data.label, or set task to classify."
         )
-    return _scale(labels[:, None])
-
-
-def _classes(
-    request: Request, contents: Contents, labels: Mapping[str, Counter[str]]
-) -> tuple[str, ...]:
-    seen = sorted(set().union(*labels.values()))
-    if len(seen) < 2:
-        raise InputError(
-            f"{request.key}: every row has the class {seen[0]!r}, and classifying takes two or "
-            "more. In an image folder, the class folders must lie directly under it."
-        )
-    if len(seen) > shards.MAX_CLASSES:
-        raise shards.too_many_classes()
-    is_sure = (contents.row.label or LABEL) in map(plain_name, request.data.categories)
-    lists = [name for name in seen if _LIST.fullmatch(name)]
-    if len(lists) > len(seen) / 2 and not any(map(_INTERVAL.fullmatch, seen)) and not is_sure:
-        raise InputError(
-            f"data.label: holds lists such as {lists[-1]:.60}, and a row can have only one class. "
-            "Several tags a row are not supported: train a model for each tag, on a yes/no column."
-        )
-    if contents.row.label and len(seen) > 20 and not is_sure:
-        numbers = columns.numeric_labels(pa.table({LABEL: [s.replace(",", ".") for s in seen]}))
-        are_rare = len(seen) > labels["train"].total() / 5
-        if np.isfinite(numbers).mean() > 0.9 and (are_rare or (numbers % 1 > 0).mean() > 0.5):
-            raise InputError(
-                f"task: {contents.row.label} holds {len(seen):,} different numbers, which look "
-                "like amounts and not like classes. Set task to regress, or list it in "
-                "data.categories."
-            )
-    classes = contents.classes or _merged(
-        sum(labels.values(), Counter[str]()), is_sure, contents.row.label
-    )
-    tested, taught = (set(map(plain_label, labels.get(split, ()))) for split in ("test", "train"))
-    if tested and not tested & taught:
-        raise InputError(
-            f"{request.key}: {untaught(labels, classes)[0]}. Name the classes the same in every "
-            "split."
-        )
-    if len(classes) < 2:
-        raise InputError(
-            f"{request.key}: every row has the class {classes[0]!r}, in some spelling."
-        )
-    return classes
-
-
-def _merged(counts: Counter[str], keeps_apart: bool, label: str) -> tuple[str, ...]:
-    """A class that has several spellings takes the commonest."""
-    spellings = defaultdict[str, list[str]](list)
-    for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        spellings[name if keeps_apart else plain_label(name)].append(name)
-    for alike in spellings.values():
-        if len(alike) > 1 and case_may_matter(alike):
-            raise InputError(
-                f"data.label: {alike[0]!r:.80} and {alike[1]!r:.80} may be one class or two. To "
-                "merge them, spell them alike in the source. To keep them apart, list "
-                f"{label or LABEL} in data.categories."
-            )
-    return tuple(sorted(alike[0] for alike in spellings.values()))
-
-
-def untaught(labels: Mapping[str, Counter[str]], classes: Sequence[str]) -> list[str]:
-    """Return a warning, if some classes have no row to train on."""
-    taught, seen = (
-        set(map(plain_label, known))
-        for known in (labels.get("train", ()), set().union(*labels.values()))
-    )
-    seen -= taught
-    names = [name for name in classes if plain_label(name) in seen][:NAMED_CLASSES]
-    return [f"no row to train on has the class {', '.join(map(repr, names))}"] if names else []
+    known = [labels[np.isfinite(labels)] for labels in matrix.T]
+    for name in (name for name, labels in zip(names, known, strict=False) if not len(labels)):
+        raise InputError(f"data.label: no row to train on has a number for {name}. Leave it out.")
+    loss = {} if IDS in row.inputs else targets.suited_loss(known)
+    return {"target": _scale(matrix), "targets": names} | loss

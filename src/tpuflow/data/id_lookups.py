@@ -1,4 +1,4 @@
-"""Numbers a recommender's ids, and notes what each user has seen."""
+"""Numbers a recommender's ids, and notes what each user has seen, and what describes each id."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from tpuflow.core import columns, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
-from tpuflow.core.schema import IDS, ITEM, Column, input_column
+from tpuflow.core.schema import IDS, ITEM, NUMBERS, Schema, input_column
 from tpuflow.data.blocks import Blocks
 from tpuflow.models.tasks import id_index
 from tpuflow.runs import reuse
@@ -28,6 +28,7 @@ class Lookups(Manifest):
     id_counts: tuple[int, ...]
     most_seen: int
     most_held_out: int = 0
+    new_items: int = 0
     stamps: dict[str, Stamp] = {}
 
 
@@ -59,15 +60,13 @@ class _Tally:
         return self._values, self._counts
 
 
-def store_lookups(
-    layout: Layout, column: Column, splits: Mapping[str, Blocks]
-) -> dict[str, object]:
+def store_lookups(layout: Layout, row: Schema, splits: Mapping[str, Blocks]) -> dict[str, object]:
     """Return the fields of the preprocessing that describe them."""
     name = fingerprint(
         Lookups.FORMAT_VERSION, {split: shards.paths for split, shards in splits.items()}
     )
     if not (found := whole_lookups(layout, name)):
-        found = _store(layout.lookups(name), column, splits)
+        found = _store(layout.lookups(name), row, splits)
         found.write(layout.lookups(name, "manifest.json"))
     return {"lookups": name, **found.model_dump(exclude={"stamps"})}
 
@@ -89,7 +88,9 @@ def have_same_ids(folder: str, other: str) -> bool:
     return ids(folder) == ids(other)
 
 
-def _store(folder: str, column: Column, splits: Mapping[str, Blocks]) -> Lookups:
+def _store(folder: str, row: Schema, splits: Mapping[str, Blocks]) -> Lookups:
+    column, held_out = row.inputs[IDS], sorted(splits.keys() - {"train"})
+
     def blocks(doing: str, *more: str, split: str = "train") -> Iterator[tuple[np.ndarray, Any]]:
         meter = Progress(f"{doing}, rows", splits[split].rows)
         for block in range(len(splits[split].sizes)):
@@ -134,11 +135,40 @@ def _store(folder: str, column: Column, splits: Mapping[str, Blocks]) -> Lookups
     seen = (1 + by_popularity).astype(np.int32)[distinct.astype(np.uint32)]
     write(id_index.SEEN_FILE, {id_index.SEEN: pa.LargeListArray.from_arrays(ends, seen)})
 
+    new = dict[int, str]()
+    for split in held_out if row.item_features else ():
+        for hashes, rows in blocks("finding new items", ITEM, split=split):
+            is_new = id_index.rows_of(hashes[:, 1], items) == id_index.UNKNOWN
+            spelled = rows[input_column(ITEM)].filter(is_new).to_pylist()
+            new |= zip(hashes[is_new, 1].tolist(), spelled, strict=True)
+    new_items = np.array(sorted(new), np.uint64)
+    if new:
+        new_names = pa.array([new[it] for it in new_items.tolist()], pa.large_string())
+        write(id_index.NEW_ITEMS_FILE, {id_index.HASH: new_items, id_index.NAME: new_names})
+    further = np.arange(len(items), len(items) + len(new))
+    by_popularity, ranks = np.append(by_popularity, further), np.append(ranks, further.astype("u8"))
+
+    def in_catalogue(hashes: np.ndarray) -> np.ndarray:
+        later = id_index.rows_of(hashes, new_items)
+        return np.where(later, len(items) + later, id_index.rows_of(hashes, items))
+
+    # Train comes last, so that it has the last word on the items that it knows.
+    for side, names_of in enumerate((row.user_features, row.item_features)):
+        size = 1 + (len(by_popularity) if side else len(users))
+        features = {n: np.zeros(size, "i4" if n in column.names else "f4") for n in names_of}
+        for split in [*held_out * side, "train"] if names_of else ():
+            for hashes, rows in blocks("noting features", *{NUMBERS} & {*row.inputs}, split=split):
+                at = in_catalogue(hashes[:, 1]) if side else id_index.rows_of(hashes[:, 0], users)
+                for name, values in features.items():
+                    values[at] = _feature(row, name, rows, hashes, known)
+        if names_of:
+            write(id_index.features_file(side), dict(features))
+
     # A model never learns from these, but must not offer them again either.
     later = [np.zeros((0, 2), np.uint64)]
-    for split in sorted(splits.keys() - {"train"}):
+    for split in held_out:
         for hashes, _ in blocks("noting what is held out", split=split):
-            item = id_index.rows_of(hashes[:, 1], items)
+            item = in_catalogue(hashes[:, 1])
             later.append(np.stack([hashes[:, 0], ranks[item - 1]], 1)[item != id_index.UNKNOWN])
     held = np.unique(np.concatenate(later), axis=0)
     had_users, starts = np.unique(held[:, 0], return_index=True)
@@ -151,5 +181,16 @@ def _store(folder: str, column: Column, splits: Mapping[str, Blocks]) -> Lookups
         id_counts=tuple(len(hashes) for hashes, _ in known),
         most_seen=most,
         most_held_out=most_held_out,
+        new_items=len(new),
         stamps=stamps,
     )
+
+
+def _feature(
+    row: Schema, name: str, rows: pa.Table, hashes: np.ndarray, known: list[Any]
+) -> np.ndarray:
+    """A category's row in its table, or a number."""
+    if name in (names := row.inputs[IDS].names):
+        return id_index.rows_of(hashes[:, names.index(name)], known[names.index(name)][0])
+    numbers = row.inputs[NUMBERS]
+    return columns.to_numpy(rows, NUMBERS, numbers)[:, numbers.names.index(name)]

@@ -12,14 +12,15 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import IDS, Preprocessing
 from tpuflow.core.storage import memory
-from tpuflow.data import fitting, process_pool
+from tpuflow.data import process_pool
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.card import how_split, repeated_id, strange_columns
+from tpuflow.data.classes import untaught
 from tpuflow.data.id_lookups import whole_lookups
 from tpuflow.data.processors.contract import Prepared
 from tpuflow.data.shards import NAMED_REJECTS, REJECTED_FILE, Assignment, PreparedPart
 from tpuflow.data.sources import source_for
-from tpuflow.data.sources.contract import Contents, Facts, Part, Request, join_facts
+from tpuflow.data.sources.contract import EMPTY, Contents, Facts, Part, Request, join_facts
 from tpuflow.data.splitting.key_files import KEYS_FILE, read_keys
 from tpuflow.data.splitting.keys import among
 from tpuflow.data.splitting.repeats import repeat_by_chance
@@ -51,8 +52,8 @@ class DatasetOrder:
         how = (
             asked.tokenizer,
             asked.split,
-            asked.learns_numbers,
-            asked.kept,
+            (asked.learns_numbers, asked.learns_tags, asked.labels, asked.separator),
+            (asked.kept, asked.sliced),
             asked.seen,
             asked.window,
         )
@@ -80,10 +81,8 @@ class DatasetOrder:
         table, wanted = (table_of(self.model), self.model.row) if self.model else (None, None)
         request = replace(self.request, is_for_a_model=bool(wanted), table=table, facts=facts)
         contents = source_for(request).contents(request, self.snapshot, wanted)
-        if request.kept and contents.parts and not contents.kept.names:
-            raise InputError(
-                "predict.columns: only tables and prompts have columns to pass through. Remove it."
-            )
+        for key in request.carried.values() if contents.parts and not contents.kept.names else ():
+            raise InputError(f"{key}: only tables and prompts have columns to name. Remove it.")
         offered = {part.split for part in contents.parts}
 
         def assignment(part: Part) -> Assignment:
@@ -130,6 +129,8 @@ def prepare_dataset(order: DatasetOrder) -> bool:
     request, (contents, drafts, totals) = order.request, _drafted(order)
     warnings, splitting = list(contents.warnings), None
     span = ""
+    if empty := sorted(totals.facts.get(EMPTY, ())):
+        warnings.append(f"{request.key}: there is no row in {', '.join(empty):.1000}")
     if totals.lists:
         uri = request.layout.dataset(order.name, REJECTED_FILE)
         warnings.append(_report_rejected(request, totals, uri))
@@ -153,7 +154,7 @@ def prepare_dataset(order: DatasetOrder) -> bool:
     elif not totals.splits and not request.allows_none:
         raise InputError(f"{request.key}: {request.location} holds no rows. Name other data.")
     preprocessing, card = _describe(request, contents, totals)
-    warnings += fitting.untaught(totals.labels, preprocessing.classes)
+    warnings += untaught(totals.labels, preprocessing.classes)
     if order.model and request.predicting and totals.splits:
         warnings += strange_columns(order.model, Blocks(request.layout, totals.splits[UNSPLIT]))
     notes: dict[str, object] = {

@@ -13,6 +13,7 @@ from tpuflow.core.schema import (
     DIGEST,
     ERROR,
     ID,
+    KEPT,
     KEY,
     LABEL,
     NUMBERS,
@@ -21,6 +22,7 @@ from tpuflow.core.schema import (
     input_column,
 )
 from tpuflow.data import hashing
+from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.sources.contract import Row
 from tpuflow.runs.dataset import Shard
 from tpuflow.runs.reuse import Stamp
@@ -84,7 +86,8 @@ class ShardWriter:
         values: list[Any] = [[getattr(row, name) for row in rows] for name in (ID, LABEL, ERROR)]
         for name, column in self._row.inputs.items():
             values.append(columns.to_arrow([row.inputs.get(name) for row in rows], column))
-        values += [pa.nulls(len(rows), field.type) for field in self._kept]
+        kept = (plain_name(name.removeprefix(KEPT)) for name in self._kept.names)
+        values += [[row.kept.get(name) for row in rows] for name in kept]
         values += [[_value(row, name) for row in rows] for name in self._more.names]
         self.extend(pa.table(values, schema=self._schema))
 

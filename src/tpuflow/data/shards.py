@@ -16,7 +16,7 @@ from tpuflow.config.settings import SPLITS
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
-from tpuflow.core.schema import CONTENT, ERROR, ID, KEY, LABEL, WEIGHT, Schema
+from tpuflow.core.schema import BETWEEN, CONTENT, ERROR, ID, KEY, LABEL, WEIGHT, Schema
 from tpuflow.data.shard_writer import BLOCK_BYTES, ShardWriter
 from tpuflow.data.sources.contract import Facts, Part, Request, Row, Rows, join_facts
 from tpuflow.data.splitting.key_files import KEYS_FILE, write_keys
@@ -66,7 +66,8 @@ class Assignment:
     @property
     def name(self) -> str:
         asked = self.request
-        how = self.row, str(self.kept), self.rule, asked.learns_numbers, asked.has_labels
+        labels = asked.learns_numbers, asked.learns_tags, asked.has_labels
+        how = self.row, str(self.kept), self.rule, labels
         return reuse.data_key(self.part.fingerprint, how, self.moves.digest)
 
     def uri(self, file: str = "manifest.json") -> str:
@@ -106,6 +107,7 @@ class _Sorter:
         self._predicting = assignment.rule.given == UNSPLIT
         self._needs_label = assignment.request.has_labels and not self._predicting
         self._counts_classes = self._needs_label and not assignment.request.learns_numbers
+        self._has_tags = assignment.request.learns_tags
         self._writers: dict[str, ShardWriter] = {}
         self._labels = defaultdict[str, Counter[str]](Counter)
         self._held = defaultdict[str, Counter[str]](Counter)
@@ -155,7 +157,7 @@ class _Sorter:
         if row.counts:
             self._held[split].update(row.counts)
         if row.label is not None and self._counts_classes:
-            self._labels[split][row.label] += 1
+            self._labels[split].update(self._classes_in(row.label))
         self._writer(split).add(row)
 
     def extend(self, rows: Rows) -> None:
@@ -185,7 +187,11 @@ class _Sorter:
                 for found in (
                     pc.value_counts(in_split[LABEL]).to_pylist() if self._counts_classes else ()
                 ):
-                    self._labels[split][found["values"]] += found["counts"]
+                    names = self._classes_in(found["values"])
+                    self._labels[split].update(dict.fromkeys(names, found["counts"]))
+
+    def _classes_in(self, label: str) -> list[str]:
+        return list(filter(None, label.split(BETWEEN))) if self._has_tags else [label]
 
     def store(self) -> PreparedPart:
         layout, name = self._assignment.request.layout, self._assignment.name
@@ -212,7 +218,7 @@ class _Sorter:
 
     def _reject(self, row_id: str, why: str, label: str | None) -> None:
         if label is not None and self._counts_classes:
-            self._lost_labels[label[:200]] += 1
+            self._lost_labels.update(name[:200] for name in self._classes_in(label))
         why = why.encode(errors="backslashreplace").decode()
         self._rejected += 1
         self._named += [(row_id, why)] if len(self._named) < NAMED_REJECTS else []

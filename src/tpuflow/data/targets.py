@@ -1,6 +1,7 @@
 """What the train split's numeric labels say about how to learn them."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +15,20 @@ _RATING = re.compile(r"rating|rated|star|score|grade|vote|review")
 _COUNT = re.compile(r"count|play|click|view|visit|quantity|qty|amount|time|second|minute|purchase")
 
 
-def suited_loss(sample: pa.Table) -> dict[str, object]:
+def suited_loss(targets: Sequence[np.ndarray]) -> dict[str, object]:
     """A squared error on a positive, skewed target serves the few large values and gives the many
     small ones negative predictions."""
-    labels = numeric_labels(sample)
+    largest = [float(labels.max()) if labels.min() >= 0 else -1.0 for labels in targets]
+    loss = "squared"
+    if all(map(_is_skewed, targets)):
+        loss = "gamma" if min(labels.min() for labels in targets) > 0 else "poisson"
+    return {"loss": loss, "largest": tuple(largest) if largest[1:] else largest[0]}
+
+
+def _is_skewed(labels: np.ndarray) -> bool:
     deviation, mean = labels.std(), labels.mean()
     is_spread = labels.min() >= 0 and deviation > SPREAD * mean > 0 and len(np.unique(labels)) > 2
-    loss = "squared"
-    if is_spread and (((labels - mean) / deviation) ** 3).mean() > SKEWED:
-        loss = "gamma" if labels.min() > 0 else "poisson"
-    return {"loss": loss, "largest": float(labels.max()) if labels.min() >= 0 else -1.0}
+    return is_spread and (((labels - mean) / deviation) ** 3).mean() > SKEWED
 
 
 def liked_above(name: str, sample: pa.Table) -> float:

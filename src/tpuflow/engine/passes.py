@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,12 +18,17 @@ from tpuflow.engine import compilations
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.placement import Placement
 from tpuflow.models.calling import Bound
-from tpuflow.models.contracts import KEYS, MASK, Arrays, weights_of
+from tpuflow.models.contracts import CATALOGUE, KEYS, MASK, Arrays, weights_of
 from tpuflow.models.tasks.base import Task
 from tpuflow.parallel import sharding
 
 IN_FLIGHT = 2
 MAX_DEVICE_TOKENS = 16_384  # a training batch may be far more than one pass can hold
+
+
+class Results(NamedTuple):
+    summed: Arrays  # over the rows of all hosts
+    by_row: Arrays  # on a host, for its own rows
 
 
 class Pass:
@@ -32,9 +37,8 @@ class Pass:
         network: Network,
         task: Task,
         batch_size: int,
-        compute: Callable[[Callable[[], Bound], Arrays], Arrays],
+        compute: Callable[[Callable[[], Bound], Arrays], Results],
         *,
-        per_row: bool,
         more: Callable[[pa.Table], Arrays] = lambda _: {},
         seed: int = 0,
     ) -> None:
@@ -45,30 +49,34 @@ class Pass:
         if (length := network.spec.preprocessing.row.length) and not task.custom.couples_rows:
             each = min(each, max(1, MAX_DEVICE_TOKENS // length))
         self._network, self._rows, self._size = network, rows, each * mesh.size
-        self._task, self._per_row, self._no_rows = task, per_row, task.no_rows()
+        self._task, self._no_rows = task, task.no_rows()
         self._more, self._seed = more, seed
-        self._compute = jax.jit(
-            lambda weights, batch: compute(
-                lambda: network.bind(weights), network.with_vectors(weights, batch)
-            ),
-            out_shardings=rows if per_row else sharding.replicated(mesh),
-        )
+
+        def results(weights: Weights, batch: Arrays, catalogue: Arrays) -> Results:
+            batch = network.with_vectors(weights, batch) | {CATALOGUE: catalogue}
+            return compute(lambda: network.bind(weights), batch)
+
+        self._compute = jax.jit(results, out_shardings=Results(sharding.replicated(mesh), rows))  # type: ignore[arg-type]
 
     def traced(self) -> jax.stages.Traced:
         """The program, from shapes alone. The mesh's devices need not exist."""
         batch = self._network.batch_shapes(self._size, self._rows, self._task)
         batch[KEYS] = jax.ShapeDtypeStruct((self._size, 2), np.uint32, sharding=self._rows)
-        return self._compute.trace(self._network.shapes_to_predict(), batch)
+        catalogue = {
+            name: jax.ShapeDtypeStruct(it.shape, it.dtype, sharding=self._split(it))
+            for name, it in self._task.catalogue().items()
+        }
+        return self._compute.trace(self._network.shapes_to_predict(), batch, catalogue)
 
     def over(
         self, weights: Weights, blocks: Blocks, start: int, stop: int, longest: int
-    ) -> Iterator[tuple[pa.Table, Arrays]]:
+    ) -> Iterator[tuple[pa.Table, Results]]:
         """Yield this host's rows with their results. `longest` is the most that any host has."""
         size = len(self._placement.slots)
         padded = itertools.chain(blocks.batches(start, stop, size), itertools.repeat(self._no_rows))
         return self._run(weights, itertools.islice(padded, -(-longest // size)))
 
-    def over_all(self, weights: Weights, blocks: Blocks) -> Iterator[tuple[pa.Table, Arrays]]:
+    def over_all(self, weights: Weights, blocks: Blocks) -> Iterator[tuple[pa.Table, Results]]:
         """Each host takes a share of the rows."""
         if self._task.custom.couples_rows:  # then a batch has the same rows on any number of hosts
             slots, whole = self._placement.slots, blocks.batches(0, blocks.rows, self._size)
@@ -79,18 +87,29 @@ class Pass:
 
     def _run(
         self, weights: Weights, tables: Iterator[pa.Table]
-    ) -> Iterator[tuple[pa.Table, Arrays]]:
+    ) -> Iterator[tuple[pa.Table, Results]]:
         size = len(self._placement.slots)
-        fetch = self._placement.take if self._per_row else jax.device_get
         pending: collections.deque[tuple[pa.Table, Any]] = collections.deque()
         for rows, batch in prefetch((rows, self._batch(rows, size)) for rows in tables):
             with compilations.storing():
-                pending.append((rows, self._compute(weights, batch)))
+                pending.append((rows, self._compute(weights, batch, self._catalogue)))
             if len(pending) == IN_FLIGHT:
-                rows, results = pending.popleft()
-                yield rows, fetch(results)
-        for rows, results in pending:
-            yield rows, fetch(results)
+                yield self._fetched(*pending.popleft())
+        yield from itertools.starmap(self._fetched, pending)
+
+    def _fetched(self, rows: pa.Table, results: Results) -> tuple[pa.Table, Results]:
+        own = jax.tree.map(lambda array: array[: len(rows)], self._placement.take(results.by_row))
+        return rows, Results(jax.device_get(results.summed), own)
+
+    @functools.cached_property
+    def _catalogue(self) -> Arrays:
+        return {
+            name: jax.make_array_from_callback(it.shape, self._split(it), it.__getitem__)
+            for name, it in self._task.catalogue().items()
+        }
+
+    def _split(self, array: np.ndarray) -> jax.sharding.NamedSharding:
+        return sharding.weight_sharding(self._network.mesh, array.shape, (sharding.ROWS, None))
 
     @functools.cached_property
     def _placement(self) -> Placement:

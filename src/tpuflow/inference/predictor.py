@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pyarrow as pa
 from jax.sharding import Mesh
 
@@ -16,9 +15,8 @@ from tpuflow.core.schema import KEPT, Schema
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prediction_rows import are_prompts
 from tpuflow.engine.network import Network, Weights
-from tpuflow.engine.passes import Pass
+from tpuflow.engine.passes import Pass, Results
 from tpuflow.inference.prompting import Prompted
-from tpuflow.models.calling import call
 from tpuflow.models.contracts import Arrays, embeddings, with_nan_errors
 from tpuflow.runs.registry import Model
 
@@ -71,13 +69,12 @@ class _Fixed:
         self._task = network.task.to_predict(row, settings.predict)
         self._embeds = settings.predict.output == "embedding"
         compute = self._embed if self._embeds else self._task.answers
-        size = _batch_size(settings, network)
+        size = rows_at_once(settings, network)
         self._pass = Pass(
             network,
             self._task,
             size,
-            lambda bind, batch: compute(bind(), batch),
-            per_row=True,
+            lambda bind, batch: Results({}, compute(bind(), batch)),
             seed=settings.predict.seed,
         )
 
@@ -90,28 +87,23 @@ class _Fixed:
     def answer(
         self, blocks: Blocks, start: int, stop: int, longest: int, advance: Advance
     ) -> Iterator[tuple[pa.Table, pa.Table]]:
-        for rows, outputs in self._pass.over(self._weights, blocks, start, stop, longest):
+        for rows, (_, outputs) in self._pass.over(self._weights, blocks, start, stop, longest):
             advance(len(rows))
             if len(rows):
-                outputs_of_rows = {
-                    name: np.asarray(array)[: len(rows)] for name, array in outputs.items()
-                }
                 if not self._task.row.is_packed:  # whose documents each have a result
-                    rows = with_nan_errors(rows, outputs_of_rows)
+                    rows = with_nan_errors(rows, outputs)
                 yield (
                     rows,
-                    embeddings(rows, outputs_of_rows)
-                    if self._embeds
-                    else self._task.decode(rows, outputs_of_rows),
+                    embeddings(rows, outputs) if self._embeds else self._task.decode(rows, outputs),
                 )
 
     def _embed(self, model: Any, batch: Arrays) -> Arrays:
         if not hasattr(model, "embedding"):
             raise InputError("predict.output: the model has no method `embedding`. Add one.")
-        return {"vector": call(model.embedding, self._task.model_inputs(batch)).astype(jnp.float32)}
+        return {"vector": self._task.embedded(model, batch).astype(jnp.float32)}
 
 
-def _batch_size(settings: Settings, network: Network) -> int:
+def rows_at_once(settings: Settings, network: Network) -> int:
     """A table's rows are so light that a training batch of them would be mostly overhead."""
     columns = network.spec.preprocessing.row.inputs.values()
     is_light = all(c.names and c.kind in ("numbers", "categories") for c in columns)

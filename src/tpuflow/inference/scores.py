@@ -6,6 +6,7 @@ from tpuflow.models.contracts import Measures
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.diagnosis import Diagnosis
 from tpuflow.runs.registry import Model
 
 
@@ -24,6 +25,8 @@ class Score(Scored, Manifest):
     execution: str
     rows: int
     guesses: dict[str, Scored] = {}
+    metric: str = ""  # that suits the model's data, if not the task's first
+    diagnosis: Diagnosis = Diagnosis()
 
 
 def score_uri(run: Run, model: Model, dataset: Dataset, at_start: bool = False) -> str:
@@ -38,4 +41,5 @@ def score_uri(run: Run, model: Model, dataset: Dataset, at_start: bool = False) 
     )
     which = start if at_start else model.identity
     together = task_entry(model.spec.task).couples_rows and run.settings.inference_batch_size
-    return run.result("scores", reuse.key(run.code, task, which, rows, precision, together))
+    asked = precision, together, run.settings.evaluate.by, run.settings.task_options
+    return run.result("scores", reuse.key(run.code, task, which, rows, asked))

@@ -38,7 +38,8 @@ def lead_of(ours: Scored, theirs: Scored, name: str, sign: int) -> Lead:
 
     size = sign * (ours.measures.metrics[name] - theirs.measures.metrics[name])
     folds = ours.without.keys() | theirs.without.keys()
-    if len(folds) < 2:
+    is_everywhere = all(name in it.metrics_without(f) for it in (ours, theirs) for f in folds)
+    if len(folds) < 2 or not is_everywhere:
         return Lead(size, math.inf)
     leads = [ours.metrics_without(f)[name] - theirs.metrics_without(f)[name] for f in sorted(folds)]
     mean, count = sum(leads) / len(leads), len(leads)
@@ -65,13 +66,18 @@ def judge(
 ) -> Judgement:
     """A model must reach the threshold, beat its baselines by more than chance, and beat the
     champion. `meet` scores both on the contest's rows."""
-    name, metric = judged_metric(settings.task, settings.promote.metric)
-    sign, value = 1 if metric.higher_is_better else -1, score.measures.metrics[name]
-    threshold, found, said = settings.promote.threshold, f"{name} {value:.6g}", list[str]()
-    if threshold is not None:
-        if sign * value < sign * threshold:
-            return Judgement(False, f"{found} misses the threshold of {threshold:g}")
-        said.append(f"reaches the threshold of {threshold:g}")
+    name, metric = judged_metric(settings.task, settings.promote.metric, score.metric)
+    sign, metrics = 1 if metric.higher_is_better else -1, score.measures.metrics
+    if name not in metrics:
+        return Judgement(False, f"the test rows give no {name}, for they lack a kind. {BY_HAND}")
+    found, said = f"{name} {metrics[name]:.6g}", list[str]()
+    if (threshold := settings.promote.threshold) is not None:
+        # A threshold was written for some metric, whichever the data suggests.
+        held, how = judged_metric(settings.task, settings.promote.metric)
+        value = metrics.get(held, 0)
+        if value < threshold if how.higher_is_better else value > threshold:
+            return Judgement(False, f"{held} {value:.6g} misses the threshold of {threshold:g}")
+        said.append(f"reaches the threshold of {threshold:g}" + f" for {held}" * (held != name))
     rivals, is_few = baselines(score, start, name), score.rows < TELLING_ROWS
     leads = {what: lead_of(score, rival, name, sign) for what, rival in rivals.items()}
     what = min(
@@ -89,6 +95,12 @@ def judge(
     else:
         why = f": {doubt}. {BY_HAND}" if is_few else ""
         return Judgement(False, f"{found} does not beat {against} by more than chance{why}")
+    for guess in score.guesses.values() if metric.guard in metrics and not is_few else ():
+        if (sure := lead_of(score, guess, metric.guard, 1)).size <= sure.margin:
+            guarded = f"{metric.guard} {metrics[metric.guard]:.6g}"
+            return Judgement(
+                False, f"{guarded} does not beat guessing by more than chance ({sure})"
+            )
     passed = f"{found} {' and '.join(said)}"
     if not contest:
         return Judgement(True, f"{passed}. There is no champion to beat")
@@ -105,6 +117,11 @@ def _against_champion(
             f"copies or groups, which leaves too few ({contest.rows}) to compare the two. {BY_HAND}"
         )
     ours, theirs = meet(contest)
+    if any(name not in it.measures.metrics for it in (ours, theirs)):
+        return (
+            False,
+            f"The {contest.rows:,} test rows that neither has seen give no {name}. {BY_HAND}",
+        )
     lead, values = (
         lead_of(ours, theirs, name, sign),
         [s.measures.metrics[name] for s in (ours, theirs)],

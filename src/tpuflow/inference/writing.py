@@ -40,7 +40,7 @@ def _parquet(file: IO[bytes], results: Iterator[pa.Table]) -> None:
 
 def _json_lines(file: IO[bytes], results: Iterator[pa.Table]) -> None:
     for table in results:
-        for row in table.to_pylist():
+        for row in table.to_pylist(maps_as_pydicts="lossy"):
             file.write(json.dumps(_for_json(row), ensure_ascii=False, default=str).encode() + b"\n")
 
 

@@ -350,12 +350,6 @@ def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:
     return {key: source for key, source in named.items() if source}
 
 
-def check_task_options(settings: Settings) -> None:
-    for key, task in (("loss", "regress"), ("liked_above", "recommend")):
-        if getattr(settings.task_options, key) not in ("auto", None) and settings.task != task:
-            raise InputError(f"task_options.{key}: is for the task {task}. Remove it.")
-
-
 def check_promotion(settings: Settings, task: str) -> None:
     name, metric = catalogue.judged_metric(task, settings.promote.metric)
     threshold = settings.promote.threshold

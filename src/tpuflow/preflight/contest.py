@@ -36,4 +36,4 @@ def contest_with(run: Run, dataset: str, promotion: Promotion) -> Contest:
 
 
 def _columns(dataset: Dataset) -> set[str]:
-    return {name for column in dataset.preprocessing.row.inputs.values() for name in column.names}
+    return {name for column in dataset.preprocessing.row.inputs.values() for name in column.sources}

@@ -54,12 +54,10 @@ def _window(settings: Settings, day: datetime.date) -> dates.Window | None:
         return None
     # A source that ends with yesterday's partition still has as many days as were asked for.
     lag, days = max(sources.offsets(settings.data.source), default=0), settings.data.window_days
-    midnight = datetime.datetime.combine(day + datetime.timedelta(1), datetime.time())
-    offset = dates.zone_named("timezone", settings.timezone).utcoffset(midnight)
     return dates.Window(
         first=day + datetime.timedelta(lag + 1 - days) if days else None,
         last=day,
-        utc_offset=int(offset.total_seconds()) if offset else 0,
+        zone=dates.zone_named("timezone", settings.timezone).key,
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tpuflow.checkpoints.pretrained.finding import find_pretrained
 from tpuflow.config import hub, locations, sources
-from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, Settings
+from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, NEW_MODEL_RATE, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage, user_code
 from tpuflow.core.errors import InputError
@@ -14,7 +14,7 @@ from tpuflow.data.processors import processor_for
 from tpuflow.data.text import tokenizer_files
 from tpuflow.models import catalogue
 from tpuflow.models.spec import model_config
-from tpuflow.preflight import checks
+from tpuflow.models.tasks.options import check_options
 from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import TOKENIZER_FOLDER, open_model
 
@@ -31,7 +31,7 @@ class Inheritance(NamedTuple):
 
 def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     """A run that has `begun` keeps what it found then, though the Hub or the champion moves on."""
-    settings = settings.with_derived_defaults()
+    settings = settings.with_derived_defaults(_usual_rate(settings, begun))
     model, data, pretrained = settings.model, settings.data, None
     if begun and begun.settings.model.init_from != model.init_from:
         begun = None
@@ -47,7 +47,7 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     name = pretrained.model if pretrained else model.name
     task = catalogue.task_for(name, settings.task)
     settings = settings_from(settings.model_dump(), [("model.name", name), ("task", task)])
-    checks.check_task_options(settings)
+    check_options(settings)
     settings = _in_one_pass(settings)
     processor, config = processor_for(name, task), None
     if unused := [
@@ -57,6 +57,8 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
             f"data.{unused[0]}: {name} has no use for it in the task {task}. Remove it, or use one "
             f"of: {', '.join(_readers_of(unused[0]))}."
         )
+    if settings.evaluate.by and not processor.is_tabular:
+        raise InputError(f"evaluate.by: the task {task} has no columns to name. Remove it.")
     is_own = user_code.is_reference(name)
     if (
         processor.tokenizer
@@ -84,6 +86,14 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     length = data.length or min(processor.length, longest)
     settings = settings_from(settings.model_dump(), [("data.length", length)])
     return Inheritance(settings, pretrained, tokenizer, 0 if data.length else longest)
+
+
+def _usual_rate(settings: Settings, begun: Run | None) -> float:
+    if begun:
+        return begun.settings.train.peak_rate
+    entry = catalogue.MODELS.get(settings.model.name)
+    is_small = settings.model.size in ("", "small")
+    return entry.learning_rate if entry and is_small else NEW_MODEL_RATE
 
 
 def _in_one_pass(settings: Settings) -> Settings:

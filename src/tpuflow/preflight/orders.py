@@ -114,7 +114,7 @@ def _as_begun(run: Run, order: DatasetOrder) -> DatasetOrder:
         return order
     from tpuflow.checkpoints.pretrained.staging import spec_of  # which imports JAX
 
-    learnt, kept = saved[-1].spec.preprocessing, [KEPT + name for name in order.request.kept]
+    learnt, kept = saved[-1].spec.preprocessing, [KEPT + name for name in order.request.carried]
     for begun in (replace(order, begun_on=name) for name in claimed):
         found = begun.found()
         if not found or "train" not in found.splits or found.preprocessing.row != learnt.row:

@@ -18,7 +18,7 @@ def plan(run: Run, prepared: Prepared) -> Run:
     run = run.with_defaults(prepared.chosen)
     if run.settings.on_cpu:
         return run
-    from tpuflow.checkpoints.catalogue import checkpoints
+    from tpuflow.checkpoints.catalogue import steps_done
     from tpuflow.checkpoints.pretrained.staging import spec_of
     from tpuflow.planner.planner import make_plan, settings_for
 
@@ -30,7 +30,7 @@ def plan(run: Run, prepared: Prepared) -> Run:
         target,
         predicts=run.kind.predicts,
         filled=prepared.tokens["train"] / places if places else 1,
-        steps_done=max((saved.step for saved in checkpoints(run)), default=0),
+        steps_done=steps_done(run),
         job_decides=True,
     )
     made.write(run.uri("plan.json"))

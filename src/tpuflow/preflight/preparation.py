@@ -121,6 +121,10 @@ def _tell_of_defaults(
         shown["task_options.loss"] = learnt.loss
     if spec.task == "recommend" and learnt.target and options.liked_above is None:
         shown["task_options.liked_above"] = f"{learnt.liked_above:g}"
+    if learnt.metric and not run.settings.promote.metric:
+        shown["promote.metric"] = learnt.metric
+    if learnt.positive and not options.positive:
+        shown["task_options.positive"] = learnt.positive
     epochs = train.total_steps * train.global_batch / dataset.rows("train")
     listed = ", ".join(f"{key} {value}" for key, value in shown.items())
     progress.note(
@@ -141,18 +145,21 @@ def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
 
     spec = staging.spec_of(run, dataset.preprocessing)  # refuses a model that does not suit
     check_trainable(run, spec)
-    _check_champion(run, uri)
+    _check_champion(run, uri, spec)
     if saved := checkpoints(run):
         _check_same_data(run, saved[-1].spec.preprocessing, spec.preprocessing)
     elif run.pretrained:
         staging.stage(run.layout, run.pretrained, spec)
     if not dataset.rows("validation"):
+        if run.settings.train.patience:
+            raise InputError("train.patience: needs validation rows. Raise data.validation_share.")
         progress.note("There are no validation rows, so the last checkpoint is the model")
     return spec
 
 
 def _check_same_data(run: Run, then: Preprocessing, now: Preprocessing) -> None:
     free = {"table", "lookups", "generation", "largest", "has_answers", "most_held_out"}
+    free |= {"metric", "shares", "positive", "category_counts"}
     if then.model_dump(exclude=free) != now.model_dump(exclude=free):
         raise InputError(
             f"run id: the data that {run.run_id} began on is no longer prepared, and this version "
@@ -160,7 +167,7 @@ def _check_same_data(run: Run, then: Preprocessing, now: Preprocessing) -> None:
         )
 
 
-def _check_champion(run: Run, dataset: str) -> None:
+def _check_champion(run: Run, dataset: str, spec: ModelSpec) -> None:
     """Learn now, and not after training, if the two cannot be compared."""
     import jax
 
@@ -177,8 +184,13 @@ def _check_champion(run: Run, dataset: str) -> None:
                 run.tokenizer,
             ):
                 raise InputError("It has another tokenizer, or another task.")
-            if run.settings.promote.metric in model.spec.make_task().lacks:
-                raise InputError(f"It has no {run.settings.promote.metric}.")
+            ours, theirs = spec.preprocessing, model.spec.preprocessing
+            if (
+                metric := run.settings.promote.metric or ours.metric
+            ) in model.spec.make_task().lacks:
+                raise InputError(f"It has no {metric}.")
+            if ours.targets != theirs.targets or (ours.levels and ours.levels != theirs.levels):
+                raise InputError("It has other targets, or other quantiles.")
             rows = Dataset.read(contest_with(run, dataset, champion).theirs or dataset)
             if not storage.is_file(score_uri(run, model, rows)) and has_other_code(model.spec):
                 load_model(

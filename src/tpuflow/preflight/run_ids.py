@@ -15,7 +15,7 @@ from tpuflow.runs.registry import Registry
 NEW_ID = "Use a new run id."
 # These say how predictions are made or stored meanwhile, and not what they hold.
 _FREE = {"source", "model", "batch_size", "accelerator", "shard_rows"}
-_READING = {"id", "text", "label", "encoding", "columns", "missing"}
+_READING = {"id", "text", "label", "encoding", "columns", "missing", "sheet"}
 
 
 def check_id(run: Run) -> Run | None:
@@ -53,6 +53,8 @@ def going_on(run: Run) -> Run:
         check_same_recipe(recipe_of(before), run)
         if (steps := run.settings.train.steps) and steps != before.settings.train.steps:
             run = run.model_copy(update={"edition": f"@{steps}"})
+        elif run.settings.train.patience != before.settings.train.patience:
+            raise units.finished_otherwise(run, "with another train.patience")
     run.predictions.check_free("run id", NEW_ID)
     if units.finished(run):
         if not before:

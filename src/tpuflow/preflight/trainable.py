@@ -3,15 +3,26 @@
 from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
-from tpuflow.models.catalogue import judged_metric
+from tpuflow.models.catalogue import judged_metric, task_entry
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.artifacts import Run
 
 
 def check_trainable(run: Run, spec: ModelSpec) -> None:
-    train, metric = run.settings.train, judged_metric(spec.task, run.settings.promote.metric)[0]
-    if metric in spec.make_task().lacks:
-        raise InputError(f"promote.metric: {metric} needs labels. Name them in data.label.")
+    train, learnt = run.settings.train, spec.preprocessing
+    metric = judged_metric(spec.task, run.settings.promote.metric, learnt.metric)[0]
+    if metric in (lacks := spec.make_task().lacks):
+        others = ", ".join(name for name in task_entry(spec.task).metrics if name not in lacks)
+        fix = "Name labels in data.label" if metric == "rmse" else f"Choose from: {others}"
+        raise InputError(
+            f"promote.metric: there is no {metric} with these labels and options. {fix}."
+        )
+    are_images = all(column.kind == "image" for column in learnt.row.inputs.values())
+    is_varied = are_images or (learnt.row.processor and "mixup" not in train.augment)
+    if train.augment not in ("auto", "none") and not is_varied and not checkpoints(run):
+        raise InputError(f"train.augment: {train.augment} is for images. Remove it.")
+    if "mixup" in train.augment and not spec.make_task().has_row_outputs:
+        raise InputError(f"train.augment: mixup blends labels, which {spec.task} lacks. Remove it.")
     last = checkpoints(run)[-1:]
     for saved in last:
         spec.make_config().check_same_weights(saved.spec.make_config(), f"the run {run.run_id}")

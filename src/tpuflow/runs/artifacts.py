@@ -16,6 +16,7 @@ from tpuflow.core.ownership import Owned
 from tpuflow.core.schema import Framing
 from tpuflow.models.contracts import Measures
 from tpuflow.runs.dataset import Card
+from tpuflow.runs.diagnosis import Diagnosis
 from tpuflow.runs.plan import Plan
 from tpuflow.runs.statistics import Shift
 
@@ -183,6 +184,8 @@ class Evaluated(Outcome):
     measures: Measures
     baseline: dict[str, float] = {}
     baseline_name: str = ""
+    metric: str = ""  # that it is judged by
+    diagnosis: Diagnosis = Diagnosis()
 
 
 class Verdict(Outcome):
@@ -213,6 +216,7 @@ class Trial(Record):
     validation: dict[str, float]
     model: str
     error: str
+    step: int = 0  # of its best checkpoint
 
 
 class Swept(Outcome):

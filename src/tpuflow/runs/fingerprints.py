@@ -19,7 +19,7 @@ PACKAGES = (
 )
 LIBRARIES = ("flax", "jax", "jaxlib", "optax")
 READING_LIBRARIES = ("charset-normalizer", "jinja2", "numpy", "pillow", "pyarrow", "tokenizers")
-READING_EXTRAS = ("gemmi", "rdkit")
+READING_EXTRAS = ("gemmi", "openpyxl", "rdkit")
 
 
 def code_fingerprint() -> str:

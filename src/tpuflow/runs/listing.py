@@ -154,7 +154,7 @@ def as_text(path: str) -> str:
 
 
 def is_hidden(path: str) -> bool:
-    return any(name.startswith(".") or name == "__MACOSX" for name in path.split("/"))
+    return any(name.startswith((".", "~$")) or name == "__MACOSX" for name in path.split("/"))
 
 
 def _digest(folder: str, file: File) -> str:

@@ -14,6 +14,7 @@ FREE_KEYS = (
     "data.manual_dir",
     "data.max_rejected_share",
     "train.steps",
+    "train.patience",
     "train.log_every",
     "train.mesh",
     "train.remat",
@@ -36,7 +37,7 @@ def changed_keys(before: Settings, now: Settings) -> list[str]:
     """Those that decide which model comes of a run, and whether it wins."""
     sections = FIXED_SECTIONS | {"sweep", "promote"}
     old, new = (dict(flat(it.model_dump(mode="json", include=sections))) for it in (before, now))
-    free = (*(key for key in FREE_KEYS if key != "train.steps"), "promote.mode", "promote.by")
+    free = (*set(FREE_KEYS) - {"train.steps", "train.patience"}, "promote.mode", "promote.by")
     keys = (key for key in old | new if not key.startswith((*free, "sweep.parallel")))
     return sorted(key for key in keys if old.get(key) != new.get(key))
 
@@ -45,7 +46,8 @@ def check_same_recipe(before: Recipe, run: Run) -> None:
     now = recipe_of(run)
     # A setting that an earlier version of tpuflow lacked had what is now its default.
     before = dict(flat(Settings(name="").model_dump(mode="json"))) | before
-    keys = {*now, *(key for key in before if key.startswith(("model.options.", "frozen.")))}
+    mappings = "model.options.", "task_options.class_weights.", "frozen."
+    keys = {*now, *(key for key in before if key.startswith(mappings))}
     # One that is left to the data stays what it was.
     keys -= {key for key in ("train.batch_size",) if None in (before[key], now[key])}
     changed = [key for key in sorted(keys) if before.get(key) != now.get(key)]

@@ -19,7 +19,7 @@ from tpuflow.runs.recipe import flat
 from tpuflow.runs.summary import Summary
 
 _KILLED = "It ended without saying why, as when its process is killed."
-_RESULTS = ("metrics", "baseline", "rows", "drift", "epochs", "promoted", "model")
+_RESULTS = ("metrics", "baseline", "rows", "drift", "epochs", "promoted", "candidate", "model")
 
 
 class StoredRun(NamedTuple):

@@ -4,6 +4,7 @@ from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
 from tpuflow.runs import claims, notices, tracking
 from tpuflow.runs.artifacts import Run, Status, Trial
+from tpuflow.runs.diagnosis import Slice
 from tpuflow.runs.warnings import warnings_of
 
 
@@ -17,6 +18,12 @@ class Summary(Manifest):
     rows: dict[str, int] = {}
     metrics: dict[str, float] = {}
     baseline: dict[str, float] = {}
+    metric: str = ""  # that it is judged by
+    threshold: float | None = None  # from which the positive class, or a tag, is predicted
+    by_label: dict[str, dict[str, float]] = {}  # the metrics of each class, tag or target
+    slices: tuple[Slice, ...] = ()
+    worst: tuple[dict[str, str], ...] = ()
+    importance: dict[str, float] = {}  # how much `metric` suffers when a column is shuffled
     epochs: float | None = None
     defaults: dict[str, str] = {}  # the settings that followed from the data
     promoted: bool = False

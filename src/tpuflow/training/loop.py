@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from tpuflow.checkpoints import arrays
-from tpuflow.checkpoints.catalogue import Checkpoint, begun_steps, manifest_uri
+from tpuflow.checkpoints.catalogue import Checkpoint, manifest_uri, steps_done
 from tpuflow.checkpoints.loading import open_lookups
 from tpuflow.checkpoints.pretrained.loading import given_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
@@ -22,7 +21,6 @@ from tpuflow.data.prefetch import in_background, prefetch
 from tpuflow.engine import compilations, hosts, interruption
 from tpuflow.engine.network import Network
 from tpuflow.engine.placement import Placement
-from tpuflow.inference.evaluator import Evaluator
 from tpuflow.parallel import sharding
 from tpuflow.runs.artifacts import Run, Trained
 from tpuflow.runs.dataset import Dataset
@@ -33,10 +31,7 @@ from tpuflow.training.monitor import Monitor
 from tpuflow.training.optimizers import learning_rate
 from tpuflow.training.profiling import Profiler
 from tpuflow.training.save_clock import SaveClock
-
-Validator = Callable[[int, arrays.Groups], dict[str, float]]
-# So that a huge validation split cannot dwarf the training.
-MAX_VALIDATION_ROWS, MAX_VALIDATION_TOKENS = 50_000, 2**22
+from tpuflow.training.validation import Validator
 
 
 def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
@@ -45,21 +40,22 @@ def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
     open_lookups(network, run.layout.lookups(dataset.preprocessing.lookups))
     # The step compiles while the weights are made or read, unless it is likely not to be needed.
     fit = functools.partial(_fitted, run, network)
-    fitted = fit if settings.train.total_steps in begun_steps(run) else in_background(fit)
+    fitted = fit if steps_done(run) == settings.train.total_steps else in_background(fit)
     checkpoint, state = _starting_point(run, network)
-    start, validate = checkpoint.step if checkpoint else 0, _validator(run, dataset, network)
-    if checkpoint and checkpoint.validation is None and _is_due(run, start):  # saved in a hurry
-        measured = checkpoint.model_copy(update={"validation": validate(start, state)})
-        hosts.on_leader("validating", lambda: measured.write(manifest_uri(run, start)))
-    if start < settings.train.total_steps:
-        hosts.on_leader("starting", lambda: record.forget(run))
-        _run_steps(run, dataset, network, start, state, validate, fitted())
-    return Trained(
-        status="ran",
-        execution=run.execution,
-        steps=settings.train.total_steps,
-        resumed_from_step=start,
+    start, validate = (
+        checkpoint.step if checkpoint else 0,
+        Validator(run, dataset, network, checkpoint),
     )
+    if checkpoint and checkpoint.validation is None and _is_due(run, start):  # saved in a hurry
+        measured = checkpoint.model_copy(update=validate(start, state["weights"]))
+        hosts.on_leader("validating", lambda: measured.write(manifest_uri(run, start)))
+    last = start
+    if start < settings.train.total_steps and not validate.is_out_of_patience:
+        hosts.on_leader("starting", lambda: record.forget(run))
+        last = _run_steps(run, dataset, network, start, state, validate, fitted())
+    if last < settings.train.total_steps:
+        progress.note(f"Stopped at step {last:,}, after {validate.stale} validations with no gain")
+    return Trained(status="ran", execution=run.execution, steps=last, resumed_from_step=start)
 
 
 def _fitted(run: Run, network: Network) -> Fitted:
@@ -89,23 +85,6 @@ def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arra
     return checkpoint, state
 
 
-def _validator(run: Run, dataset: Dataset, network: Network) -> Validator:
-    blocks = Blocks(run.layout, dataset.splits.get("validation", ()))
-    evaluator = Evaluator(network, run.settings.train.rows_at_once)
-    length = dataset.preprocessing.row.length
-    limit = min(MAX_VALIDATION_ROWS, MAX_VALIDATION_TOKENS // (length or 1))
-
-    def validate(step: int, state: arrays.Groups) -> dict[str, float]:
-        if not blocks.rows:
-            return {}
-        metrics = evaluator.measure(state["weights"], blocks, limit).metrics
-        shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        progress.note(f"Step {step:,} on validation: {shown}")
-        return metrics
-
-    return validate
-
-
 def _run_steps(
     run: Run,
     dataset: Dataset,
@@ -114,7 +93,8 @@ def _run_steps(
     state: arrays.Groups,
     validate: Validator,
     fitted: Fitted,
-) -> None:
+) -> int:
+    """Return the last step."""
     train = run.settings.train
     blocks = Blocks(run.layout, dataset.splits["train"])
     placement = Placement(sharding.batch_sharding(network.mesh), train.global_batch)
@@ -136,11 +116,11 @@ def _run_steps(
     def save(step: int, is_measured: bool) -> None:
         monitor.catch_up()
         with times.timing(throughput.VALIDATION):
-            validation = validate(step, state) if is_measured else None
+            found = validate(step, state["weights"]) if is_measured else {}
         with times.timing(throughput.CHECKPOINT):
-            log.add_validation(step, validation or {})
+            log.add_validation(step, found.get("validation", {}))
             log.flush()  # first, so that no saved step is missing from it
-            saver.save(step, state, validation)
+            saver.save(step, state, found | {"stale": validate.stale})
         clock.restart()
 
     with contextlib.ExitStack() as stack:
@@ -161,4 +141,8 @@ def _run_steps(
                 hosts.barrier("saved to leave")
                 progress.note(f"Saved step {step:,}")
                 raise Interrupted(f"Training was told to stop, and saved step {step:,}.")
+            if validate.is_out_of_patience:
+                profiler.after(step, state, is_last=True)
+                break
         saver.wait()
+    return step

@@ -30,5 +30,5 @@ def forget(run: Run) -> None:
 
 def finished(run: Run) -> Trained | None:
     trained, saved = Trained.find(run.uri(_FILE)), resumable_checkpoints(run)
-    steps = run.settings.train.total_steps
-    return trained if trained and saved and trained.steps == saved[-1].step == steps else None
+    is_over = saved and saved[-1].is_last(run.settings.train)
+    return trained if trained and is_over and trained.steps == saved[-1].step else None

@@ -1,8 +1,9 @@
 """Saves checkpoints while training goes on, and restores the latest that is whole."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -29,7 +30,8 @@ class Saver:
         self._pool = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, state: arrays.Groups, validation: dict[str, float] | None) -> None:
+    def save(self, step: int, state: arrays.Groups, measured: Mapping[str, Any]) -> None:
+        """`measured` are the manifest's fields that follow from validation."""
         self.wait()
         progress.emit("progress", f"saving step {step:,}")
         manifest = Checkpoint(
@@ -38,9 +40,9 @@ class Saver:
             recipe=recipe_of(self._run),
             spec=self._spec,
             checksums=arrays.checksums(state),
-            validation=validation,
+            validation=None,
             probe=self._probe(state["weights"]),
-        )
+        ).model_copy(update=measured)
         with self._explained(step):
             writing = arrays.save_in_background(catalogue.arrays_uri(self._run, step), state)
         self._pending = self._pool.submit(self._commit, writing, manifest)

@@ -75,7 +75,7 @@ def test_a_flipped_bit_is_noticed(photos, storage, unbroken, capsys):
 def test_more_steps_announce_the_new_schedule(photos, tmp_path, capsys):
     stop_at(10, photos, tmp_path, "train.steps=20")
     train(photos, tmp_path, "train.steps=40")
-    assert "from 0.000546 to 0.000896" in capsys.readouterr().err
+    assert "from 0.00218 to 0.00358" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,8 @@ def test_tfrecords_that_tensorflow_writes(photos, tmp_path):
 def test_augmentation_moves_a_dot_a_little_and_mirrors_only_on_request(flips):
     images = np.zeros((200, 32, 32, 1), np.uint8)
     images[:, 10, 5] = 100
-    varied = np.asarray(jax.jit(augmented, static_argnums=2)(images, jax.random.key(0), flips))
+    names = ("crop", "colour", *["flip"] * flips)
+    varied = np.asarray(jax.jit(augmented, static_argnums=2)(images, jax.random.key(0), names))
     downs, acrosses = np.divmod(varied.reshape(200, -1).argmax(1), 32)
     assert set(downs) == set(range(8, 13))
     assert set(acrosses) == {*range(3, 8), *(range(24, 29) if flips else ())}

@@ -95,7 +95,7 @@ FORMS = {
     "joined files.csv": csv_text(ROWS[:90]) + csv_text(ROWS[90:]),
     "column order.csv": csv_text([dict(reversed(row.items())) for row in ROWS]),
     "index.csv": csv_text([{"": n} | row for n, row in enumerate(ROWS)]),
-    "dates.csv": csv_text([row | {"seen": f"{n % 28 + 1}.03.2024"} for n, row in enumerate(ROWS)]),
+    "exported on.csv": csv_text([row | {"exported": "28.03.2024"} for row in ROWS]),
     "words for missing.csv": csv_text([row | {"age": row["age"] or "N/A"} for row in ROWS]),
     "a.csv.gz": gzip.compress(CLEAN.encode()),
     "a.csv.bz2": bz2.compress(CLEAN.encode(), 1),

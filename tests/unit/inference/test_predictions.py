@@ -99,7 +99,7 @@ def test_three_lines_of_python_give_the_pipelines_answers(trained, tmp_path):
         np.array(vectors["prediction"].to_pylist()),
         [r["plan"] == "Gold" for r in NEW],
     )
-    assert points.shape == (30, 256) and metrics.silhouette_score(points, is_gold) > 0.1
+    assert points.shape == (30, 128) and metrics.silhouette_score(points, is_gold) > 0.1
 
 
 def test_regression_has_the_metrics_of_scikit_learn(tmp_path):

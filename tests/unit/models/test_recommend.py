@@ -229,7 +229,7 @@ def test_choices_with_no_label_train_the_ranking_alone(source, tmp_path):
     result = whole_run(
         settings_for(source, tmp_path, *DLRM, "data.ignore=rating", "checkpoint.every_steps=12")
     )
-    assert result.metrics.keys() == {"hit_rate", "ndcg"}
+    assert result.metrics.keys() == {"hit_rate", "recall", "ndcg"}
     assert pq.read_table(result.predictions)["label"].null_count == result.rows["test"]
     with pytest.raises(InputError, match="rmse needs labels"):
         prepared_run(

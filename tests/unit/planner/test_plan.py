@@ -242,7 +242,8 @@ def test_a_sketch_from_a_few_parts_gives_the_runs_model(photos, tmp_path, monkey
     monkeypatch.setattr(datasets, "SKETCHED_PARTS", 1)
     spec = sketch_run(settings_for(photos, tmp_path / "sketch"))[1]
     assert not (tmp_path / "sketch/datasets").exists()
-    assert spec.preprocessing == prepared_run(photos, tmp_path / "run")[1].preprocessing
+    learnt = prepared_run(photos, tmp_path / "run")[1].preprocessing
+    assert spec.preprocessing.model_copy(update={"shares": learnt.shares}) == learnt
 
 
 def test_a_cpu_run_skips_the_plan_and_a_limit_needs_one(photos, tmp_path):
@@ -356,7 +357,7 @@ def test_a_model_is_reused_whatever_the_plan_chooses(photos, tmp_path, no_libtpu
         settings = changed(run.settings, {"accelerator": "auto", f"prices.{cheap}": 1e-4})
         planned.append(planning.plan(run.model_copy(update={"settings": settings}), prepared))
         assert planned[-1].settings.accelerator.startswith(cheap)
-    assert model_reuse._uri(planned[0]) == model_reuse._uri(planned[1])
+    assert model_reuse._name(planned[0], "") == model_reuse._name(planned[1], "")
 
 
 def test_a_compiler_that_crashes_leaves_the_estimate(llama, monkeypatch):

@@ -29,7 +29,12 @@ def setup(photos, storage, *changes):
 def test_the_step_is_optax_adamw_with_clipping_on_a_plain_model(photos, tmp_path):
     changes = ("accelerator=cpu-8", "model.options.dropout=0", "train.clip_norm=0.5")
     settings, network, batch, placed = setup(
-        photos, tmp_path, *changes, "train.warmup_share=0.25", "train.augment=none"
+        photos,
+        tmp_path,
+        *changes,
+        "train.warmup_share=0.25",
+        "train.augment=none",
+        "train.learning_rate=1e-3",
     )
     state, step = train_step.initial_state(network, 0), train_step.compile_step(network, settings)
     model = network.spec.make_model("float32", Runtime(), nnx.Rngs(jax.random.key(0)))

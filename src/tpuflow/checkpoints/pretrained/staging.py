@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpuflow.checkpoints import safetensors
+from tpuflow.checkpoints.catalogue import checkpoints
 from tpuflow.checkpoints.pretrained.end_tokens import check_can_end
 from tpuflow.checkpoints.pretrained.finding import KEY
 from tpuflow.checkpoints.safetensors import Tensor
@@ -13,15 +14,16 @@ from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
-from tpuflow.core.schema import Preprocessing, Scale
+from tpuflow.core.schema import LOG_LOSSES, Preprocessing, Scale
 from tpuflow.data.id_lookups import have_same_ids
 from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.engine.network import is_head, on_one_cpu, weight_shapes
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec, specify
+from tpuflow.models.tasks.options import settled
 from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.frozen_models import frozen_specs
-from tpuflow.runs.registry import open_model
+from tpuflow.runs.registry import Model, open_model
 
 COMPARED_ROWS = 1024
 UNSCALED = Scale(mean=(0,), deviation=(1,))
@@ -29,47 +31,43 @@ UNSCALED = Scale(mean=(0,), deviation=(1,))
 
 def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
     """Return the model that the run trains on data of this kind."""
-    pretrained, is_linear = run.pretrained, run.settings.task_options.loss in ("auto", "squared")
+    pretrained, options = run.pretrained, run.settings.task_options
+    is_open = options.loss == "auto" and not options.quantiles
+    changes: dict[str, Any] = {"generation": pretrained.generation if pretrained else {}}
+    if run.settings.model.name not in catalogue.MODELS:  # which has no towers for them
+        changes["uses_features"] = False
     if pretrained and pretrained.format == "tpuflow":
-        model = open_model(pretrained.location)
-        earlier, lookups = (
-            model.spec.preprocessing,
-            preprocessing.lookups,
-        )  # its weights expect them
-        if earlier.lookups != lookups and not have_same_ids(
-            model.lookups, run.layout.lookups(lookups)
-        ):
-            raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
-        kept = ["scales", "quantiles", "vocabularies", "fitted"]
-        loss = _options(run, preprocessing.model_copy(update={"loss": earlier.loss}))["loss"]
-        if earlier.target and preprocessing.target and _have_same_link(earlier.loss, loss):
-            kept += ["target", "loss"]
-        preprocessing = preprocessing.model_copy(update={k: getattr(earlier, k) for k in kept})
-    elif pretrained and pretrained.task == "regress" == run.settings.task and is_linear:
-        # Its head is kept.
-        preprocessing = preprocessing.model_copy(update={"target": UNSCALED, "loss": "squared"})
+        changes |= _inherited(run, open_model(pretrained.location), preprocessing)
+    elif pretrained and pretrained.task == "regress" == run.settings.task:
+        if (is_open or options.loss == "squared") and not preprocessing.targets:  # its head is kept
+            changes |= {"target": UNSCALED, "loss": "squared"}
     elif pretrained and pretrained.format == "orbax":
-        if preprocessing.target and run.settings.task_options.loss == "auto":
-            preprocessing = preprocessing.model_copy(update={"loss": "squared"})  # as its head has
+        changes |= {"loss": "squared"} if is_open else {}  # as its head has
     elif pretrained and sorted(pretrained.classes) == sorted(preprocessing.classes):
-        preprocessing = preprocessing.model_copy(update={"classes": pretrained.classes})
-    chosen = {"generation": pretrained.generation if pretrained else {}} | _options(
-        run, preprocessing
-    )
-    preprocessing = preprocessing.model_copy(update=chosen)
+        changes |= {"classes": pretrained.classes}
+    preprocessing = settled(run.settings, preprocessing.model_copy(update=changes))
     inherited = pretrained.options if pretrained else None
+    is_built_in = run.settings.model.name in catalogue.MODELS
+    for saved in checkpoints(run)[-1:] if run.run_id and is_built_in and not pretrained else ():
+        inherited = saved.spec.options  # whatever the defaults have become since
     return specify(
         run.settings, preprocessing, inherited, frozen_specs(run.settings, preprocessing)
     )
 
 
-def _options(run: Run, learnt: Preprocessing) -> dict[str, Any]:
-    if run.settings.task != "regress":  # a user's own has its loss, on outputs of any sign
-        return {"loss": "squared"}
-    loss = learnt.loss if (given := run.settings.task_options.loss) == "auto" else given
-    if loss != "squared" and learnt.largest <= 0:
-        raise InputError(f"task_options.loss: {loss} needs labels of 0 or more. Set it to squared.")
-    return {"loss": loss}
+def _inherited(run: Run, model: Model, learnt: Preprocessing) -> dict[str, Any]:
+    """What the weights of a stored model expect."""
+    earlier, lookups = model.spec.preprocessing, learnt.lookups
+    if earlier.lookups != lookups and not have_same_ids(model.lookups, run.layout.lookups(lookups)):
+        raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
+    kept = ["scales", "quantiles", "vocabularies", "category_counts", "fitted", "uses_features"]
+    loss = earlier.loss if earlier.loss != "quantile" else learnt.loss
+    now = settled(run.settings, learnt.model_copy(update={"loss": loss}))
+    if earlier.target and learnt.target and _head_of(earlier) == _head_of(now):
+        kept += ["target", "loss"]
+    if catalogue.task_entry(model.spec.task).learns_tags and earlier.classes == learnt.classes:
+        kept += ["shares"]
+    return {key: getattr(earlier, key) for key in kept}
 
 
 def starts_whole(run: Run, spec: ModelSpec) -> bool:
@@ -81,23 +79,24 @@ def starts_whole(run: Run, spec: ModelSpec) -> bool:
     return shares_head(open_model(pretrained.location).spec, spec)
 
 
-def keeps_head(task: str, classes: tuple[str, ...], spec: ModelSpec, loss: str = "squared") -> bool:
-    """Whether a head that was made for such a task serves the model."""
-    before, now = (
-        name and (catalogue.task_entry(name).extends or name) for name in (task, spec.task)
-    )
-    learnt = spec.preprocessing
-    return before == now and classes == learnt.classes and _have_same_link(loss, learnt.loss)
-
-
-def _have_same_link(loss: str, other: str) -> bool:
-    """Under the squared loss a head gives the label, and under the others its logarithm."""
-    return (loss == "squared") == (other == "squared")
+def keeps_head(task: str, classes: tuple[str, ...], spec: ModelSpec) -> bool:
+    """Whether a published head that was made for such a task serves the model."""
+    return _is_task(task, spec) and _head_of(spec.preprocessing) == (classes, (), False, ())
 
 
 def shares_head(earlier: ModelSpec, spec: ModelSpec) -> bool:
-    learnt = earlier.preprocessing
-    return keeps_head(earlier.task, learnt.classes, spec, learnt.loss)
+    is_alike = _head_of(earlier.preprocessing) == _head_of(spec.preprocessing)
+    return is_alike and _is_task(earlier.task, spec)
+
+
+def _is_task(task: str, spec: ModelSpec) -> bool:
+    before, now = (it and (catalogue.task_entry(it).extends or it) for it in (task, spec.task))
+    return before == now
+
+
+def _head_of(learnt: Preprocessing) -> tuple[object, ...]:
+    """All that decides what its outputs mean."""
+    return learnt.classes, learnt.targets, learnt.loss in LOG_LOSSES, learnt.levels
 
 
 def _in_orbax(pretrained: Pretrained, spec: ModelSpec) -> list[str]:

@@ -12,6 +12,7 @@ DAY = 86_400
 _CALENDAR = re.compile(
     r"(.*[ _.-](?<!per.))?(year|yr|quarter|season|month|mnth|week|weekday|day|dow|doy|hour|date|dt"
     r"|datetime|timestamp|(day|week|month|hour).?of.?\w+|holiday|weekend)([ _](sin|cos|name))?"
+    r"|.* \(.*\)"  # a part of a date
 )
 _DATE = r"^(\d{4}[-/.]\d\d?([-/.]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{2,4})\b"
 _DATE_RANGES = ((19000101, 21001231), *((9e8 * unit, 4.1e9 * unit) for unit in (1, 1e3, 1e6, 1e9)))

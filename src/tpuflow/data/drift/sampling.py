@@ -64,12 +64,14 @@ def sample_of(layout: Layout, dataset: Dataset, split: str) -> Columns:
         matrix = columns.to_numpy(rows, NUMBERS, column).astype(np.float64)
         known = learnt.table.columns if learnt.table else {}
         for name, values in zip(column.names, matrix.T, strict=True):
-            numbers[name] = values + (known[name].offset if name in known else 0)
+            if name not in learnt.row.optional:  # which has a row for each user, unlike the log
+                numbers[name] = values + (known[name].offset if name in known else 0)
     if column := inputs.get(CATEGORIES):
         categories = dict(zip(column.names, columns.categories(rows, CATEGORIES), strict=True))
     label = learnt.row.label or LABEL
     if has_label and learnt.target:
-        numbers[label] = columns.numeric_labels(rows).astype(np.float64)
+        targets = learnt.targets or [label]
+        numbers |= zip(targets, columns.target_matrix(rows, len(targets)).T, strict=True)
     elif has_label:
         coded = rows[LABEL].combine_chunks().dictionary_encode()
         names = pa.array(map(plain_label, coded.dictionary.to_pylist()), pa.string())

@@ -2,17 +2,19 @@
 
 import importlib
 import re
+import zipfile
 from typing import Any, cast
 
 from tpuflow.data.formats import unpacking
 from tpuflow.data.formats.contract import BadFile, Format
 
 PLAIN, DELIMITED, FASTA, STRUCTURE = "plain", "delimited", "fasta", "structure"
-JSON = "json_rows"
+JSON, WORKBOOK = "json_rows", "workbook"
 # A file's suffix names its module in this package.
 FORMATS = {
     r"csv|tsv|tab|psv": DELIMITED,
     r"jsonl|ndjson|json": JSON,
+    r"xls[xm]": WORKBOOK,
     r"parquet|pq": "parquet",
     r"tfrec(ords?)?(-\d+(-of-\d+)?)?": "tfrecord",
     r"tar|tgz": "webdataset",
@@ -35,7 +37,9 @@ def format_name(path: str) -> str:
 
 def name_of(path: str, file: Any, is_text: bool, is_named: bool) -> str:
     """The content decides for a file that the user has named, and where the suffix says nothing."""
-    name = format_name(path)
+    if (name := format_name(path)) == WORKBOOK and zipfile.is_zipfile(file):
+        return name
+    name = "" if name == WORKBOOK else name  # as programs save CSV under that suffix too
     if is_named or not name or (name == PLAIN and not is_text):
         start = unpacking.start_of(file, _START_BYTES)
         if unread := next((it for magic, it in _UNREAD.items() if start.startswith(magic)), ""):

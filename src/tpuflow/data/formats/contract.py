@@ -39,6 +39,8 @@ class Opened:
     encoding: str = ""  # of text that is not Unicode
     cut: ByteRange | None = None
     columns: tuple[tuple[str, ...], ...] = ()  # the names that a file without a header may have
+    sheet: str = ""  # of a workbook
+    may_lack_sheet: bool = False  # if it has only one, as rows to predict may
 
     @property
     def first(self) -> int:

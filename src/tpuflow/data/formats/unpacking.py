@@ -29,7 +29,7 @@ DAMAGE = (
 TOO_LONG = b"\0too long\n"  # stands for a line that is over the limit
 BLOCK_BYTES = 2**20
 PIECES_AT_ONCE = 2
-_WORKBOOK = "it is an Excel workbook (save it as CSV)"
+_WORKBOOK = "it is an Excel workbook (save it as .xlsx, with no password)"
 
 
 def _unzipped(file: Any) -> Any:

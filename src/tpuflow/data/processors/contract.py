@@ -16,7 +16,14 @@ from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.dataset import Card
 from tpuflow.runs.listing import Listed
 
-ROW_FORMATS = (formats.DELIMITED, formats.JSON, "parquet", "tfrecord", "webdataset")
+ROW_FORMATS = (
+    formats.DELIMITED,
+    formats.JSON,
+    "parquet",
+    "tfrecord",
+    "webdataset",
+    formats.WORKBOOK,
+)
 
 
 class Declared(NamedTuple):
@@ -53,7 +60,7 @@ class Processor(abc.ABC):
     file_formats: ClassVar[tuple[str, ...]] = ROW_FORMATS
     reads_images: ClassVar[bool] = False
     usual_files: ClassVar[str] = (
-        "files that end in .csv, .tsv, .jsonl, .json, .parquet, .tfrecord or .tar"
+        "files that end in .csv, .tsv, .xlsx, .jsonl, .json, .parquet, .tfrecord or .tar"
     )
 
     @property
@@ -104,4 +111,4 @@ class Processor(abc.ABC):
     def main_field(self, data: DataSettings, row: Schema) -> str:
         """The one that a bare value stands for."""
         name, column = next(iter(row.inputs.items()))
-        return column.names[0] if column.names else name
+        return column.sources[0] if column.names else name

@@ -60,7 +60,7 @@ class Custom(Tabular):
         processor = custom_processor.opened(self.name)
         for record in itertools.islice(self._records(request), TRIED_ROWS):
             try:
-                arrays = _encoded(processor, record, label)
+                arrays = _encoded(processor, record, (label, *request.labels))
             except BadRow as error:
                 why = str(error)
                 continue
@@ -138,7 +138,13 @@ def _encode(processor: Any, row: Schema, predicting: bool, batch: Batch, _: Any)
     for at, record in enumerate(batch.records()):
         try:
             if at not in errors:
-                _place(_encoded(processor, record, row.label), row, predicting, stacked, at)
+                _place(
+                    _encoded(processor, record, (row.label, *row.labels)),
+                    row,
+                    predicting,
+                    stacked,
+                    at,
+                )
         except BadRow as error:
             errors[at] = str(error)
     hashes = sum(hashing.named(hashing.of_rows(rows), name) for name, rows in stacked.items())
@@ -165,12 +171,13 @@ def _place(arrays: Arrays, row: Schema, predicting: bool, stacked: Arrays, at: i
             raise BadRow(f"its {name} has a value that is NaN, or that {column.kind} cannot hold")
 
 
-def _encoded(processor: Any, record: Any, label: str) -> Arrays:
+def _encoded(processor: Any, record: Any, labels: tuple[str, ...]) -> Arrays:
     """The label is hidden, as it is absent from rows to predict."""
     if not isinstance(record, Mapping):
         raise BadRow(getattr(record, "error", None) or "it has no fields")
     fields = {plain_name(name): value for name, value in record.items() if value is not None}
-    fields.pop(label, None)
+    for label in labels:
+        fields.pop(plain_name(label), None)
     try:
         given = processor.encode(_Fields(fields))
         arrays = {name: np.asarray(value) for name, value in given.items()}

@@ -14,21 +14,31 @@ from tpuflow.data import hashing
 from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.processors.contract import Declared
 from tpuflow.data.processors.tabular import Tabular
-from tpuflow.data.sources.contract import Request
+from tpuflow.data.sources.contract import Contents, Divided, Request
 from tpuflow.data.table import choice
 from tpuflow.data.table.cells import Cells
-from tpuflow.data.table.encoding import ColumnEncoder, Encoded
-from tpuflow.data.table.survey import Survey
+from tpuflow.data.table.encoding import ColumnEncoder, Encoded, Encoder
+from tpuflow.data.table.sides import sides_of
+from tpuflow.data.table.survey import DATES, Survey
 from tpuflow.models.spec import ModelSpec
 
 USUAL_NAMES = {"user": ("user", "customer"), "item": ("item", "product", "movie")}
 USUAL_LABELS = ("rating", "click", "clicked", *choice.USUAL_LABELS)
+_OF_NEITHER = "it describes neither user nor item, and there is no data.label"
 TIMES = ("timestamp", "time", "ts")
 
 
+@dataclasses.dataclass(frozen=True)
 class Interactions(Tabular):
+    divided: Divided | None = None  # whose rows show what describes a user or an item
+
     settings, key_kind, can_score, needs_label = ("user", "item"), "family", True, False
     usual_times = ("timestamp", "time", "ts", "datetime", "date", "event_time", "created_at")
+
+    def contents(self, request: Request, divided: Divided, wanted: Schema | None) -> Contents:
+        return Tabular.contents(
+            dataclasses.replace(self, divided=divided), request, divided, wanted
+        )
 
     def choose(self, request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
         data, columns = request.data, survey.columns
@@ -43,33 +53,41 @@ class Interactions(Tabular):
         if len({user, item, label}) < 3:
             raise InputError("data.item: the user, the item and the label must be three columns.")
         others = [n for n in columns if n not in (user, item, label, plain_name(data.id), *ignored)]
-        more, left_out = (
-            dict[str, Column](),
-            dict.fromkeys(others, "there is no data.label to learn from it"),
-        )
-        if label:
-            more, left_out = _further(request, survey, label, others)
+        more, left_out = _further(request, survey, label or user, others)
+        read = [name for key in (CATEGORIES, NUMBERS) if key in more for name in more[key].names]
+        sides = sides_of(request, self.divided or {}, survey, (user, item), read)
+        if not label:
+            unread = [name for name in others if name not in sides]
+            more = _further(request, survey, user, list(sides))[0]
+            left_out = dict.fromkeys(unread, _OF_NEITHER) | left_out
         names = (user, item, *(more[CATEGORIES].names if CATEGORIES in more else ()))
         inputs = {IDS: Column(kind="ids", shape=(len(names),), names=names)}
         inputs |= {ITEM: Column(kind="name", shape=(1,), names=(item,))}
         inputs |= {NUMBERS: more[NUMBERS]} if NUMBERS in more else {}
-        return Schema(inputs=inputs, label=label), left_out
+        of_user, of_item = (tuple(n for n in sides if sides[n] == it) for it in (user, item))
+        row = Schema(inputs=inputs, label=label, user_features=of_user, item_features=of_item)
+        return row, left_out
 
-    def column_encoder(self, request: Request, column: Column) -> ColumnEncoder:
+    def encoder(self, request: Request, row: Schema) -> Encoder:
+        ids, special = 1 + (ITEM in row.inputs), [n for n in (IDS, ITEM) if n in row.inputs]
+        each = {name: self._encoder(row.inputs[name], ids) for name in special}
+        return lambda _, cells: {name: encode(cells[name]) for name, encode in each.items()}
+
+    def _encoder(self, column: Column, ids: int) -> ColumnEncoder:
         def encode(sources: Sequence[Cells]) -> Encoded:
             # Letter case tells ids apart. A program that knows only floats writes 7 as 7.0.
             spelled = [
-                pc.replace_substring_regex(c.classes, r"^(-?\d+)\.0$", r"\1") for c in sources[:2]
+                pc.replace_substring_regex(c.classes, r"^(-?\d+)\.0$", r"\1") for c in sources[:ids]
             ]
             if column.kind == "name":
                 return Encoded(spelled[0], {})
             hashes = np.stack(
-                [hashing.of_values(v) for v in spelled + [c.categories for c in sources[2:]]], 1
+                [hashing.of_values(v) for v in spelled + [c.categories for c in sources[ids:]]], 1
             )
-            lacking = zip(*np.nonzero(hashes[:, :2] == 0), strict=True)
+            lacking = zip(*np.nonzero(hashes[:, :ids] == 0), strict=True)
             errors = {int(at): f"it has no {column.names[n]}" for at, n in lacking}
             # By the pair, so that a test row is never one that training has seen already.
-            pairs = hashing.splitmix(hashing.of_rows(hashes[:, :2]))
+            pairs = hashing.splitmix(hashing.of_rows(hashes[:, :ids]))
             return Encoded(from_numpy(hashes, column), errors, pairs, pairs)
 
         return encode
@@ -82,8 +100,14 @@ class Interactions(Tabular):
         row = spec.preprocessing.row
         if predict.output == "score":
             return row
-        user = {"shape": (1,), "names": row.inputs[IDS].names[:1]}
-        return Schema(inputs={IDS: row.inputs[IDS].model_copy(update=user)})
+        features = row.user_features * spec.preprocessing.uses_features
+        inputs = dict[str, Column]()
+        for key in (key for key in (IDS, NUMBERS) if key in row.inputs):
+            column = row.inputs[key]
+            names = (*column.names[: key == IDS], *(it for it in column.names if it in features))
+            changed = column.model_copy(update={"shape": (len(names),), "names": names})
+            inputs |= {key: changed} if names else {}
+        return Schema(inputs=inputs, optional=features)
 
 
 def _id_column(key: str, named: str, survey: Survey) -> str:
@@ -105,8 +129,11 @@ def _further(
         profile = survey.columns[name]
         if name.endswith("_id"):
             profile = profile.model_copy(update={"kind": "categories", "unfit": ""})
-        elif name in TIMES or profile.kind in ("image", "vector"):
-            why = "times" if name in TIMES else "not numbers or categories"
+        elif (is_time := name in TIMES or profile.unfit == DATES) or profile.kind in (
+            "image",
+            "vector",
+        ):
+            why = "times" if is_time else "not numbers or categories"
             profile = profile.model_copy(update={"kind": "numbers", "unfit": why})
         profiles[name] = profile
     data = request.data

@@ -14,7 +14,7 @@ from tpuflow.runs.listing import Listed
 
 
 class Table(Tabular):
-    reads_images = True
+    reads_images = learns_dates = True
     usual_files = f"images, or {Tabular.usual_files}"
 
     def choose(self, request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:

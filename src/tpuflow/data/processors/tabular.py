@@ -22,6 +22,7 @@ class Tabular(Processor):
     is_tabular = True
     key_kind: ClassVar[KeyKind | None] = None  # where an input decides a row's split
     usual_times: ClassVar[Sequence[str]] = ()  # names of a column that is then split by
+    learns_dates: ClassVar[bool] = False
     needs_label: ClassVar[bool] = True  # else a table with none has the label 1 in every row
 
     @abc.abstractmethod

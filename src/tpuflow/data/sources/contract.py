@@ -35,6 +35,7 @@ Item = TypeVar("Item")
 Native = Literal["", "one core", "all cores"]
 # By column, what its values have shown of how they are written, each with an example.
 Facts = dict[str, dict[str, str]]
+EMPTY = "(empty)"  # in place of a column's name: the files that have no row
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Request:
     split: str | None = None  # None to train on it; else what to predict, where "" is the default
     task: str = "classify"
     kept: tuple[str, ...] = ()  # columns to pass through to the predictions
+    sliced: tuple[str, ...] = ()  # and those that the metrics are given by
+    labels: tuple[str, ...] = ()  # where there are several. `data.label` is then the first
+    separator: str = ""  # of tags
     seen: str = ""  # a listing of files to pass over
     allows_none: bool = False  # as when nothing has come in since the last run
     is_for_a_model: bool = False  # that exists, and so has decided how rows are read
@@ -68,8 +72,11 @@ class Request:
         data, predict, layout = settings.data, settings.predict, Layout(settings.storage)
         task, processor = settings.task, processor_for(settings.model.name, settings.task)
         kept = predict.columns if processor.is_tabular and not predict.source else ()
+        labels = data.labels if data.labels[1:] else ()
+        data = data.model_copy(update={"label": labels[0]}) if labels else data
         request = cls("data.source", "", data, layout, processor, tokenizer, None, task, kept)
-        return request.at(data.source)
+        sliced, separator = settings.evaluate.by, settings.task_options.separator
+        return replace(request, sliced=sliced, labels=labels, separator=separator).at(data.source)
 
     @classmethod
     def to_predict(cls, settings: Settings, tokenizer: str = "") -> "Request":
@@ -79,6 +86,7 @@ class Request:
             key="predict.source",
             split=predict.split,
             kept=predict.columns,
+            sliced=(),
             allows_none=predict.incremental,
         ).at(predict.source)
 
@@ -109,6 +117,17 @@ class Request:
     @property
     def learns_numbers(self) -> bool:
         return task_entry(self.task).learns_numbers
+
+    @property
+    def learns_tags(self) -> bool:
+        return task_entry(self.task).learns_tags
+
+    @property
+    def carried(self) -> dict[str, str]:
+        """The columns that are stored as they are, each with the setting that names it."""
+        kept = dict.fromkeys(self.kept, "predict.columns")
+        more = (name for name in self.sliced if plain_name(name) not in map(plain_name, kept))
+        return kept | dict.fromkeys(more, "evaluate.by")
 
     @property
     def has_labels(self) -> bool:
@@ -147,7 +166,7 @@ class Request:
     def headers(self) -> tuple[tuple[str, ...], ...]:
         """The names that a CSV file without a header may have. Rows to predict need no label."""
         names, label = self.data.columns, plain_name(self.data.label)
-        labels = [label] if label else ["label", "target", "class"]
+        labels = [label, *map(plain_name, self.labels)] if label else ["label", "target", "class"]
         others = tuple(name for name in names if plain_name(name) not in labels)
         return (names, others)[: 1 + self.predicting] if names else ()
 
@@ -156,6 +175,7 @@ class Request:
         """All that decides, beside its bytes, which cells a file gives."""
         return (
             self.data.encoding,
+            self.data.sheet and (self.data.sheet, self.predicting),
             self.headers,
             self.partitions,
             self.is_one_file,
@@ -178,6 +198,7 @@ class Row:
     error: str | None = None
     lost_bytes: int = 0  # where it stands for a file whose rows cannot be counted
     weight: float = 1
+    kept: Mapping[str, str | None] = field(default_factory=dict)  # by plain names
     is_unlearnt: bool = False  # as it asks
     only_tells: bool = False  # its facts, and stands for no row
     # A row that packs documents knows its split, has no label, and counts what it holds.

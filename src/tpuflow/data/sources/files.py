@@ -88,5 +88,7 @@ def _files_in(request: Request, place: str) -> list[Listed]:
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
     listed = listing.read_listing(request.layout, snapshot)
+    if not any(formats.format_name(file.path) == formats.WORKBOOK for file in listed):
+        request.refuse_unused("is for Excel workbooks, and there is none", "sheet")
     found = request.processor.of_files(request, [file for file in listed if file.digest], wanted)
     return dataclasses.replace(found, ignored=0 if request.seen else len(listed) - found.files)

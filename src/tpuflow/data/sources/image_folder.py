@@ -9,17 +9,21 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.manifests import Manifest, fingerprint
-from tpuflow.core.schema import Schema, TableSchema
+from tpuflow.core.schema import KEPT, Schema, TableSchema
 from tpuflow.data import images
 from tpuflow.data.file_splits import unseen
+from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.grouping import grouped
 from tpuflow.data.sources.contract import Contents, Facts, Part, Request, Row
 from tpuflow.data.sources.labels_table import Labelled, Labels
 from tpuflow.data.splitting.keys import Key, hash_of
 from tpuflow.data.splitting.names import USUAL_NAMES
+from tpuflow.data.table.choice import known_column
 from tpuflow.data.table.roles import Roles
 from tpuflow.runs import listing, reuse
 from tpuflow.runs.dataset import UNSPLIT
@@ -54,6 +58,10 @@ def contents(
         request.refuse_unused("is for tables, and these are images", "columns", "missing")
         request.refuse_roles(f"names a column, and these images have no table. {_ADD_A_TABLE}")
         request.refuse_roles(f"images are named by their paths. {_ADD_A_TABLE}", "id")
+        if not request.predicting and (request.learns_tags or request.labels):
+            raise InputError(
+                "data.source: a folder gives an image one label. Add a table of files and labels."
+            )
     splits, roles = _by_split(request, files, labels), labels.roles if labels else Roles()
     if {"validation", "test"} <= splits.keys():
         request.refuse_idle_time()
@@ -85,6 +93,7 @@ def contents(
         row,
         parts,
         files=used,
+        kept=_kept(request, labels) if labels else pa.schema([]),
         table=TableSchema(pixels=depth.spans),
         left_out=dict.fromkeys(labels.unread if labels else (), _BESIDE),
         key_kind="group" if roles.group else "name",
@@ -92,6 +101,14 @@ def contents(
         time=roles.time,
         weight=roles.weight,
     )
+
+
+def _kept(request: Request, labels: Labels) -> pa.Schema:
+    for name, key in request.carried.items():
+        known_column(key, name, labels.columns)
+    named = set(map(plain_name, request.carried))
+    others = [] if request.kept else [name for name in labels.carried if name not in named]
+    return pa.schema({KEPT + name: pa.string() for name in (*request.carried, *others)})
 
 
 def _hash(path: str) -> bytes:
@@ -211,15 +228,16 @@ def _read(
 def _row_of(request: Request, row: Schema, depth: images.Depth, entry: Entry) -> Row:
     [(name, column)], (file, told) = row.inputs.items(), entry
     text, label = told.id or listing.as_text(file.path), told.label
+    made = functools.partial(Row, text, label, kept=dict(told.kept))
     if file.digest == listing.UNREADABLE:
-        return Row(text, label, error="the file cannot be opened")
+        return made(error="the file cannot be opened")
     # Any other failure to read ends the step: a passing fault must not be stored as a bad row.
     content = listing.read_listed(request.folder, file)
     try:
         pixels, hashed = images.decode(content, column, depth, facts := Facts())
     except images.BadImage as error:
-        return Row(text, label, error=str(error))
+        return made(error=str(error))
     # So that neither another format nor macOS's spelling of accents changes its split.
     stem = unicodedata.normalize("NFC", posixpath.splitext(text)[0])
     key = Key(told.group or hash_of((told.id or stem).encode()), hashed, told.time)
-    return Row(text, label, key, {name: pixels}, weight=told.weight, facts=facts)
+    return made(key, {name: pixels}, weight=told.weight, facts=facts)

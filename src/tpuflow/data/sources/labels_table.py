@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from tpuflow.core.errors import InputError
@@ -18,9 +19,10 @@ from tpuflow.data.file_parts import FileSplit
 from tpuflow.data.formats.contract import Opened, plain_name
 from tpuflow.data.sources.contract import Facts, Request, Row
 from tpuflow.data.splitting.names import usual_split
-from tpuflow.data.table import choice, decimals
+from tpuflow.data.table import choice, decimals, tags
 from tpuflow.data.table.cells import Cells, cells_of
-from tpuflow.data.table.roles import Roles, roles_of, told_in
+from tpuflow.data.table.encoding import joined
+from tpuflow.data.table.roles import Roles, rejecting, roles_of, told_in
 from tpuflow.runs import listing
 from tpuflow.runs.listing import Listed
 
@@ -36,6 +38,7 @@ class Labelled(NamedTuple):
     group: int = 0  # its hash
     time: float = math.nan
     weight: float = 1
+    kept: tuple[tuple[str, str | None], ...] = ()  # its other cells, by column
 
 
 class Labels(NamedTuple):
@@ -44,6 +47,8 @@ class Labels(NamedTuple):
     tables: int
     roles: Roles
     unread: tuple[str, ...]  # its other columns
+    columns: tuple[str, ...]  # all of them
+    carried: tuple[str, ...]  # those that predictions carry, unless the settings name some
 
 
 def find_labels(
@@ -60,7 +65,7 @@ def find_labels(
 def _labels(
     request: Request, others: Sequence[Listed], pictures: Sequence[Listed], facts: Facts
 ) -> Labels | None:
-    kinds = (formats.DELIMITED, "json_rows", "parquet")
+    kinds = (formats.DELIMITED, "json_rows", "parquet", formats.WORKBOOK)
     tables = [
         f for f in others if formats.format_name(f.path) in kinds and "submission" not in f.path
     ]
@@ -68,9 +73,10 @@ def _labels(
         return None
     paths, by_path = _spellings(pictures), dict[str, Labelled]()
     rejected, used, roles = list[Row](), 0, dict[Roles, list[str]]()
+    columns = dict[str, bool]()  # whether each is carried
     for table in tables:
         file_split = FileSplit(table, table.size)
-        reader = functools.partial(_rows, request, file_split, paths, roles, facts)
+        reader = functools.partial(_rows, request, file_split, paths, roles, columns, facts)
         rows = list(file_parts.read(request, file_split, reader))
         if all(isinstance(row, Row) and row.lost_bytes for row in rows) and not request.data.label:
             continue
@@ -84,7 +90,12 @@ def _labels(
     if len(roles) > 1:
         raise InputError("data.weight: only some tables of labels have weights. Set it to none.")
     found, unread = roles.popitem() if roles else (Roles(), [])
-    return Labels(by_path, rejected, used, found, tuple(unread)) if used else None
+    if not request.predicting:
+        tags.check_separators(facts.get(tags.FACTS, {}))
+    carried = tuple(name for name, is_carried in columns.items() if is_carried)
+    return (
+        Labels(by_path, rejected, used, found, (*unread,), (*columns,), carried) if used else None
+    )
 
 
 def _spellings(pictures: Sequence[Listed]) -> dict[str, str]:
@@ -107,7 +118,8 @@ def _rows(
     file_split: FileSplit,
     paths: dict[str, str],
     found_roles: dict[Roles, list[str]],
-    of_times: Facts,
+    found_columns: dict[str, bool],
+    shown: Facts,
     opened: Opened,
 ) -> Iterator[tuple[str, str, Labelled] | Row]:
     """Yield each row's place, image and label. Nothing, where the table is about other things."""
@@ -129,7 +141,7 @@ def _rows(
             (paths[t] for t in tails if t in paths and _plain(paths[t]).startswith(t)), None
         )
 
-    column = label = ""
+    column = ""
     for batch in file_parts.batches(request, file_split, opened):
         cells = collections.defaultdict[str, Cells](functools.partial(Cells, pa.nulls(len(batch))))
         cells |= cells_of(
@@ -145,39 +157,66 @@ def _rows(
                 return
             roles, named = roles_of(request, list(cells)), plain_name(request.data.id)
             others = [name for name in cells if name not in (column, named, *roles.columns)]
-            if not (label := _label(request, others)):
+            if not (names := _label_columns(request, others)) and not request.predicting:
                 return
-            found_roles[roles] = [name for name in others if name not in (label, SPLIT)]
+            labels = list(map(plain_name, names))
+            found_roles[roles] = [name for name in others if name not in (*labels, SPLIT)]
+            found_columns |= {
+                name: name not in (column, named, *labels) and not name.startswith("unnamed:")
+                for name in cells
+            }
+            asked = set(map(plain_name, request.carried))
+            kept = [n for n in cells if n in asked or (found_columns[n] and not request.kept)]
             if named and not request.predicting:
                 choice.known_column("data.id", named, cells)
-            facts = _facts_of(request, file_split, label) if request.learns_numbers else {}
-        labels = cells[label].classes.to_pylist()
-        if request.learns_numbers:
-            mark, doubt = decimals.decide(label, facts, [], ColumnSchema())
-            if doubt:
-                raise InputError(f"{file_split.name}: {doubt}")
-            numbers = Cells(cells[label].values, ColumnSchema(decimal=mark)).numbers
-            labels = [
-                repr(n) if n == n and said else None
-                for n, said in zip(numbers.tolist(), labels, strict=True)
-            ]
+            marks = [_mark(request, file_split, name) for name in labels * request.learns_numbers]
         errors = dict(batch.errors)
+        given = {name: cells[plain_name(name)] for name in names}
+        said_by_row = _labels_in(request, given, marks, errors, shown) if names else []
+        passed = {name: cells[name].text.to_pylist() for name in kept}
         ids = cells[named].text.fill_null("").to_pylist()
-        told = told_in(roles, cells, len(batch), errors, of_times)
-        rows = zip(
-            cells[column].text.to_pylist(), labels, cells[SPLIT].text.to_pylist(), told, strict=True
-        )
-        for at, (name, said, split, more) in enumerate(rows):
+        told = told_in(roles, cells, len(batch), errors, shown)
+        rows = zip(cells[column].text.to_pylist(), cells[SPLIT].text.to_pylist(), told, strict=True)
+        for at, (name, split, more) in enumerate(rows):
             place, path = f"{file_split.name}:{batch.first + at}", image(name)
             why = f"{'no' if path is None else 'more than one'} image is called {name!r:.80}"
             if path and at not in errors:
                 split = _split(split, place) or usual_split(file_split.name)
-                yield place, path, Labelled(said, split, ids[at], *more)
+                others_of_row = tuple((key, values[at]) for key, values in passed.items())
+                said = said_by_row[at] if names else None
+                yield place, path, Labelled(said, split, ids[at], *more, others_of_row)
             else:
                 yield Row(place, None, error=errors.get(at, why))
 
 
-def _facts_of(request: Request, file_split: FileSplit, label: str) -> dict[str, str]:
+def _labels_in(
+    request: Request,
+    columns: dict[str, Cells],
+    marks: list[str],
+    errors: dict[int, str],
+    facts: Facts,
+) -> list[str | None]:
+    if request.learns_tags:
+        reject, shown = (
+            rejecting({} if request.predicting else errors),
+            facts.setdefault(tags.FACTS, {}),
+        )
+        return tags.tags_in(columns, request.separator, reject, shown).to_pylist()
+    if not request.learns_numbers:
+        return next(iter(columns.values())).classes.to_pylist()
+    targets = []
+    for (name, cells), mark in zip(columns.items(), marks, strict=True):
+        read = Cells(cells.values, ColumnSchema(decimal=mark))
+        is_given = cells.classes.is_valid().to_numpy(False)
+        if not request.predicting:
+            rejecting(errors)(
+                read.words & is_given, cells, f"its {name} is {{}}, which is no number"
+            )
+        targets.append(np.where(is_given, read.numbers, np.nan))
+    return joined(targets).to_pylist()
+
+
+def _mark(request: Request, file_split: FileSplit, label: str) -> str:
     """All of the column decides what a label such as 1,125 means."""
 
     def each(opened: Opened) -> Iterator[dict[str, str]]:
@@ -187,7 +226,11 @@ def _facts_of(request: Request, file_split: FileSplit, label: str) -> dict[str, 
     found = (
         facts for facts in file_parts.read(request, file_split, each) if isinstance(facts, dict)
     )
-    return {fact: cell for facts in found for fact, cell in facts.items()}
+    shown = {fact: cell for facts in found for fact, cell in facts.items()}
+    mark, doubt = decimals.decide(label, shown, [], ColumnSchema())
+    if doubt:
+        raise InputError(f"{file_split.name}: {doubt}")
+    return mark
 
 
 def _names_images(column: Cells, found: int) -> bool:
@@ -195,16 +238,21 @@ def _names_images(column: Cells, found: int) -> bool:
     return found > (0 if any(map(images.has_suffix, names)) else len(column.text) / 2)
 
 
-def _label(request: Request, columns: list[str]) -> str:
+def _label_columns(request: Request, columns: list[str]) -> list[str]:
     others = [name for name in columns if name != SPLIT and not name.startswith("unnamed:")]
+    if not request.data.label:
+        others = [name for name in others if name not in map(plain_name, request.carried)]
     if not others or (len(others) == 1 and not request.data.label):
-        return "".join(others)
+        return others
     try:
-        return choice.label_column(request.data.label, others)
+        found = [
+            choice.label_column(name, others) for name in request.labels or [request.data.label]
+        ]
     except InputError:
         if request.predicting:
-            return ""
+            return []
         raise
+    return list(request.labels) or found
 
 
 def _split(named: str | None, place: str) -> str:

@@ -104,6 +104,8 @@ def _of_records(
     if not request.has_labels and request.processor.is_tabular:
         others = [*declared.others, *filter(None, [declared.label])]
         declared = declared._replace(label="", others=others)
+    labels = set(map(plain_name, request.labels))
+    declared = declared._replace(others=[n for n in declared.others if plain_name(n) not in labels])
     grouped = {key: tuple(spelled_out(getattr(data, key), leaves)) for key in ("input", "ignore")}
     data = request.processor.with_declared(data.model_copy(update=grouped), declared)
     divided = dict[str, list[list[InputSplit]]]()

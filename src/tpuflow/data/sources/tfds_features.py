@@ -20,7 +20,7 @@ from tpuflow.data.table.roles import roles_of, told_by
 def are_arrays(request: Request, info: Any, wanted: Schema | None) -> bool:
     """Whether the inputs are only images and numbers, which are then read in their own shapes."""
     data, leaves = request.data, dict(leaves_of(info.features))
-    if not request.processor.reads_images:
+    if not request.processor.reads_images or request.labels or request.learns_tags:
         return False
     if wanted:
         return not any(column.names for column in wanted.inputs.values())

@@ -6,6 +6,7 @@ Parts are first prepared with all their rows, so one that lies wholly inside ser
 import contextlib
 import datetime
 import math
+import zoneinfo
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -67,10 +68,10 @@ def windowed(drafts: Sequence[Draft], window: Window | None, facts: Mapping[str,
 
 def _clock(sample: float, window: Window, facts: Mapping[str, str]) -> Clock | None:
     """Nothing, for numbers that only give an order."""
-    offset = window.utc_offset if times.are_absolute(facts) else 0
+    zone = zoneinfo.ZoneInfo(window.zone) if times.are_absolute(facts) else datetime.UTC
 
     def seconds(day: datetime.date) -> float:
-        return (day - datetime.date(1970, 1, 1)).total_seconds() - offset
+        return datetime.datetime.combine(day, datetime.time(), zone).timestamp()
 
     if times.are_dates(facts):
         return seconds

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from tpuflow.core.errors import InputError, suggest
-from tpuflow.core.schema import CATEGORIES, NUMBERS, Column, Schema
+from tpuflow.core.schema import CATEGORIES, NUMBERS, Column, Schema, source_of
 from tpuflow.data import images
 from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.sources.contract import Request
-from tpuflow.data.table.survey import FREE_TEXT, Survey
+from tpuflow.data.table import dates
+from tpuflow.data.table.survey import DATES, FREE_TEXT, Profile, Survey
 
 USUAL_LABELS = ("label", "target", "class", "image/class/label")
 MAX_SHOWN = 40
@@ -77,9 +78,7 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
         name: why
         for name in others
         if not asked and name not in (*categories, *pictures)
-        if (
-            why := "beside an image" if pictures else profiles[name].unfit or _as_label(name, label)
-        )
+        if (why := "beside an image" if pictures else _unfit(name, profiles[name], label))
     }
     chosen = sorted(asked - ignored) or [name for name in others if name not in left_out]
     paths = [name for name in chosen or others if images.has_suffix(profiles[name].example)]
@@ -96,8 +95,11 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
         )
     kinds = {name: "categories" if name in categories else profiles[name].kind for name in chosen}
     inputs = {}
-    for group, kind in ((NUMBERS, "numbers"), (CATEGORIES, "categories")):
-        if names := tuple(name for name in chosen if kinds[name] == kind):
+    dated = [name for name in chosen if profiles[name].unfit == DATES and name not in categories]
+    groups = (NUMBERS, "numbers", dates.NUMBERS), (CATEGORIES, "categories", dates.CATEGORIES)
+    for group, kind, parts in groups:
+        plain = [name for name in chosen if kinds[name] == kind and name not in dated]
+        if names := (*plain, *(part for name in dated for part in dates.named(name, parts))):
             inputs[group] = Column(kind=kind, shape=(len(names),), names=names)  # type: ignore[arg-type]
     for name in chosen:
         shape, side = profiles[name].shape, data.image_size
@@ -108,9 +110,12 @@ def choose(request: Request, survey: Survey) -> tuple[Schema, dict[str, str]]:
     return Schema(inputs=inputs, label=label), left_out
 
 
-def _as_label(name: str, label: str) -> str:
-    """A task that has no labels must not get them as an input."""
-    return "named like a label" if not label and name in USUAL_LABELS else ""
+def _unfit(name: str, profile: Profile, label: str) -> str:
+    if not label and name in USUAL_LABELS:  # a task that has no labels must not get them as input
+        return "named like a label"
+    if profile.unfit == DATES:
+        return "one date in all rows" if profile.is_constant else ""
+    return profile.unfit
 
 
 def sources_of(request: Request, survey: Survey, row: Schema) -> dict[str, tuple[str, ...]]:
@@ -120,7 +125,8 @@ def sources_of(request: Request, survey: Survey, row: Schema) -> dict[str, tuple
     for name, column in row.inputs.items():
         is_lone_image = column.kind == "image" and len(pictures) == 1  # which may have any name
         sources[name] = column.names or ((pictures[0] if is_lone_image else plain_name(name)),)
-    needed = [name for names in sources.values() for name in names]
+    read = dict.fromkeys(source_of(name) for names in sources.values() for name in names)
+    needed = [name for name in read if name not in row.optional]
     missing = [name for name in needed if name not in survey.columns]
     # Records may leave out what they do not know. The processor tells that from a renamed field.
     if missing and survey.columns and (survey.has_header or len(missing) == len(needed)):

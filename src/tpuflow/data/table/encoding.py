@@ -1,5 +1,6 @@
 """The one way from a table's raw cells to prepared rows, in training and in prediction."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from tpuflow.core import columns as arrow
 from tpuflow.core.schema import (
+    BETWEEN,
     ERROR,
     ID,
     KEPT,
@@ -20,11 +22,13 @@ from tpuflow.core.schema import (
     Schema,
     TableSchema,
     input_column,
+    source_of,
 )
 from tpuflow.data import hashing, images
 from tpuflow.data.formats.contract import Batch, plain_name
 from tpuflow.data.sources.contract import Facts, Rows, join_facts
 from tpuflow.data.splitting.keys import Keys, hash_of
+from tpuflow.data.table import dates, tags
 from tpuflow.data.table.cells import Cells, cells_of
 from tpuflow.data.table.kept import kept_columns
 from tpuflow.data.table.roles import Reject, Roles, rejecting
@@ -53,9 +57,11 @@ class RowEncoder:
     table: TableSchema
     sources: Mapping[str, tuple[str, ...]]  # the columns of each input
     label: str  # where there is none, every row has the label 1
+    labels: tuple[str, ...]  # as the settings spell them, where there are several
     id: str
     kept: pa.Schema
     learns_numbers: bool
+    separator: str | None  # of tags, if the label has them. Empty for the usual ones
     needs_label: bool
     predicting: bool
     depth: images.Depth
@@ -64,28 +70,42 @@ class RowEncoder:
     compared: tuple[str, ...]  # those in which copies are equal
 
     @property
+    def read(self) -> list[str]:
+        return list(dict.fromkeys(source_of(n) for names in self.sources.values() for n in names))
+
+    @functools.cached_property
     def needed(self) -> list[str]:
-        return [name for names in self.sources.values() for name in names]
+        return [name for name in self.read if name not in self.row.optional]
+
+    @functools.cached_property
+    def dated(self) -> list[str]:
+        names = (*self.compared, *(name for names in self.sources.values() for name in names))
+        return sorted({source_of(name) for name in names if source_of(name) != name})
+
+    @property
+    def label_columns(self) -> list[str]:
+        return list(map(plain_name, self.labels)) or [self.label]
 
     @property
     def numeric(self) -> list[str]:
         """The columns that are read as numbers."""
         names = self.sources.get(NUMBERS, ())
-        return [*names, *[self.label] * self.learns_numbers]
+        return [*names, *self.label_columns * self.learns_numbers]
 
     def key(self, has_records: bool) -> object:
         """All that decides the rows. What a grown source may change without effect is left out."""
-        columns, effective = self.table.columns, {"unit", "offset", "truths", "digits"}
+        columns, effective = self.table.columns, {"unit", "offset", "truths", "digits", "day_first"}
         effective |= {"is_complete"} if has_records else set()
         used = {
             n: columns[n].model_dump(include=effective)
-            for n in [*self.needed, self.label]
+            for n in [*self.read, *self.dated, *self.label_columns]
             if n in columns
         }
         commas = sorted(name for name, column in columns.items() if column.decimal == ",")
         table = self.table.model_dump(exclude={"columns"}), sorted(columns) if has_records else ()
         splitting = self.roles, self.keyed, self.compared
-        return self.sources, self.label, self.id, self.depth, used, commas, table, splitting
+        labels = self.label, self.labels, self.separator
+        return self.sources, labels, self.id, self.depth, used, commas, table, splitting
 
     def rows(self, batch: Batch, path: str, encode: Encoder) -> Rows:
         cells, count, errors = cells_of(batch, self.table), len(batch), dict(batch.errors)
@@ -103,6 +123,8 @@ class RowEncoder:
             reject(is_bare, nothing, "it has none of the inputs")
             for name, other, are_renamed in self._renamings(cells):
                 reject(are_renamed, nothing, f"it has {other!r:.40}, and no {name!r}")
+        for name in self.dated:
+            cells |= dates.parts_of(name, cells.get(name, nothing), reject, facts)
         table, keys, contents = {}, None, None
         taken = {name: [cells.get(n, nothing) for n in of] for name, of in self.sources.items()}
         special = encode(batch, taken)
@@ -121,8 +143,9 @@ class RowEncoder:
                 contents = contents if encoded.contents is None else encoded.contents
                 errors.update({**encoded.errors, **errors})
                 join_facts(facts, encoded.facts)
-        labels = cells.get(self.label, nothing) if self.label else Cells(pa.repeat(1, count))
-        table[LABEL] = self._labels(labels, reject)
+        absent = nothing if self.label else Cells(pa.repeat(1, count))
+        labels = {name: cells.get(plain_name(name), absent) for name in self.labels or [self.label]}
+        table[LABEL] = self._labels(labels, reject, facts)
         table[ID] = row_ids(path, batch.first, count)
         if self.id in cells or (self.id and not self.predicting):
             ids = cells.get(self.id, nothing).text
@@ -175,7 +198,7 @@ class RowEncoder:
         if not absent or batch.has_header:
             return f"its file has no column {absent[0]!r}" if absent else ""
         columns = self.table.columns
-        known = {*columns, *self.needed, self.label, self.id}
+        known = {*columns, *self.read, *self.label_columns, self.id}
         known |= {plain_name(name.removeprefix(KEPT)) for name in self.kept.names}
         fix = "(write null for a missing value)"
         if strangers := [name for name in cells if name not in known]:
@@ -206,8 +229,12 @@ class RowEncoder:
             errors.setdefault(place, str(error))
             return None
 
-    def _labels(self, cells: Cells, reject: Reject) -> pa.Array:
+    def _labels(self, columns: Mapping[str, Cells], reject: Reject, facts: Facts) -> pa.Array:
+        if self.separator is not None:
+            heard = reject if self.needs_label else rejecting({})
+            return tags.tags_in(columns, self.separator, heard, facts.setdefault(tags.FACTS, {}))
         if not self.learns_numbers:
+            [cells] = columns.values()
             classes = cells.classes
             reject(_are_long(classes), cells, f"its label has over {MAX_CATEGORY:,} characters")
             if classes.null_count and self.needs_label:
@@ -216,12 +243,23 @@ class RowEncoder:
                     is_spelled, cells, "its label is {}, which counts as missing (see data.missing)"
                 )
             return classes
+        return joined([self._target(name, cells, reject) for name, cells in columns.items()])
+
+    def _target(self, name: str, cells: Cells, reject: Reject) -> np.ndarray:
         places = pc.index_in(cells.categories, _TRUTHS) if cells.words.any() else pa.nulls(0)
         # As clicks are often saved.
         if len(places) and places.null_count == cells.categories.null_count:
             cells = Cells(pc.bit_wise_and(places, 1))
-        numbers = cells.numbers if self.predicting else _numbers(cells, self.label, reject, "")
-        return pa.array(numbers, mask=~np.isfinite(numbers)).cast(pa.string())
+        return cells.numbers if self.predicting else _numbers(cells, name, reject, "")
+
+
+def joined(targets: Sequence[np.ndarray]) -> pa.Array:
+    """A row has a label if it has any of its numbers."""
+    each = [pa.array(it, mask=~np.isfinite(it)).cast(pa.string()) for it in targets]
+    if len(each) == 1:
+        return each[0]
+    text = pc.binary_join_element_wise(*each, BETWEEN, null_handling="replace")
+    return pc.if_else(np.isfinite(np.stack(targets)).any(0), text, None)
 
 
 def row_ids(path: str, first: int, count: int) -> pa.Array:

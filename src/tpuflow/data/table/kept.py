@@ -1,4 +1,4 @@
-"""The columns that `predict.columns` passes through to the results."""
+"""The columns that `predict.columns` and `evaluate.by` pass through to the results."""
 
 from collections.abc import Mapping
 
@@ -19,12 +19,12 @@ _FRACTIONS, _OTHER = "holds fractions", "holds other kinds"
 def kept_schema(request: Request, survey: Survey) -> pa.Schema:
     """Each keeps the type that its files give it, so a cell of a CSV file stays text."""
     types = {}
-    for name in request.kept:
+    for name, key in request.carried.items():
         if survey.has_header:
-            known_column("predict.columns", name, survey.columns)
+            known_column(key, name, survey.columns)
         facts = (request.facts or {}).get(KEPT + (plain := plain_name(name)), {})
         if request.facts is not None and survey.columns and _PRESENT not in facts:
-            raise InputError(f"predict.columns: no row has {name!r:.80}. Correct or remove it.")
+            raise InputError(f"{key}: no row has {name!r:.80}. Correct or remove it.")
         sampled = survey.arrow_type(plain) if plain in survey.columns else pa.string()
         widened = pa.float64() if _FRACTIONS in facts else sampled
         types[KEPT + name] = pa.string() if _OTHER in facts else widened

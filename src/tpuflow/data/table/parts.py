@@ -11,6 +11,7 @@ from tpuflow.core.schema import Schema, TableSchema
 from tpuflow.data import images
 from tpuflow.data.formats.contract import plain_name
 from tpuflow.data.sources.contract import (
+    EMPTY,
     Contents,
     Divided,
     InputSplit,
@@ -23,13 +24,13 @@ from tpuflow.data.sources.contract import (
     parts_of,
 )
 from tpuflow.data.splitting.keys import KeyKind
-from tpuflow.data.table import choice
+from tpuflow.data.table import choice, dates, tags
 from tpuflow.data.table.encoding import RowEncoder
 from tpuflow.data.table.fitting import with_marks
 from tpuflow.data.table.kept import kept_schema
 from tpuflow.data.table.key_columns import key_columns
 from tpuflow.data.table.roles import Roles, roles_of
-from tpuflow.data.table.survey import NOT_IN_EVERY_FILE, Survey, survey
+from tpuflow.data.table.survey import DATES, NOT_IN_EVERY_FILE, Survey, survey
 
 if TYPE_CHECKING:
     from tpuflow.data.processors.tabular import Tabular
@@ -113,13 +114,19 @@ def _key_kind(request: Request, processor: "Tabular", roles: Roles) -> KeyKind:
 def _choose(
     request: Request, processor: "Tabular", surveyed: Survey, roles: Roles
 ) -> tuple[Schema, dict[str, str]]:
-    """A column with a role is an input only if `data.input` says so, or a recommender's id."""
+    """A column with a role is an input only if `data.input` says so, or as an id or a date."""
     data, reasons = request.data, {name: f"data.{key}" for key, name in roles._asdict().items()}
     hidden = roles.columns - {*map(plain_name, (data.label, *data.input)), *choice.USUAL_LABELS}
-    ignored = data.model_copy(update={"ignore": (*data.ignore, *sorted(hidden))})
+    if processor.learns_dates and roles.time and surveyed.columns[roles.time].unfit == DATES:
+        hidden -= {roles.time}  # for its weekday and season
+    labels = [choice.known_column("data.label", name, surveyed.columns) for name in request.labels]
+    for name in set(labels) & set(map(plain_name, data.input)):
+        raise InputError(f"data.input: {name!r} is a label. Leave it out.")
+    ignored = data.model_copy(update={"ignore": (*data.ignore, *sorted(hidden), *labels[1:])})
     request = dataclasses.replace(request, data=ignored)
     row, left_out = processor.choose(request, surveyed)
-    read = {name for column in row.inputs.values() for name in column.names}
+    read = {name for column in row.inputs.values() for name in column.sources}
+    row = row.model_copy(update={"labels": request.labels})
     return row, left_out | {name: reasons[name] for name in sorted(hidden - read)}
 
 
@@ -128,9 +135,13 @@ def _encoder(
 ) -> RowEncoder:
     data, columns = request.data, list(surveyed.columns)
     label, has_label = data.label or row.label, bool(row.label) or processor.needs_label
+    labels = request.labels if data.label else row.labels
     needs_label = request.has_labels and not request.predicting
     if has_label and needs_label:
         label = choice.label_column(label, columns)
+        for name in labels:
+            choice.known_column("data.label", name, columns)
+        tags.check_separators((request.facts or {}).get(tags.FACTS, {}))
     if data.id and not request.predicting:
         choice.known_column("data.id", data.id, columns)
     if data.columns and surveyed.is_typed and not request.predicting:
@@ -143,26 +154,32 @@ def _encoder(
     sources = processor.sources(request, surveyed, row)
     compared = tuple(sorted({name for names in sources.values() for name in names}))
     is_keyed = not request.predicting and _key_kind(request, processor, roles) == "cells"
+    unkeyed = [roles.weight, *map(plain_name, labels)]
     encoder = RowEncoder(
         row=row,
         table=table,
         sources=sources,
         label=plain_name(label or choice.USUAL_LABELS[0]) if has_label else "",
+        labels=labels,
         id=plain_name(data.id),
         kept=kept_schema(request, surveyed),
         learns_numbers=request.learns_numbers,
+        separator=request.separator if request.learns_tags else None,
         needs_label=needs_label,
         predicting=request.predicting,
         depth=images.depth_for(request, facts),
         roles=roles,
-        keyed=tuple(key_columns(request, surveyed, label, [roles.weight])) if is_keyed else (),
+        keyed=tuple(key_columns(request, surveyed, label, unkeyed)) if is_keyed else (),
         compared=request.like.compared if request.like else compared,
     )
-    used = [name for name in encoder.numeric if name != encoder.label or not request.predicting]
+    used = [n for n in encoder.numeric if n not in encoder.label_columns or not request.predicting]
     used += [roles.weight] if roles.weight else []
     numeric = {name for name, profile in surveyed.columns.items() if profile.kind == "numbers"}
-    numeric -= {*encoder.needed, encoder.id, *map(plain_name, data.categories)} - set(used)
+    numeric -= {*encoder.read, encoder.id, *map(plain_name, data.categories)} - set(used)
     columns_read = with_marks(request, table, facts, numeric, used)
+    columns_read |= {
+        n: dates.with_order(request.key, n, columns_read, facts) for n in encoder.dated
+    }
     fitted: dict[str, Any] = {"columns": columns_read, "pixels": encoder.depth.spans}
     found = table.model_copy(
         update=fitted | ({} if data.missing is None else {"missing": data.missing})
@@ -197,4 +214,6 @@ def _read(
             yield from (encoder.rows(piece, name, encode) for piece in batch.pieces(at_once))
 
     for input_split in part:
-        yield from input_split.read(request, functools.partial(rows, input_split.name))
+        found = input_split.read(request, functools.partial(rows, input_split.name))
+        yield next(found, Row("", None, only_tells=True, facts={EMPTY: {input_split.name: ""}}))
+        yield from found

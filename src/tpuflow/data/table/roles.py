@@ -109,7 +109,9 @@ def roles_of(
     data = request.data
     if request.predicting:
         return Roles()
-    taken = set(map(plain_name, (*data.input, *data.ignore, *data.categories, data.label)))
+    taken = set(
+        map(plain_name, (*data.input, *data.ignore, *data.categories, data.label, *request.labels))
+    )
 
     def column(key: str, usual: Collection[str] = ()) -> str:
         name = plain_name(getattr(data, key))
@@ -118,12 +120,12 @@ def roles_of(
         if name not in columns:
             hint = suggest(name, list(columns))
             raise InputError(f"data.{key}: there is no column {name!r:.80}. {hint:.1600}")
-        if name == plain_name(data.label) and key != "weight":
+        if name in map(plain_name, (data.label, *request.labels)) and key != "weight":
             raise InputError(f"data.{key}: {name!r} is the label. Name another column.")
         return name
 
     time = column("time", usual_times if cuts else ())
     if time and not cuts:
         request.refuse_idle_time()
-    day_first = times.is_day_first(time, (request.facts or {}).get(times.FACTS, {}))
+    day_first = times.is_day_first(time, (request.facts or {}).get(times.FACTS, {})) or None
     return Roles(column("group"), time, column("weight", USUAL_WEIGHTS), day_first)

@@ -15,6 +15,7 @@ from tpuflow.core.manifests import Manifest, Record
 from tpuflow.core.schema import ColumnSchema, TableSchema
 from tpuflow.data import images
 from tpuflow.data.file_splits import SPLIT_KEYS
+from tpuflow.data.folder_formats import partitions
 from tpuflow.data.memo import remembered
 from tpuflow.data.sources.contract import Facts, InputSplit, Records, Request, Row, join_facts
 from tpuflow.data.splitting.names import usual_split
@@ -23,6 +24,7 @@ from tpuflow.data.table.fitting import column_schema
 
 PLACES, SAMPLE_ROWS, SAMPLE_BYTES = 16, 2**16, 2**24
 FREE_TEXT, NOT_IN_EVERY_FILE = "a different text in most rows", "not in every file"
+DATES, FOLDER = "dates", "names a folder"
 TELLING_ROWS = 20  # records, of which none having a field means that their file lacks it
 _ID_NAME = re.compile(r"id|uuid|row_?(id|names?)|unnamed:_\d+|_?index_level_\d+_")
 # These are ids only if no two rows have one value: a UV index, or a song's key, is none.
@@ -99,12 +101,16 @@ def _survey(request: Request, chosen: list[InputSplit]) -> Survey:
     with ThreadPoolExecutor(4) as pool:
         profiles = pool.map(lambda name: _profile(name, samples[name], table, rows), samples)
         columns = dict(zip(samples, profiles, strict=True))
+    above = (folder for input_split in chosen for folder in input_split.name.split("/")[:-1])
+    folders = request.partitions | partitions(above)
     for name, profile in columns.items():
         if profile.kind == "image":
             contents = (value.as_py() for value in samples[name][0].values[: images.SAMPLE])
             join_facts(facts, images.depths_of(contents))
         if name in request.partitions or (name in SPLIT_KEYS and usual_split(profile.example)):
-            columns[name] = profile.model_copy(update={"unfit": profile.unfit or "names a folder"})
+            columns[name] = profile.model_copy(update={"unfit": profile.unfit or FOLDER})
+        if profile.unfit == DATES and name in folders:
+            columns[name] = profile.model_copy(update={"unfit": FOLDER})
         # A file that shares few columns with the others is a stray one, and has no say.
         if any(
             name not in header and len(header & set(columns)) > len(columns) / 2
@@ -159,7 +165,7 @@ def _profile(name: str, sampled: list[Cells], table: TableSchema, rows: int) -> 
         or (are_unique and _UNIQUE_ID_NAME.fullmatch(name))
         or (are_serial and name.endswith("id") and not name.endswith(("paid", "bid"))),
         "empty": not known,
-        "dates": share(DATE) > 0.9,
+        DATES: share(DATE) > 0.9,
         FREE_TEXT: not is_numeric and distinct > max(20, known / 2),
     }
     return profile(

@@ -1,4 +1,4 @@
-"""Reads `data.time` as seconds, or as the numbers that it holds."""
+"""Reads a column of times as seconds, or as the numbers that it holds."""
 
 import datetime
 import math
@@ -51,19 +51,27 @@ def are_absolute(facts: Mapping[str, str]) -> bool:
     return _NUMBERS in facts or bool(_ZONED.search(facts.get(_DATES, "")))
 
 
-def is_day_first(column: str, facts: Mapping[str, str]) -> bool | None:
+def of_order(facts: Mapping[str, str]) -> dict[str, str]:
+    return {fact: facts[fact] for fact in (_DAY_FIRST, _MONTH_FIRST, _EITHER) if fact in facts}
+
+
+def is_day_first(
+    column: str, facts: Mapping[str, str], key: str = "data.time", usual: bool | None = None
+) -> bool | None:
     for one, other in ((_DAY_FIRST, _MONTH_FIRST), (_NUMBERS, _DATES)):
         if one in facts and other in facts:
             raise InputError(
-                f"data.time: {column} holds both {facts[one]!r:.40} and {facts[other]!r:.40}. "
+                f"{key}: {column} holds both {facts[one]!r:.40} and {facts[other]!r:.40}. "
                 "Write all of them as 2026-12-31."
             )
-    if _EITHER in facts and not {_DAY_FIRST, _MONTH_FIRST} & facts.keys():
+    if {_DAY_FIRST, _MONTH_FIRST} & facts.keys():
+        return _DAY_FIRST in facts
+    if _EITHER in facts and usual is None:
         raise InputError(
-            f"data.time: no date in {column} shows whether {facts[_EITHER]!r:.40} starts with "
+            f"{key}: no date in {column} shows whether {facts[_EITHER]!r:.40} starts with "
             "the day or the month. Write them as 2026-12-31."
         )
-    return _DAY_FIRST in facts or None
+    return usual
 
 
 def _parsed(text: str, day_first: bool | None, facts: dict[str, str]) -> float:

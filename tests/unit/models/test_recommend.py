@@ -231,7 +231,7 @@ def test_choices_with_no_label_train_the_ranking_alone(source, tmp_path):
     )
     assert result.metrics.keys() == {"hit_rate", "recall", "ndcg"}
     assert pq.read_table(result.predictions)["label"].null_count == result.rows["test"]
-    with pytest.raises(InputError, match="rmse needs labels"):
+    with pytest.raises(InputError, match="no rmse with these labels"):
         prepared_run(
             source, tmp_path, *DLRM, "data.ignore=rating", "promote.metric=rmse", run_id="b"
         )

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
-from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, WEIGHT, Column
+from tpuflow.core.schema import BETWEEN, ERROR, ID, LABEL, TEXT, WEIGHT, Column
 from tpuflow.models.cost import CostModel
 
 Arrays = dict[str, Any]  # NumPy on a host, JAX on devices; rows along the first axis
@@ -163,4 +163,5 @@ def embeddings(rows: pa.Table, outputs: Arrays) -> pa.Table:
     vectors = outputs["vector"]
     ends = np.arange(len(vectors) + 1, dtype=np.int32) * vectors.shape[1]
     answers = {"prediction": pa.ListArray.from_arrays(ends, vectors.ravel())}
-    return results(rows, answers | {"score": pa.nulls(len(rows), pa.float32())})
+    labels = pc.replace_substring(rows[LABEL], BETWEEN, ", ")
+    return results(rows, answers | {"score": pa.nulls(len(rows), pa.float32())}, labels)

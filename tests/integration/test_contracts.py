@@ -40,6 +40,9 @@ from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.engine.network import Network
 from tpuflow.models.blocks import block_of
+from tpuflow.preflight.orders import unseen_order
+from tpuflow.preflight.resolution import resolve
+from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.metrics_log import read_metrics
 from tpuflow.runs.registry import open_model
 
@@ -205,6 +208,17 @@ def test_a_task_calls_a_teacher_and_the_starting_model_and_neither_changes(tmp_p
     assert student.metrics["from_start"] > 0.001 and student.baseline["from_start"] == 0
     with pytest.raises(InputError, match="frozen model teacher was trained with other"):
         run("other", *changes[1:], "model.name=mlp", "data.test_share=0.3")
+    wider = ("data.test_share=0.2", "data.validation_share=0")  # with rows that it was taught
+    order = unseen_order(
+        resolve(
+            settings_for(
+                source, tmp_path, *changes[1:], "model.name=mlp", "data.label=plan", *wider
+            ),
+            "train",
+            "wider",
+        )
+    )[0]
+    assert Dataset.read(order.uri).rows("test") == teacher.rows["test"]
     shutil.rmtree(tmp_path / "teacher")
     assert len(tpuflow.load_model(student.model).predict(source)) == 300
 

@@ -108,6 +108,9 @@ def test_a_stored_classifier_decides_as_its_run_did_however_dates_are_spelled(de
     again = tpuflow.load_model(summary.model).predict(spelled)
     assert again["prediction"].to_pylist() == found["prediction"]
     assert again["score"].to_pylist() == pytest.approx(found["score"], abs=1e-5)
+    eager = tpuflow.load_model(summary.model, {"task_options.threshold": 0.01}).predict(spelled)
+    expected = ["bad" if scores["bad"] >= 0.01 else "fine" for scores in found["scores"]]
+    assert eager["prediction"].to_pylist() == expected != found["prediction"]
 
 
 def test_patience_ends_a_run_at_one_step_however_it_is_interrupted(defects):

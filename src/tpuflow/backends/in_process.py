@@ -30,17 +30,20 @@ from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.inference.predict_job import unit_rows
 from tpuflow.inference.predictor import Predictor
+from tpuflow.models.catalogue import task_entry
+from tpuflow.models.contracts import Calibration
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.preflight import checks, inheritance
 from tpuflow.preflight.resolution import locate_model
 from tpuflow.runs.artifacts import Exported
 from tpuflow.runs.dataset import UNSPLIT, Dataset
-from tpuflow.runs.registry import open_model
+from tpuflow.runs.registry import Model, open_model
 
 if TYPE_CHECKING:
     from kfp.dsl import Artifact
 
-_KEY = "load_model"
+_KEY, _THRESHOLD = "load_model", "task_options.threshold"
+_OF_TRAINING = ("task", "model", "evaluate", "promote")
 
 
 class LoadedModel:
@@ -50,11 +53,13 @@ class LoadedModel:
         self._folder = tempfile.TemporaryDirectory(prefix="tpuflow-")
         place = {"name": "loaded", "storage": self._folder.name}
         settings = settings_from(place, {"train.precision": "float32", **changes}.items())
+        for key in (it for it in changes if it.startswith(_OF_TRAINING) and it != _THRESHOLD):
+            raise InputError(f"{key}: is settled when a model is trained. Remove it.")
         self.uri = locate_model(settings, location, _KEY)
         self._settings, _, self._tokenizer, _ = inheritance.for_predicting(settings, self.uri)
         checks.check_quantize(self._settings, trains=False)
         checks.check_methods(self._settings, has_source=True)
-        model = open_model(self.uri)
+        model = _at_threshold(open_model(self.uri), settings.task_options.threshold)
         self._row = row_to_predict(settings.predict, model.spec)
         self._reads = model.spec.preprocessing.model_copy(update={"row": self._row})
         processor = processor_named(model.spec.processor)
@@ -131,6 +136,23 @@ def load_model(
     return LoadedModel(place, given | dict(settings or {}))
 
 
+def _at_threshold(model: Model, threshold: float | None) -> Model:
+    if not threshold:
+        return model
+    learnt, changes = model.spec.preprocessing, dict[str, Any](threshold=threshold)
+    if not task_entry(model.spec.task).learns_tags:
+        if len(learnt.classes) != 2:
+            raise InputError(f"{_THRESHOLD}: is for two classes, and for tags. Remove it.")
+        positive = learnt.positive or learnt.classes[-1]
+        changes["boosts"] = [
+            1 - threshold if it == positive else threshold for it in learnt.classes
+        ]
+    calibration = (model.spec.calibration or Calibration()).model_copy(update=changes)
+    return model.model_copy(
+        update={"spec": model.spec.model_copy(update={"calibration": calibration})}
+    )
+
+
 def _source(rows: Any, folder: str, field: str, reads_images: bool) -> str:
     """`field` is the column that a bare value stands for."""
     if isinstance(rows, str | os.PathLike):
@@ -156,6 +178,13 @@ def _source(rows: Any, folder: str, field: str, reads_images: bool) -> str:
     try:
         pq.write_table(pa.table(rows), content := io.BytesIO())
     except (TypeError, ValueError, pa.ArrowException) as error:
+        if hasattr(rows, "itertuples"):  # pandas holds words among numbers, and Arrow does not
+            return _source(
+                rows.astype(object).where(rows.notna(), None).to_dict("records"),
+                folder,
+                field,
+                reads_images,
+            )
         raise InputError(f"rows: must be a path, a list of rows or a table ({error}).") from None
     storage.write(file := f"{folder}/rows.parquet", content.getvalue())
     return file

@@ -102,7 +102,10 @@ def _columns(preprocessing: Preprocessing, sample: pa.Table) -> Iterator[tuple[s
 
 def how_split(contents: Contents, splitting: Splitting, window: Window | None) -> str:
     given = sorted({part.split for part in contents.parts} - {"train"})
-    together = {"group": f"rows of one {contents.group}", "family": "relatives"}
+    together = {
+        "group": f"rows of one {contents.group}",
+        "family": "rows of one scaffold, or one user and item",
+    }
     sentences = {
         f"Rows are those {window}.": window and window.first,
         f"The source gives {' and '.join(given)}.": given,

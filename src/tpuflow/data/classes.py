@@ -40,7 +40,9 @@ def learn(
         counts = dict(counts) | {name: rows * it / total for name, it in weighed.items()}
     shares = {name: float(f"{it / rows:.6g}") for name, it in _by_class(counts, names).items()}
     metric = ""
-    if not request.learns_tags and has_rare_class(shares):
+    if request.learns_tags and len(names) <= MAX_LISTED:
+        metric = "pr_auc"
+    elif not request.learns_tags and has_rare_class(shares):
         is_everywhere = all(all(_by_class(it, names).values()) for it in labels.values())
         metric = "pr_auc" if len(names) == 2 and is_everywhere else "macro_f1"
     is_needed = request.learns_tags or len(names) <= MAX_LISTED

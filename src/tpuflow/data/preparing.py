@@ -196,7 +196,7 @@ def _drafted(order: DatasetOrder) -> tuple[Contents, list[Assignment], _Totals]:
         contents, assignments = order.open(facts)
         if [found.name for found in assignments] == names:
             return contents, assignments, totals
-        progress.note("Some rows are longer, or written otherwise, so all are read again")
+        progress.note("The source has shown more than its sample did, so it is read again")
 
 
 def _settled(

@@ -11,6 +11,7 @@ from tpuflow.core.schema import CATEGORIES, NUMBERS, Schema, input_column, sourc
 from tpuflow.data.blocks import Blocks, Sample
 
 MAX_ROWS, LEAST_ROWS, MAX_CELLS = 2**13, 2**10, 2**19
+REPEATS = 8
 
 
 class _Held(Blocks):
@@ -28,8 +29,10 @@ def shuffled(
     names = list(dict.fromkeys(name for column in row.inputs.values() for name in column.sources))
     if not row.inputs.keys() <= {NUMBERS, CATEGORIES} or len(names) * LEAST_ROWS > MAX_CELLS:
         return {}
-    rows = Sample(test, min(MAX_ROWS, MAX_CELLS // len(names))).whole(None)
-    before, order, changes = measure(_Held(rows)), permutation(len(rows)), {}
+    rows = Sample(test, most := min(MAX_ROWS, MAX_CELLS // len(names))).whole(None)
+    before, changes = measure(_Held(rows)), {}
+    rows = pa.concat_tables([rows] * min(REPEATS, most // len(rows))).combine_chunks()
+    order = permutation(len(rows))
     for name in names:
         after = measure(_Held(_reordered(row, rows, name, order)))
         changes[name] = {metric: after[metric] - before[metric] for metric in before}

@@ -46,8 +46,8 @@ class Scorer:
         self._guesses = {} if dataset.counts else task.guesses(_train_sample(layout, dataset))
         self._tasks = {_MODEL: task}
         self._tasks |= dict.fromkeys(self._guesses, task.calibrated(Calibration().arrays()))
-        by, table = settings.evaluate.by * diagnoses, dataset.preprocessing.table
-        self._slicers = slicers_of(by, self._test, table)
+        table = dataset.preprocessing.table
+        self._slicers = slicers_of(settings, self._test, table) if diagnoses else []
         self._slices = [(it.name, value) for it in self._slicers for value in it.values]
         self._names_rows = diagnoses and task.has_row_outputs
         size = settings.inference_batch_size

@@ -178,19 +178,21 @@ def _check_champion(run: Run, dataset: str, spec: ModelSpec) -> None:
     registry = Registry.of(run.settings)
     if champion := registry.champion():
         model = open_model(registry.uri(champion.version))
+        ours, theirs = spec.preprocessing, model.spec.preprocessing
+        metric = run.settings.promote.metric or ours.metric
+        is_other = ours.targets != theirs.targets or ours.levels not in ((), theirs.levels)
+        if is_other or metric in model.spec.make_task().lacks:
+            what = "learns other targets or quantiles" if is_other else f"has no {metric}"
+            raise InputError(
+                f"name: the champion of {registry.name!r} {what}, so no new model could be "
+                "compared with it. Retire it with `tpuflow models retire`, or choose another name."
+            )
         try:
             if (model.spec.task, model.spec.preprocessing.row.tokenizer) != (
                 run.settings.task,
                 run.tokenizer,
             ):
                 raise InputError("It has another tokenizer, or another task.")
-            ours, theirs = spec.preprocessing, model.spec.preprocessing
-            if (
-                metric := run.settings.promote.metric or ours.metric
-            ) in model.spec.make_task().lacks:
-                raise InputError(f"It has no {metric}.")
-            if ours.targets != theirs.targets or (ours.levels and ours.levels != theirs.levels):
-                raise InputError("It has other targets, or other quantiles.")
             rows = Dataset.read(contest_with(run, dataset, champion).theirs or dataset)
             if not storage.is_file(score_uri(run, model, rows)) and has_other_code(model.spec):
                 load_model(

@@ -229,6 +229,9 @@ def test_a_dry_run_shows_what_is_then_sent_and_contacts_nothing(config, target, 
     connect().submit(run_id="one")
     same = {key: value for key, value in shown["request"].items() if "assigns" not in str(value)}
     assert len(same) > 1 and same == {key: server.runs[0][key] for key in same}
+    connect().submit(run_id="two", date="2026/01/02")
+    sent = json.dumps(server.runs)
+    assert '"2026-01-02"' in sent and ("schedule_time_utc" in sent) == (target == "vertex")
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ from support.data import write_csv
 from support.runs import prepared_run, rows_of
 from tpuflow.core import columns
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import NUMBERS
+from tpuflow.core.schema import NUMBERS, TableSchema
 from tpuflow.data.table import tags
 from tpuflow.data.table.cells import Cells
 from tpuflow.data.table.roles import rejecting
+from tpuflow.inference.slices import Slicer
 
 START = datetime.datetime(2026, 1, 1, 18, 30)
 
@@ -113,3 +114,26 @@ def test_a_workbook_with_two_sheets(tmp_path):
     with pytest.raises(InputError, match=r"Sheet, Visits \(name one in data\.sheet"):
         prepared_run(source, tmp_path / "s")
     assert_dates_are_read(source, "data.sheet=visits")
+
+
+def test_times_of_day_and_durations_are_hours():
+    long, short = datetime.timedelta(hours=29.5), datetime.time(14, 30)
+    for cell in (long, str(long), "1 days 05:30:00", "29:30", short, "14:30:00"):
+        assert Cells(pa.array([cell])).numbers == (14.5 if "14" in str(cell) else 29.5)
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_code", "first"),
+    [
+        (range(100), False, "under 20"),
+        (range(100), True, "0"),
+        ([f"{START + datetime.timedelta(n):%d/%m/%Y}" for n in range(100)], False, "2026-01"),
+        ([f"{START + datetime.timedelta(9 * n):%d.%m.%Y}" for n in range(100)], False, "2026"),
+    ],
+)
+def test_many_values_are_sliced(cells, is_code, first):
+    rows = pa.table({"kept.x": [*map(str, cells), None]})
+    slicer = Slicer("X", rows, TableSchema(), is_code)
+    found = [slicer.values[at] for at in slicer.numbers(rows)]
+    assert (found[0], found[-1]) == (first, "(missing)")
+    assert found.count(first) == {"under 20": 20, "0": 1, "2026-01": 31, "2026": 41}[first]

@@ -47,8 +47,8 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
         changes |= {"classes": pretrained.classes}
     preprocessing = settled(run.settings, preprocessing.model_copy(update=changes))
     inherited = pretrained.options if pretrained else None
-    is_built_in = run.settings.model.name in catalogue.MODELS
-    for saved in checkpoints(run)[-1:] if run.run_id and is_built_in and not pretrained else ():
+    has_new_defaults = catalogue.config_class(run.settings.model.name).ABSENT
+    for saved in checkpoints(run)[-1:] if run.run_id and has_new_defaults else ():
         inherited = saved.spec.options  # whatever the defaults have become since
     return specify(
         run.settings, preprocessing, inherited, frozen_specs(run.settings, preprocessing)

@@ -52,7 +52,7 @@ def _sheet(book: Any, opened: Opened) -> Any:
 
 
 def _filled(sheet: Any) -> Iterator[list[str]]:
-    for row in sheet.iter_rows(values_only=True):
+    for row in sheet.iter_rows():
         if any(cells := list(map(_spelled, row))):
             yield cells[: max(at for at, cell in enumerate(cells) if cell) + 1]
 
@@ -64,7 +64,9 @@ def _rows(sheet: Any) -> Iterator[list[str]]:
     return (row + [""] * (width - len(row)) for row in rows)
 
 
-def _spelled(value: Any) -> str:
+def _spelled(cell: Any) -> str:
+    if type(value := cell.value) is int and set(cell.number_format) == {"0"}:  # a code, as 00042
+        return str(value).zfill(len(cell.number_format))
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     text = "" if value is None else str(value)

@@ -35,6 +35,8 @@ _DRESSING = re.compile(r"\s*[$€£¥%]\s*|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _LIKE_NUMBER = (
     r"^[-+(\x{2212}$€£¥ ]*[\d.,][\d.,'\x{2019}\s\x{a0}\x{202f}]*(e[-+]?\d+)?[)%$€£¥\s\x{a0}]*$"
 )
+# A time of day or a duration, as Excel, Python and pandas write it.
+_CLOCK = r"^(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?$"
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[-+]?\d{1,3}([.,])(?:\d{2,3}\1)*\d{3}(?:(?!\1)[.,]\d+)?")
 
@@ -60,6 +62,8 @@ class Cells:
     ) -> None:
         values = getattr(values, "storage", values)  # of an extension type, such as a tensor
         values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        if pa.types.is_duration(values.type):
+            values = pa.array(values.to_numpy(False) / np.timedelta64(1, "h"), from_pandas=True)
         self.values = values.cast(_USUAL_TYPES.get(values.type, values.type))
         self.column, self._table, self.mark = column, table, column.decimal or "."
 
@@ -184,7 +188,8 @@ class Cells:
             return _Numbers(numbers, np.zeros(count, bool), np.zeros(count, "U1"))
         distinct = self._distinct
         said, is_void = pc.utf8_lower(distinct.text), _flags(distinct.is_missing)
-        likely = np.flatnonzero(_flags(pc.match_substring_regex(said, _LIKE_NUMBER)) & ~is_void)
+        are_likely = _flags(pc.match_substring_regex(said, f"{_LIKE_NUMBER}|{_CLOCK}"))
+        likely = np.flatnonzero(are_likely & ~is_void)
         numbers, units = np.full(len(said) + 1, np.nan), np.zeros(len(said) + 1, "U1")
         for at, word in zip(likely.tolist(), said.take(likely).to_pylist(), strict=True):
             numbers[at], units[at] = self._number(word), "".join(_UNIT.findall(word)[:1])
@@ -229,6 +234,9 @@ class Cells:
         return np.where(are_large, hashing.splitmix(self.numbers.view(np.uint64)), np.uint64(0))
 
     def _number(self, word: str) -> float:
+        if ":" in word and (clock := re.match(_CLOCK, word)):
+            days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+            return 24 * days + hours + minutes / 60 + seconds / 3600
         word = _DRESSING.sub("", word).replace("\u2212", "-")
         word = f"-{word[1:-1]}" if word[:1] + word[-1:] == "()" else word
         either = _EITHER.fullmatch(word)

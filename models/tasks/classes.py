@@ -1,5 +1,6 @@
 """The names of classes and tags, in the labels that are read and the scores that are written."""
 
+import collections
 import functools
 
 import jax
@@ -45,9 +46,18 @@ class Classes:
     def scores(self, outputs: Arrays) -> pa.Array:
         scores = outputs["scores"]
         if self.are_listed:
-            return pa.StructArray.from_arrays(list(scores.T.copy()), self.names.to_pylist())
+            return pa.StructArray.from_arrays(list(scores.T.copy()), self._fields)
         ends = np.arange(len(scores) + 1, dtype=np.int32) * LIKELIEST
         return pa.MapArray.from_arrays(ends, self.names.take(outputs["of"].ravel()), scores.ravel())
+
+    @functools.cached_property
+    def _fields(self) -> list[str]:
+        """A published model may have two classes of one name, as ImageNet has two cranes."""
+        met, fields = collections.Counter[str](), []
+        for name in self.names.to_pylist():
+            met[name] += 1
+            fields.append(name if met[name] == 1 else f"{name} ({met[name]})")
+        return fields
 
     @functools.cached_property
     def _by_spelling(self) -> dict[str, int | None]:

@@ -21,7 +21,9 @@ every_release = pytest.mark.parametrize(
 
 
 @every_release
-@pytest.mark.parametrize("name", ["table", pytest.param("molecules", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", ["table", pytest.param("molecules", marks=[pytest.mark.full, pytest.mark.long])]
+)
 def test_a_run_that_it_left_unfinished_ends_as_it_would_have(release, name, tmp_path):
     folder = shutil.copytree(release / "unfinished", tmp_path / "moved")
     unbroken = json.loads((folder / "unbroken.json").read_text())[name]
@@ -35,7 +37,8 @@ def test_a_run_that_it_left_unfinished_ends_as_it_would_have(release, name, tmp_
     assert whole_run(settings, run_id="later").steps["prepare"] == "ran"
 
 
-@pytest.mark.parametrize("name", ["adamw", pytest.param("lion", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["adamw", pytest.param("lion", marks=pytest.mark.long)])
 def test_a_vit_with_unstacked_layers_trains_on_with_its_optimizer(name, tmp_path):
     folder = shutil.copytree(VIT, tmp_path / "moved")
     unbroken = json.loads((folder / "unbroken.json").read_text())[name]

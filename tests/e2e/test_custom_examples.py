@@ -32,7 +32,9 @@ def test_it_is_short_and_imports_nothing_of_tpuflow(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [pytest.param(NAMES[0], marks=pytest.mark.long), *NAMES[1:]])
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=[pytest.mark.long] * (it != "two_tower")) for it in NAMES]
+)
 def test_it_is_the_same_on_two_hosts_resumes_and_lowers_for_a_slice(name, tmp_path):
     def settings(storage, *changes):
         config = ROOT / "examples/custom" / name / "settings.yaml"
@@ -57,6 +59,7 @@ def test_it_is_the_same_on_two_hosts_resumes_and_lowers_for_a_slice(name, tmp_pa
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=pytest.mark.long) for n in NAMES[:2]] + NAMES[2:]
 )
+@pytest.mark.long
 def test_it_plans_and_compiles_for_both_targets(name, tmp_path):
     config, chips = project(name, tmp_path), ("accelerator=v5e-16", "image=flow:1")
     assert result_of("plan", config, *sets(*chips))["fits"]

@@ -89,6 +89,7 @@ CHANGES = {
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_the_commands_run(tmp_path, gs):
     """All but `image`, which has a test of its own. The platforms are stand-ins."""
     rows = [row | {"churned": row.pop("plan")} for row in customers(300)]

@@ -8,6 +8,7 @@ from support.runs import settings_for, whole_run
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_worse_model_is_not_promoted_and_the_champion_predicts(photos, tmp_path):
     incoming = shutil.copytree(photos / "red", tmp_path / "incoming")
     (incoming / "broken.png").write_bytes(b"not a picture")

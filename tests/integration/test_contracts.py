@@ -62,7 +62,11 @@ def weights_in(result):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "up"), [("Deep", "blocks.0.up"), ("LinenDeep", "params.LinenBlock_0.up")]
+    ("name", "up"),
+    [
+        ("Deep", "blocks.0.up"),
+        pytest.param("LinenDeep", "params.LinenBlock_0.up", marks=pytest.mark.long),
+    ],
 )
 def test_axis_names_split_its_layers_and_remat_saves_memory(photos, tmp_path, name, up):
     changes = (f"model.name={HERE}:{name}", *SHORT)
@@ -114,6 +118,7 @@ def test_the_repeated_block_is_found():
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_subclass_of_a_built_in_model_trains_and_generates_as_that_does(tmp_path):
     source, changes = family("decoder", tmp_path)
     changes += (*SHORT, "task=language")
@@ -193,6 +198,7 @@ def test_a_task_calls_a_teacher_and_the_starting_model_and_neither_changes(tmp_p
     source = write_csv(tmp_path / "a.csv", customers(300))
 
     def run(name, *changes):
+        changes += ("data.validation_share=0",)  # so that scores are not calibrated
         settings = settings_for(source, tmp_path, "data.label=plan", f"name={name}", *changes)
         result = whole_run(settings, run_id=name)
         return result, np.array(pq.read_table(result.predictions)["score"])

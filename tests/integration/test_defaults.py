@@ -57,6 +57,7 @@ def test_one_long_chat_makes_room_for_itself(tmp_path):
     assert all_pieces(run, dataset)["a.jsonl:51"][1][-101:] == [ord("y")] * 100 + [257]
 
 
+@pytest.mark.full
 def test_thirty_chats_are_read_a_few_times_and_the_run_says_so(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", sums(30))
     settings = settings_for(source, tmp_path / "s", *DECODER, *OPEN, "data.test_share=0.2")
@@ -86,7 +87,11 @@ def run_and_peer(tmp_path, columns, labels, peer, *changes):
 
 
 @pytest.mark.parametrize(
-    ("loss", "steps"), [("gamma", "300"), pytest.param("poisson", "", marks=pytest.mark.full)]
+    ("loss", "steps"),
+    [
+        pytest.param("gamma", "300", marks=pytest.mark.full),
+        pytest.param("poisson", "", marks=[pytest.mark.full, pytest.mark.long]),
+    ],
 )
 def test_a_skewed_target_gets_no_negative_prediction(tmp_path, loss, steps):
     random, peer = np.random.default_rng(0), HistGradientBoostingRegressor(random_state=0)
@@ -104,6 +109,7 @@ def test_a_skewed_target_gets_no_negative_prediction(tmp_path, loss, steps):
     assert ours < 1.05 * theirs and summary.promoted
 
 
+@pytest.mark.full
 def test_a_head_that_gives_logarithms_is_not_read_as_the_label(tmp_path):
     rows = [{"x": n / 400, "label": 1.02**n} for n in range(400)]
     source, small = write_csv(tmp_path / "a.csv", rows), ("task=regress", *LEARNER)
@@ -123,6 +129,7 @@ def test_a_loss_that_is_set_stays(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_validation_comes_before_a_wide_category_is_learnt_by_heart(tmp_path):
     random, peer = np.random.default_rng(0), HistGradientBoostingClassifier(random_state=0)
     x = random.normal(size=(6, 3000)).round(4)

@@ -13,7 +13,7 @@ from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.models.catalogue import MODELS, TASKS
 from tpuflow.planner.planner import make_plan
 
-TESTED_ELSEWHERE = ("mlp", "cnn", "vit", "decoder", "bert contacts")
+TESTED_ELSEWHERE = ("mlp", "cnn", "vit", "decoder", "bert contacts", "bert masked", "resnet")
 SHORT = ("train.steps=6", "checkpoint.every_steps=6", "train.learning_rate=0.003")
 
 

@@ -44,7 +44,9 @@ def test_one_device_eight_devices_and_two_processes_agree(tmp_path):
         assert logged_losses(tmp_path / "storage", name) == pytest.approx(losses, abs=1e-4)
         assert results[name]["metrics"] == pytest.approx(results["cpu-1"]["metrics"], abs=1e-4)
         found = pq.read_table(results[name]["predictions"]).to_pydict()
-        assert found == expected | {"score": pytest.approx(expected["score"], abs=1e-4)}
+        close = {"score": pytest.approx(expected["score"], abs=1e-4)}
+        close["scores"] = [pytest.approx(it, abs=1e-4) for it in expected["scores"]]
+        assert found == expected | close
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ from tpuflow.training import loop, saving, throughput
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_tensorboard_reads_each_step_once_after_work_was_lost(tmp_path):
     arguments = ("synthetic", tmp_path, *DECODER, "train.profile=6-7")
     run, _ = train(*arguments, "train.steps=8")

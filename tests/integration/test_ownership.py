@@ -74,7 +74,9 @@ def test_every_removal_goes_through_ownership():
     assert found == {"ownership.py", "folder.py", "bucket.py", "compilations.py"}
 
 
-@pytest.mark.parametrize("place", ["folder", pytest.param("s3", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "place", ["folder", pytest.param("s3", marks=[pytest.mark.full, pytest.mark.long])]
+)
 def test_cleaning_a_storage_that_holds_its_own_source(tmp_path, request, place):
     root = (
         f"{request.getfixturevalue(place)}/{secrets.token_hex(4)}"

@@ -118,6 +118,7 @@ def test_two_models_meet_only_on_rows_that_neither_has_seen(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_a_leaky_champion_cannot_be_compared_or_gone_on_from(tmp_path):
     rows = [r | {"label": r["x0"] > 0} for r in coin_rows(300, members=6)]
     source, changes = write_csv(tmp_path / "a.csv", rows), (*LEARNING, "data.ignore=patient")
@@ -131,6 +132,7 @@ def test_a_leaky_champion_cannot_be_compared_or_gone_on_from(tmp_path):
         prepared_run(source, tmp_path / "s", *changes, "model.init_from=champion", run_id="three")
 
 
+@pytest.mark.full
 def test_tuning_that_wrecks_a_model_is_not_promoted(tmp_path):
     source, changes = write_jsonl(tmp_path / "a.jsonl", sums(800)), (*DECODER, "train.steps=8")
     base = whole_run(settings_for(source, tmp_path / "s", *changes, "train.learning_rate=0.02"))
@@ -174,7 +176,8 @@ def test_the_record_of_many_rows_never_misses_one(tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("datasets", [6, pytest.param(42, marks=pytest.mark.long)])
+@pytest.mark.parametrize("datasets", [6, 42])
+@pytest.mark.long
 def test_coins_stay_within_chance_over_two_runs(tmp_path, datasets):
     """Copies, groups and a new column, as tables, images and chats. The second run goes on from
     the first, with its ids drawn anew and so with other splits."""

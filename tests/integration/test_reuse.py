@@ -113,6 +113,7 @@ def test_an_object_that_is_replaced_after_its_listing_is_not_read(bucket, reques
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_two_first_runs_of_the_quick_start_at_once(tmp_path):
     changes = sets(f"storage={tmp_path}", "train.steps=2", "accelerator=cpu-1")
     line = [*COMMAND, "run", ROOT / "examples/digits.yaml", "--json", *changes]

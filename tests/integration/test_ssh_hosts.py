@@ -66,6 +66,7 @@ def test_hosts_that_cannot_be_right_are_refused(photos, tmp_path, hosts, message
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_the_notebooks_cells_run(tmp_path):
     import nbclient
     import nbformat

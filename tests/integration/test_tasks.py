@@ -129,7 +129,7 @@ def test_patience_ends_a_run_at_one_step_however_it_is_interrupted(defects):
 
 
 @pytest.mark.full
-def test_two_hosts_stop_together_and_measure_as_one_device_does(defects):
+def test_two_hosts_measure_as_one_device_does(defects):
     settings, summary, _ = defects
     evaluate = settings.evaluate.model_copy(update={"accelerator": "cpu-2x2", "by": ("Line",)})
     scored = whole_run(settings.model_copy(update={"evaluate": evaluate}), run_id="scored")
@@ -138,12 +138,19 @@ def test_two_hosts_stop_together_and_measure_as_one_device_does(defects):
     assert scored.importance == pytest.approx(summary.importance, abs=1e-4)
     assert scored.slices[1].metrics == pytest.approx(summary.slices[1].metrics, abs=1e-5)
     assert [row["id"] for row in scored.worst] == [row["id"] for row in summary.worst]
+
+
+@pytest.mark.full
+@pytest.mark.long
+def test_two_hosts_run_out_of_patience_at_the_step_that_one_does(defects):
+    settings, summary, _ = defects
     spread = settings.model_copy(update={"accelerator": "cpu-2x1", "name": "spread"})
     trained = whole_run(spread, run_id="spread")
     assert trained.epochs == summary.epochs
     assert trained.metrics == pytest.approx(summary.metrics, abs=0.03)
 
 
+@pytest.mark.full
 def test_class_weights_move_decisions_and_leave_probabilities(tmp_path):
     random = np.random.default_rng(0)
     rows = [{"x": random.normal(k), "label": "abc"[k]} for k in random.choice(3, 4000)]
@@ -245,6 +252,7 @@ def test_images_are_tagged_and_carry_their_tables_columns(tmp_path):
     assert len(summary.slices) == 7
 
 
+@pytest.mark.full
 def test_a_run_with_every_augmentation_resumes_to_the_same_weights(photos, tmp_path):
     every = "train.augment=[crop, flip, colour, mixup]"
     unbroken = train(photos, tmp_path, every)[1].weights_sha256
@@ -306,6 +314,7 @@ def test_quantiles_follow_the_weekday_of_later_dates(tmp_path):
     assert (summary.metric, summary.promoted, len(true)) == ("pinball", True, 200)
 
 
+@pytest.mark.full
 def test_a_click_log_offers_new_items_to_new_users(tmp_path):
     """A visitor likes the kind of their age. Products and visitors from 200 on come late."""
     random, rows = np.random.default_rng(0), []

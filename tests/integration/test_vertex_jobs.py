@@ -108,6 +108,7 @@ def test_other_settings_replace_a_job_only_once_its_launcher_is_gone(server, pho
     assert [job["state"] for job in server.jobs] == ["JOB_STATE_CANCELLED", "JOB_STATE_PENDING"]
 
 
+@pytest.mark.long
 def test_a_commands_first_host_waits_for_those_that_still_write(server, gs, tmp_path):
     line = f"test $TPUFLOW_HOST = 0 || sleep 5; touch {tmp_path}/done-$TPUFLOW_HOST"
     changes = (*TWO_HOSTS, *server.settings, f"command={line}")

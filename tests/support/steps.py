@@ -22,7 +22,8 @@ TWO_HOSTS = (
 TRAIN_STEP = """
 import sys, types
 from tpuflow.components.train.component import train
-train(*(types.SimpleNamespace(path=f"{sys.argv[1]}/{name}") for name in ("run", "data", "out")))
+paths = (f"{sys.argv[1]}/{name}" for name in ("run", "data", "out"))
+train(*(types.SimpleNamespace(path=path, metadata={}) for path in paths))
 """
 
 

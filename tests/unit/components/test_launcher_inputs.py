@@ -78,6 +78,7 @@ def test_the_example_of_a_pipeline_of_ones_own(photos, tmp_path, place, in_a_pod
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_refused_plan_can_still_be_read(tmp_path, place, in_a_pod):
     changes = ("accelerator=v5e-8", "max_cost_usd=1e-12", "data.length=16", "model.name=decoder")
     settings = settings_for("synthetic", tmp_path / "storage", *place, ONE_TASK, *changes)

@@ -110,6 +110,7 @@ def test_a_source_in_a_bucket_reads_like_the_folder(root, photos, tmp_path):
 
 
 @in_buckets
+@pytest.mark.long
 def test_text_and_weights_go_in_and_out_of_a_bucket(root, tmp_path, monkeypatch):
     monkeypatch.setattr(file_parts, "PART_BYTES", 2048)
     source = write_jsonl(tmp_path / "text/a.jsonl", sums(200))

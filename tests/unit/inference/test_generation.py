@@ -59,6 +59,7 @@ def test_sampling_follows_the_temperature_and_the_nucleus():
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_two_hosts_generate_as_one_though_the_last_shard_leaves_one_idle(tmp_path):
     texts = [{"text": f"row {n} of the text"} for n in range(60)]
     source = write_jsonl(tmp_path / "a.jsonl", texts)
@@ -75,6 +76,7 @@ def test_two_hosts_generate_as_one_though_the_last_shard_leaves_one_idle(tmp_pat
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_trained_model_answers_stops_and_samples_the_same_in_any_batch(tmp_path):
     answers = {"a": "A1!", "b": "B2!", "c": "C3!"}
     pairs = [

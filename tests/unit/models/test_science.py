@@ -100,6 +100,7 @@ def test_masking_hides_a_seventh_of_the_residues_anew_at_each_step(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_pair_head_on_a_protein_model_learns_a_fold_and_maps_new_sequences(tmp_path):
     source, changes = family("bert masked", tmp_path)
     base = whole_run(

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from support.command import write_config
 from support.data import customers, write_csv
-from support.runs import prepared_run, settings_for, whole_run
+from support.runs import LEARNER, prepared_run, settings_for, whole_run
 from tpuflow.cli.main import app
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
@@ -56,7 +56,7 @@ def test_it_shows_first_and_spares_models_predictions_and_the_champions_run(tmp_
         assert done.exit_code == 0, done.output
         return json.loads(done.stdout)
 
-    champion, loser = run(1), run(2, "promote.threshold=1.5")
+    champion, loser = run(1, *LEARNER), run(2, "promote.threshold=1.5")
     config, before = write_config(tmp_path, "unused"), files(tmp_path / "storage")
     assert champion.promoted and not loser.promoted and clean()["unused"] == []
     shown = clean("--days=0")

@@ -19,10 +19,10 @@ FILES = Path("/usr/share/datasets/fashion-mnist")
 SPLITS = {"train": ("train", 1000), "test": ("t10k", 2000)}
 SETTINGS = """
 name: clothes
-data: {source: images}
+data: {source: images, validation_share: 0}
 model: {name: cnn}
-train: {steps: 800, batch_size: 64}
-checkpoint: {every_steps: 100}
+train: {steps: 2000, batch_size: 32}
+checkpoint: {every_steps: 2000}
 """
 
 
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as place:
         write_images(Path(place, "images"))
         (config := Path(place, "settings.yaml")).write_text(SETTINGS)
-        for augment in ("none", "[crop, flip, colour, mixup]"):
+        for augment in ("none", "[crop, flip, colour, mixup]", "standard"):
             changes = ([f"train.augment={augment}", f"train.seed={seed}"] for seed in range(3))
             found = [tpuflow.run(config, overrides=it).metrics["accuracy"] for it in changes]
             print(json.dumps({"augment": augment, "accuracy": found}), flush=True)

@@ -24,7 +24,7 @@ from tpuflow.runs.lock import hold_run_lock
 from tpuflow.runs.progress_watchdog import ProgressRecord
 from tpuflow.runs.registry import Registry
 
-TABLE = ("data.label=plan", "train.steps=4")
+TABLE = ("data.label=plan", *LEARNER, "train.steps=8")
 
 
 @pytest.fixture(params=["tmp_path", pytest.param("s3", marks=pytest.mark.full)])
@@ -56,7 +56,7 @@ def test_it_shows_first_and_spares_models_predictions_and_the_champions_run(tmp_
         assert done.exit_code == 0, done.output
         return json.loads(done.stdout)
 
-    champion, loser = run(1, *LEARNER), run(2, "promote.threshold=1.5")
+    champion, loser = run(1), run(2, "promote.threshold=1.5")
     config, before = write_config(tmp_path, "unused"), files(tmp_path / "storage")
     assert champion.promoted and not loser.promoted and clean()["unused"] == []
     shown = clean("--days=0")

@@ -24,7 +24,7 @@ from tpuflow.runs.lock import hold_run_lock
 from tpuflow.runs.progress_watchdog import ProgressRecord
 from tpuflow.runs.registry import Registry
 
-TABLE = ("data.label=plan", *LEARNER, "train.steps=8")
+TABLE = ("data.label=plan", *LEARNER)
 
 
 @pytest.fixture(params=["tmp_path", pytest.param("s3", marks=pytest.mark.full)])
@@ -33,7 +33,7 @@ def root(request):
 
 
 def source(folder, number):
-    return write_csv(folder / f"{number}.csv", customers(90, 1000 * number))
+    return write_csv(folder / f"{number}.csv", customers(300, 1000 * number))
 
 
 def age(run, days, is_finished=True):

@@ -41,7 +41,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as place:
         write_images(Path(place, "images"))
         (config := Path(place, "settings.yaml")).write_text(SETTINGS)
-        for augment in ("none", "[crop, flip, colour, mixup]", "standard"):
+        for augment in ("none", "[crop, flip, colour, mixup]"):
             changes = ([f"train.augment={augment}", f"train.seed={seed}"] for seed in range(3))
             found = [tpuflow.run(config, overrides=it).metrics["accuracy"] for it in changes]
             print(json.dumps({"augment": augment, "accuracy": found}), flush=True)

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from tpuflow.core import storage
+from tpuflow.core import parquet_file, storage
 
 MAX_FILES, FILE_ROWS, BARS = 16, 2**14, 12
 _COLUMN = "prediction"
@@ -41,9 +40,9 @@ def _some_of(uri: str) -> list[Any]:
         if uri.endswith(".jsonl"):
             values = (json.loads(line).get(_COLUMN) for line in itertools.islice(file, FILE_ROWS))
             return list(itertools.takewhile(lambda it: not isinstance(it, list | dict), values))
-        parquet = pq.ParquetFile(file)
+        parquet = parquet_file.opened(file)
         schema = parquet.schema_arrow
         if _COLUMN not in schema.names or pa.types.is_nested(schema.field(_COLUMN).type):
             return []
-        column = parquet.read([_COLUMN])[_COLUMN]
+        column = parquet.read([_COLUMN], use_threads=False)[_COLUMN]
     return column[:: -(-len(column) // FILE_ROWS) or 1].to_pylist()

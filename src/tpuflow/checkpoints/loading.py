@@ -2,13 +2,12 @@
 
 import jax
 import pyarrow as pa
-import pyarrow.parquet as pq
 from jax.sharding import Mesh
 
 from tpuflow.checkpoints import migration
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.checkpoints.probing import check_same_model
-from tpuflow.core import storage
+from tpuflow.core import parquet_file, storage
 from tpuflow.core.errors import TpuflowError
 from tpuflow.engine.network import Network, Weights, shardings_of
 from tpuflow.parallel import int8
@@ -36,7 +35,7 @@ def open_lookups(network: Network, folder: str) -> None:
     def read(name: str) -> pa.Table:
         try:
             with storage.open_file(uri := storage.join(folder, name)) as file:
-                return pq.ParquetFile(file, page_checksum_verification=True).read()
+                return parquet_file.opened(file).read(use_threads=False)
         except (OSError, pa.ArrowInvalid) as error:
             raise TpuflowError(f"Cannot read the model's ids in {uri}: {error}") from error
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuflow.core import storage
+from tpuflow.core import parquet_file, storage
 from tpuflow.core.errors import TpuflowError
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import permutation
@@ -19,7 +19,7 @@ from tpuflow.runs.dataset import READERS, Shard
 def _opened(uri: str) -> Iterator[pq.ParquetFile]:
     try:
         with storage.open_file(uri) as file:
-            yield pq.ParquetFile(file, page_checksum_verification=True)
+            yield parquet_file.opened(file)
     except (OSError, pa.ArrowInvalid) as error:
         raise TpuflowError(
             f"Cannot read the prepared shard {uri}: {error}. If it is damaged, running again "

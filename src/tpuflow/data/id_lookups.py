@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tpuflow.core import columns, storage
+from tpuflow.core import columns, parquet_file, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.core.progress import Progress
@@ -83,7 +83,7 @@ def have_same_ids(folder: str, other: str) -> bool:
     def ids(place: str) -> list[pa.ChunkedArray]:
         names = (name for name in storage.children(place) if name.startswith("ids-"))
         files = (io.BytesIO(storage.read(storage.join(place, name))) for name in names)
-        return [pq.read_table(file)[id_index.HASH] for file in files]
+        return [parquet_file.opened(file).read(use_threads=False)[id_index.HASH] for file in files]
 
     return ids(folder) == ids(other)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tpuflow.config import locations
-from tpuflow.core import storage
+from tpuflow.core import parquet_file, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import check_version
@@ -105,7 +105,7 @@ def store_listing(layout: Layout, files: Sequence[Listed], purpose: str = "") ->
 
 def read_listing(layout: Layout, name: str) -> list[Listed]:
     with storage.open_file(uri := layout.listing(name)) as file:
-        table = pq.ParquetFile(file).read()
+        table = parquet_file.opened(file).read(use_threads=False)
     check_version(uri, "listing", int(table.schema.metadata[b"format_version"]), FORMAT_VERSION)
     rows = zip(*table.select(Listed._fields).to_pydict().values(), strict=True)
     return [Listed(path.decode(errors="surrogateescape"), *rest) for path, *rest in rows]

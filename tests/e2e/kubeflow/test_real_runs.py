@@ -108,7 +108,7 @@ def test_train_on_a_volume_between_two_commands(new_project, local):
 
 
 def test_a_sweep_picks_the_trial_that_learns(new_project, local):
-    project = new_project("sweep.space={train.learning_rate: [1e-9, 0.001]}")
+    project = new_project("sweep.space={train.learning_rate: [1e-9, 0.004]}")
     project.run("sweep", "sweep")
     project.run("after", "predict")
     assert project.summary("sweep")["promoted"] and len(project.summary("sweep")["trials"]) == 2

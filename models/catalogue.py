@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpuflow.config.settings import NEW_MODEL_RATE
+from tpuflow.config.settings import NEW_MODEL_RATE, Settings
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError, suggest
+from tpuflow.models import answer_metrics
 
 CHOSEN_PROCESSORS = ("table", "text", "molecules")  # that a custom model or task may name
 
@@ -224,10 +225,22 @@ def _processor_in(reference: str, key: str) -> str:
     return found
 
 
-def judged_metric(task: str, name: str, suited: str = "") -> tuple[str, Metric]:
+def judged_metric(settings: Settings, suited: str = "", task: str = "") -> tuple[str, Metric]:
     """Return the metric that `promote.metric` names, or the model's own, or the task's first."""
-    metrics = task_entry(task).metrics
-    name = name or suited or next(iter(metrics))
+    entry = task_entry(task := task or settings.task)
+    metrics, of_answers = dict(entry.metrics), answer_metrics.asked(settings)
+    if of_answers and not entry.generates:
+        key = "evaluate.metrics" if settings.evaluate.metrics else "promote.metric"
+        raise InputError(
+            f"{key}: {min(of_answers)} is for generated answers. Remove it: {task} always has "
+            f"{', '.join(metrics)}."
+        )
+    if taken := min(of_answers.keys() & metrics.keys(), default=""):
+        raise InputError(f"evaluate.metrics: {task} has its own {taken}. Rename the function.")
+    metrics |= {
+        n: Metric(True, is_share=it in answer_metrics.METRICS) for n, it in of_answers.items()
+    }
+    name = answer_metrics.name_of(settings.promote.metric) or suited or next(iter(metrics))
     if name not in metrics:
         raise InputError(
             f"promote.metric: {task} has no metric {name!r:.80}. {suggest(name, list(metrics))}"

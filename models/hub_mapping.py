@@ -2,7 +2,9 @@
 
 Each has `FAMILIES`, the model types that it knows; `options_of(config)`; `bare_name(tensor)`, which
 undoes the ways in which files differ; `tensor_names(config, weight)`; and `UNUSED` and `COPIES`,
-for tensors that no weight needs. It may have `STAND_INS`, `tensor_shape` and `config_of`.
+for tensors that no weight needs. For an export it has `config_of(config, row, task)` and
+`full_name(config, tensor)`. It may have `STAND_INS`, `STACK`, `tensor_shape`, `exported` and
+`module_name`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -86,14 +88,33 @@ def head_name(config: Mapping[str, Any]) -> str:
     return f"{name}{kind}"[:100] if "For" in name else ""
 
 
-def encoder_tensors(modules: Mapping[str, str], weight: str, depth: int) -> list[str]:
+def encoder_tensors(
+    modules: Mapping[str, str], weight: str, depth: int, stack: str = "encoder"
+) -> list[str]:
     """Name each layer's tensor of a stacked weight, as BERT's and ViT's files have them."""
     module = modules[weight.removesuffix("_bias")]
     kind = "bias" if "_bias" in weight else "weight"
-    return [f"encoder.layer.{layer}.{module}.{kind}" for layer in range(depth)]
+    return [f"{stack}.layer.{layer}.{module}.{kind}" for layer in range(depth)]
 
 
-def usual_shape(weight: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def tensor_shape(terms: Any, config: Any, weight: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """That of a weight, or of one layer of it, in PyTorch."""
+    return getattr(terms, "tensor_shape", usual_shape)(config, weight, shape)
+
+
+def usual_shape(config: Any, weight: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     if not weight.endswith(".kernel"):
         return shape
     return tuple(shape[KERNEL_AXES[len(shape)].index(axis)] for axis in range(len(shape)))
+
+
+def keyed(config: ModelConfig, names: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+    """The reverse of `renamed`."""
+    options = config.model_dump(mode="json")
+    return {theirs: options[ours] for ours, (theirs, _) in names.items()}
+
+
+def no_form(what: str, fix: str) -> InputError:
+    return InputError(
+        f"--format: no architecture of transformers has {what}. Use the format tpuflow, or {fix}."
+    )

@@ -41,7 +41,7 @@ class ModelSpec(Record):
     def without_lora(self) -> "ModelSpec":
         if not self.options.get("lora_rank"):
             return self
-        return self.model_copy(update={"options": self.options | {"lora_rank": 0}})
+        return self.model_copy(update={"options": without_lora(self.options)})
 
     def make_config(self) -> Any:
         return catalogue.config_class(self.name).model_validate(self.options)
@@ -66,8 +66,15 @@ class ModelSpec(Record):
         return Bound(module, runtime, key, frozen)
 
 
-def model_config(model: ModelSettings, inherited: Options | None = None) -> ModelConfig:
-    """Check the model's settings, which needs no data. `inherited` are those of `init_from`."""
+def without_lora(options: Options) -> Options:
+    return {key: value for key, value in options.items() if not key.startswith("lora_")}
+
+
+def model_config(
+    model: ModelSettings, inherited: Options | None = None, held: str = "float32"
+) -> ModelConfig:
+    """Check the model's settings, which needs no data. `inherited` are those of `init_from`, and
+    `held` is what `model.lora.base: auto` comes to."""
     config = catalogue.config_class(model.name)
     sizes = getattr(catalogue.model_class(model.name), "SIZES", {})
     if model.size and model.size not in sizes:
@@ -75,14 +82,24 @@ def model_config(model: ModelSettings, inherited: Options | None = None) -> Mode
             f"model.size: {model.name} has no size {model.size!r:.80}. "
             f"{suggest(model.size, list(sizes))}"
         )
-    if model.name in catalogue.MODELS and {"lora_rank", "lora_alpha"} & set(model.options):
-        raise InputError("model.options: LoRA is set in model.lora.rank and model.lora.alpha.")
+    if model.name in catalogue.MODELS and model.options != without_lora(model.options):
+        raise InputError("model.options: LoRA is set in model.lora, as in model.lora.rank.")
     base = sizes.get(model.size, {}) if inherited is None else config.ABSENT | inherited
     options = config.changed(base, model.options)
-    if model.lora.rank:
+    if (lora := model.lora).rank:
         if "lora_rank" not in config.model_fields:
             raise InputError(f"model.lora: {model.name} cannot use LoRA. Remove it.")
-        options = options | {"lora_rank": model.lora.rank, "lora_alpha": model.lora.alpha}
+        from tpuflow.models.layers.lora import targets_in  # which imports JAX
+
+        options = options | {
+            "lora_rank": lora.rank,
+            "lora_alpha": lora.alpha,
+            "lora_dropout": lora.dropout or 0,
+            "lora_targets": targets_in(lora.targets),
+            "lora_base": held if lora.base == "auto" else lora.base,
+        }
+    elif given := sorted(lora.model_dump(exclude_defaults=True)):
+        raise InputError(f"model.lora.{given[0]}: needs model.lora.rank. Set that, such as to 16.")
     return validate(config, options, "model.options.")
 
 
@@ -91,9 +108,12 @@ def specify(
     preprocessing: Preprocessing,
     inherited: Options | None = None,
     frozen: Mapping[str, ModelSpec | None] | None = None,
+    held: str = "",
 ) -> ModelSpec:
     task = catalogue.task_for(settings.model.name, settings.task)
-    config = model_config(settings.model, inherited).fit(_make_task(task, preprocessing).signature)
+    config = model_config(settings.model, inherited, held or settings.compute_dtype).fit(
+        _make_task(task, preprocessing).signature
+    )
     spec = ModelSpec(
         task=task,
         name=settings.model.name,

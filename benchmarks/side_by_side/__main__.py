@@ -16,7 +16,16 @@ from figures import Bench, table
 from tpuflow.core.offline import offline_environment
 
 # Each is a module with a function `measure`, which yields figures.
-GROUPS = ("compiled", "training", "stalls", "classifying", "generating", "rerun", "quantised")
+GROUPS = (
+    "compiled",
+    "training",
+    "adapting",
+    "stalls",
+    "classifying",
+    "generating",
+    "rerun",
+    "quantised",
+)
 
 
 def main() -> None:

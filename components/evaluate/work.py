@@ -22,6 +22,7 @@ def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
         measures=score.measures,
         baseline=baseline.measures.metrics,
         baseline_name=name,
-        metric=judged_metric(run.settings.task, run.settings.promote.metric, score.metric)[0],
+        metric=judged_metric(run.settings, score.metric)[0],
         diagnosis=score.diagnosis,
+        first_answers=start.diagnosis.answers if start else (),
     )

@@ -18,21 +18,24 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def line_chart(title: str, steps: Sequence[float], values: Sequence[float]) -> Chart:
-    """A long run is drawn as the means of neighbouring points."""
-    groups = np.array_split(np.array([steps, values]).T, min(len(steps), MAX_POINTS))
-    means = [group.mean(0) for group in groups]
-    x_ticks, y_ticks = _ticks(max(steps)), _ticks(max(y for _, y in means))
+def line_chart(title: str, lines: Mapping[str, Sequence[tuple[float, float]]]) -> Chart:
+    """Each point is a step and a value. A long run is drawn as the means of neighbouring ones."""
+    means = {
+        name: [group.mean(0) for group in np.array_split(np.array(it), min(len(it), MAX_POINTS))]
+        for name, it in lines.items()
+    }
+    x_ticks = _ticks(max(step for points in lines.values() for step, _ in points))
+    y_ticks = _ticks(max(value for points in means.values() for _, value in points))
 
     def x_of(step: float) -> float:
         return round(WIDTH * step / x_ticks[-1], 1)
 
     def y_of(value: float) -> float:
-        return round(HEIGHT * (1 - value / y_ticks[-1]), 1)
+        return round(HEIGHT * (1 - max(0, value) / y_ticks[-1]), 1)
 
     return Chart(
         title,
-        {"": [(x_of(x), y_of(y)) for x, y in means]},
+        {name: [(x_of(x), y_of(y)) for x, y in points] for name, points in means.items()},
         [(x_of(tick), _label(tick)) for tick in x_ticks if tick == int(tick)],
         [(y_of(tick), _label(tick)) for tick in y_ticks],
     )

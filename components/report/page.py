@@ -21,21 +21,23 @@ def render(
     summary: Summary,
     prepared: Prepared,
     log: list[dict[str, Any]],
+    validation: list[dict[str, Any]],
     measures: Measures,
     exported: Exported | None,
     shifts: Sequence[Shift] = (),
     shares: Sequence[tuple[str, float]] = (),
+    examples: Sequence[dict[str, Any]] = (),
 ) -> str:
     source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     speed = "tokens_per_second" if log and "tokens_per_second" in log[0] else "throughput"
     unit = "Rows" if speed == "throughput" else "Tokens"
     titles = {"loss": "Training loss", speed: f"{unit} a second"}
-    steps = [line["step"] for line in log]
     curves = [
-        charts.line_chart(f"{title}, by step", steps, [line[key] for line in log])
+        charts.line_chart(f"{title}, by step", {"": [(line["step"], line[key]) for line in log]})
         for key, title in titles.items()
         if log
     ]
+    curves[1:1] = _validation_charts(validation, summary.metric)
     chosen = run.settings.model_dump(mode="json")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     return template.render(
@@ -50,10 +52,26 @@ def render(
         curves=curves + _score_charts(measures),
         shifts=shifts,
         shares=shares,
+        examples=examples,
         efficiency=_efficiency(log),
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
+
+
+def _validation_charts(log: list[dict[str, Any]], judged: str) -> list[charts.Chart]:
+    """In a mixture, each source has a line of its own."""
+    found = []
+    for metric in dict.fromkeys(("loss", judged)):
+        keys = dict.fromkeys(key for line in log for key in line if key.partition("/")[0] == metric)
+        lines = {
+            key.partition("/")[2] or "all" * (len(keys) > 1): [
+                (it["step"], it[key]) for it in log if key in it
+            ]
+            for key in keys
+        }
+        found += [charts.line_chart(f"Validation {metric}, by step", lines)] if lines else []
+    return found
 
 
 def _score_charts(measures: Measures) -> list[charts.Chart]:

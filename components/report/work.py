@@ -5,6 +5,7 @@ from typing import Any
 from tpuflow.components.report.distribution import distribution
 from tpuflow.components.report.page import render
 from tpuflow.core import storage
+from tpuflow.data.showing import Shown, first_rows
 from tpuflow.models.catalogue import judged_metric, task_entry
 from tpuflow.models.contracts import Measures
 from tpuflow.runs.artifacts import (
@@ -19,11 +20,14 @@ from tpuflow.runs.artifacts import (
     Verdict,
     status,
 )
-from tpuflow.runs.metrics_log import read_metrics
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.metrics_log import read_metrics, read_validation
 from tpuflow.runs.registry import open_model
 from tpuflow.runs.statistics import measures
 from tpuflow.runs.summary import Summary, conclude
 from tpuflow.runs.warnings import warnings_of
+
+EXAMPLES = 3
 
 
 def report(
@@ -86,18 +90,31 @@ def report(
             if learnt.classes or learnt.target
             else []
         )
-    page = render(run, summary, prepared, read_metrics(run), measured, exported, shifts, shares)
+    logs = read_metrics(run), read_validation(run)
+    examples = _examples(run, prepared) if trained else []
+    page = render(run, summary, prepared, *logs, measured, exported, shifts, shares, examples)
     storage.write(summary.report, page.encode())
     return conclude(run, summary)
 
 
+def _examples(run: Run, prepared: Prepared) -> list[Shown]:
+    dataset = Dataset.read(prepared.dataset)
+    row, shards = dataset.preprocessing.row, {"train": dataset.splits["train"]}
+    return first_rows(run.layout, row, shards, EXAMPLES, blocks_each=1) if row.is_packed else []
+
+
 def _findings(run: Run, evaluated: Evaluated, exported: Exported) -> dict[str, Any]:
-    name, metric = judged_metric(run.settings.task, evaluated.metric)
+    name, metric = judged_metric(run.settings, evaluated.metric)
     spec, diagnosis = open_model(exported.uri).spec, evaluated.diagnosis
     has_threshold = len(spec.preprocessing.classes) == 2 or task_entry(spec.task).learns_tags
     sign = -1 if metric.higher_is_better else 1
     harms = {column: sign * it[name] for column, it in diagnosis.shuffled.items() if name in it}
+    before = {(it.id, it.prompt): it.answer for it in evaluated.first_answers}
     return {
+        "answers": tuple(
+            it.model_copy(update={"before": before.get((it.id, it.prompt))})
+            for it in diagnosis.answers
+        ),
         "metric": name,
         "threshold": spec.calibration.threshold if spec.calibration and has_threshold else None,
         "by_label": evaluated.measures.by_label,

@@ -98,7 +98,7 @@ def _experiment(in_file: Settings, merged: Settings, extra: str) -> tuple[str, .
     if given.get("promote.mode") == "auto":
         return ()
     changed = changed_keys(in_file, merged)
-    return tuple(key for key in changed if key != "data.source" or in_file.data.source)
+    return tuple(key for key in changed if key != "data.source" or in_file.data.all_sources)
 
 
 def _is_taken(settings: Settings, pipeline: str, run_id: str) -> bool:

@@ -79,9 +79,7 @@ def pick(sweep: Run) -> tuple[Swept, Run, Prepared, Trained, Exported]:
             )
         )
     suited = (open_model(it.model).spec.preprocessing.metric for it in trials if it.model)
-    name, metric = judged_metric(
-        sweep.settings.task, sweep.settings.promote.metric, next(suited, "")
-    )
+    name, metric = judged_metric(sweep.settings, next(suited, ""))
     sign = 1 if metric.higher_is_better else -1
     scored = [trial for trial in trials if name in trial.validation]
     if not scored and any(trial.model for trial in trials):

@@ -1,5 +1,6 @@
 """An encoder of text or of proteins: BERT (Devlin et al., 2019), or with the layout of ESM-2."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import jax
@@ -9,18 +10,22 @@ from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.core.errors import InputError
-from tpuflow.models.contracts import ModelConfig, Signature
+from tpuflow.models.contracts import Signature
 from tpuflow.models.layers import rope, transformer
 from tpuflow.models.layers.logits import Logits
+from tpuflow.models.layers.lora import LoraConfig
 from tpuflow.models.layers.pair_head import PairHead
+from tpuflow.models.layers.relative_bias import relative_bias
 from tpuflow.models.layers.transformer import Activation, Block, Layer, normal
 from tpuflow.models.runtime import Runtime
+from tpuflow.parallel.attention import visible
 
 DEVIATION = 0.02
 ROPE_THETA = 10_000
+MPNET_BUCKETS, MPNET_DISTANCE = 32, 128
 
 
-class BertConfig(ModelConfig):
+class BertConfig(LoraConfig):
     width: Count = 128
     depth: Annotated[int, Field(ge=1, le=1024)] = 2
     heads: Count = 4
@@ -32,7 +37,9 @@ class BertConfig(ModelConfig):
     activation: Activation = "gelu"
     norm_epsilon: Positive = 1e-5
     dropout: Share = 0.0
-    text_kinds: Count = 2
+    text_kinds: Annotated[int, Field(ge=0, le=4096)] = 2
+    family: Literal["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet"] = "bert"
+    first_position: Annotated[int, Field(ge=0, le=4096)] = 0  # RoBERTa's come after its padding's
     pair_width: Count = 32
     pair_depth: Annotated[int, Field(ge=0, le=256)] = 4
     headless: bool = False  # as published for embeddings alone
@@ -72,6 +79,7 @@ class BertConfig(ModelConfig):
             out_bias=True,
             mlp_bias=True,
             dropout=self.dropout,
+            lora=self.lora,
         )
 
 
@@ -111,9 +119,13 @@ class Bert(nnx.Module):
         self.embed = nnx.Param(
             normal(rngs, (config.vocabulary, width), DEVIATION), axes=("vocab", "embed")
         )
-        self.kinds = nnx.Param(jnp.zeros((config.text_kinds, width)))
+        if config.text_kinds:
+            self.kinds = nnx.Param(jnp.zeros((config.text_kinds, width)))
         if config.layout == "original":
-            self.positions = nnx.Param(normal(rngs, (config.max_length, width), DEVIATION))
+            places = config.first_position + (config.max_length or 0)
+            self.positions = nnx.Param(normal(rngs, (places, width), DEVIATION))
+        if config.family == "mpnet":
+            self.distances = nnx.Param(jnp.zeros((MPNET_BUCKETS, config.heads)))
         self.norm = nnx.LayerNorm(width, epsilon=config.norm_epsilon, **layer)
         self.layers = config.block.stack(config.depth, rngs, lambda *_: DEVIATION)
         self.dropout = transformer.Dropout(config.dropout, rngs=rngs)
@@ -140,9 +152,8 @@ class Bert(nnx.Module):
                 "embeddings of a predict.source."
             )
         hidden = transformer.ACTIVATIONS[self.config.activation](self.head.dense(hidden))
-        return Logits(
-            self.head.norm(hidden), self.embed[...], self.runtime, self.head.token_bias[...]
-        )
+        table, bias = self.embed[...], self.head.token_bias[...]
+        return Logits(self.head.norm(hidden), table, self.runtime, bias, bool(self.config.lora))
 
     def embedding(
         self, tokens: jax.Array, segments: jax.Array, kinds: jax.Array | None = None
@@ -154,7 +165,8 @@ class Bert(nnx.Module):
         # A published BERT has learnt to sum a text up in its first token. A new one has not.
         is_original = self.config.layout == "original"
         summary = hidden[:, 0] if is_original else transformer.mean_over(hidden, segments)
-        return jnp.tanh(self.pooler(summary))
+        activation = jax.nn.relu if self.config.family == "distilbert" else jnp.tanh
+        return activation(self.pooler(summary))
 
     def _pooled(self, hidden: jax.Array, segments: jax.Array) -> jax.Array:
         if self.config.pooling == "cls":  # rows may be padded on the left
@@ -171,22 +183,29 @@ class Bert(nnx.Module):
     ) -> jax.Array:
         """`kinds` tells the two texts of a pair apart."""
         config, runtime, block = self.config, self.runtime, self.config.block
-        kinds = jnp.int32(0) if kinds is None else jnp.minimum(kinds, config.text_kinds - 1)
         positions, rotation = transformer.positions_in(segments), None
-        x = self.embed[...][tokens] + self.kinds[...][kinds]
+        x = self.embed[...][tokens].astype(jnp.float32)
+        if config.text_kinds:
+            x += self.kinds[...][0 if kinds is None else jnp.minimum(kinds, config.text_kinds - 1)]
         if block.norm_first:
             rotation = rope.rotation(positions, block.head_size, ROPE_THETA, None)
         else:
-            x = self.norm(x + self.positions[...].at[positions].get(mode="clip"))
-
-        def attend(*heads: jax.Array) -> tuple[jax.Array, None]:
-            return runtime.attend(*heads, segments, None, causal=False), None
+            places = config.first_position + positions
+            x = self.norm(x + self.positions[...].at[places].get(mode="clip"))
+        attend = self._attention(segments)
 
         def layer(x: jax.Array, scanned: Any) -> tuple[jax.Array, None]:
             parts = Layer(block, runtime, *scanned)
             return parts.mlp(parts.attention(x, attend, rotation)[0]), None
 
         x = runtime.constrain(self.dropout(x.astype(self.dtype)), "batch")
-        each = transformer.values_of(self.layers), self.dropout.keys(config.depth)
+        each = transformer.values_of(self.layers), self.dropout.keys(config.depth, config.lora)
         x = jax.lax.scan(runtime.rematerialized(layer), x, each)[0]
         return self.norm(x) if block.norm_first else x
+
+    def _attention(self, segments: jax.Array) -> Callable[..., tuple[jax.Array, None]]:
+        if self.config.family != "mpnet":
+            return lambda *heads: (self.runtime.attend(*heads, segments, None, causal=False), None)
+        length, mask = segments.shape[1], visible(segments, None, causal=False)
+        bias = relative_bias(self.distances[...], jnp.arange(length), length, MPNET_DISTANCE, False)
+        return lambda q, k, v: (jax.nn.dot_product_attention(q, k, v, bias, mask), None)

@@ -7,14 +7,15 @@ from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive
 from tpuflow.core.errors import InputError
-from tpuflow.models.contracts import ModelConfig, Signature
+from tpuflow.models.contracts import Signature
 from tpuflow.models.cost import CostModel
 from tpuflow.models.decoder.cost import cost_model_of
+from tpuflow.models.layers.lora import LoraConfig
 from tpuflow.models.layers.rope import RopeScaling
 from tpuflow.models.layers.transformer import LANE, Block, head_size_of, vocabulary_for
 
 
-class DecoderConfig(ModelConfig):
+class DecoderConfig(LoraConfig):
     width: Count = 128
     depth: Annotated[int, Field(ge=1, le=1024)] = 2
     heads: Count = 4
@@ -34,8 +35,6 @@ class DecoderConfig(ModelConfig):
     mlp_bias: bool = False
     qk_norm: bool = False
     family: str = ""  # the Hugging Face model type that it came from
-    lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
-    lora_alpha: Positive | None = None
 
     @classmethod
     def changed(cls, base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -66,15 +65,10 @@ class DecoderConfig(ModelConfig):
         )
 
     @property
-    def lora_scale(self) -> float:
-        return (self.lora_alpha or 2 * self.lora_rank) / self.lora_rank
-
-    @property
     def block(self) -> Block:
-        shared = {"width", "heads", "kv_heads", "head_size", "hidden", "qk_norm", "lora_rank"}
+        shared = {"width", "heads", "kv_heads", "head_size", "hidden", "qk_norm"}
         shared |= {"qkv_bias", "out_bias", "mlp_bias"}
-        scale = self.lora_scale if self.lora_rank else 0
-        return Block(**self.model_dump(include=shared), epsilon=self.norm_epsilon, lora_scale=scale)
+        return Block(**self.model_dump(include=shared), epsilon=self.norm_epsilon, lora=self.lora)
 
     def cached_values(self, length: int, more: int) -> int:
         return 2 * self.depth * self.block.kv_heads * self.block.head_size * (length + more)

@@ -43,7 +43,7 @@ def cost_model_of(config: "DecoderConfig", length: int) -> CostModel:
         in_head = LIVE_LOGITS * min(config.vocabulary, MAX_PIECE)
         working[policy] = Values(length * LIVE_STREAM * width, length * max(in_layer, in_head))
     layer = sum(math.prod(matrix.shape) for matrix in matrices.values())
-    table = 0 if config.lora_rank else config.vocabulary * width
+    table = 0 if config.lora else config.vocabulary * width
     return CostModel(
         matmuls=_matmuls(config, length),
         kept=kept,
@@ -66,12 +66,12 @@ def _matmuls(config: "DecoderConfig", length: int) -> tuple[Matmul, ...]:
     for name, ((outputs, inputs), *_) in config.block.matrices().items():
         base = Matmul(length, inputs, outputs, depth, backward=backward, redone=redone(name))
         matmuls.append(base)
-        if rank:
+        if config.lora and config.lora.adapts(name):
             matmuls += [
                 base._replace(width=rank, backward=2),
                 base._replace(depth=rank, backward=2),
             ]
-    again = POLICIES if config.vocabulary > MAX_PIECE else ()
+    again = POLICIES if config.vocabulary > MAX_PIECE and not rank else ()
     matmuls.append(Matmul(length, config.width, config.vocabulary, 1, True, backward, again))
     reach = min(length, config.window or length)
     seen = 1 - reach / length / 2  # of the places within reach, since the mask is causal

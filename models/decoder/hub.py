@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpuflow.core.errors import InputError
+from tpuflow.core.schema import Schema
 from tpuflow.models import hub_mapping
 from tpuflow.models.decoder.config import DecoderConfig
 from tpuflow.models.layers.rope import RopeScaling
@@ -77,6 +78,10 @@ def bare_name(tensor: str) -> str:
     return tensor
 
 
+def full_name(config: DecoderConfig, tensor: str) -> str:
+    return tensor
+
+
 def tensor_names(config: DecoderConfig, weight: str) -> list[str] | str:
     """Return a weight's tensor, or for a stacked one the tensor of each layer."""
     if weight in _ENDS:
@@ -113,10 +118,9 @@ def options_of(given: Mapping[str, Any]) -> dict[str, Any]:
     return hub_mapping.checked(DecoderConfig, options)
 
 
-def config_of(config: DecoderConfig, length: int) -> dict[str, Any]:
+def config_of(config: DecoderConfig, row: Schema, task: str) -> dict[str, Any]:
     """Describe the model as the first family that means exactly the same by it."""
-    plain = {"lora_rank": 0, "lora_alpha": None, "max_length": config.max_length or length}
-    options = config.model_dump(mode="json") | plain
+    options = config.model_dump(mode="json") | {"max_length": config.max_length or row.length}
     scaling = config.rope_scaling
     described = {theirs: options[ours] for theirs, ours in _RENAMED.items()} | {
         "hidden_act": "silu",
@@ -136,9 +140,8 @@ def config_of(config: DecoderConfig, length: int) -> dict[str, Any]:
         again["rope_scaling"] = options["rope_scaling"]  # with the keys that its type ignores
         if again == options | {"family": family}:
             return entry | described
-    raise InputError(
-        "No architecture of transformers has this mix of window, biases, qk_norm and "
-        "no_rope_every. Export the model with --format tpuflow."
+    raise hub_mapping.no_form(
+        "this mix of window, biases, qk_norm and no_rope_every", "train with other model.options"
     )
 
 

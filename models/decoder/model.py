@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from tpuflow.models.decoder import config
 from tpuflow.models.decoder.config import DecoderConfig
 from tpuflow.models.layers import rope, transformer
 from tpuflow.models.layers.logits import Logits
-from tpuflow.models.layers.transformer import LORA_IN, LORA_OUT, Frozen, Layer, normal
+from tpuflow.models.layers.transformer import Layer, normal
 from tpuflow.models.runtime import Runtime
 from tpuflow.parallel import attention
 
@@ -43,12 +43,13 @@ class Decoder(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.config, self.dtype, self.runtime = config, dtype, runtime
-        base, shape = Frozen if config.lora_rank else nnx.Param, (config.vocabulary, config.width)
-        self.embed = base(normal(rngs, shape, DEVIATION), axes=("vocab", "embed"))
+        shape = config.vocabulary, config.width
+        self.embed = nnx.Param(normal(rngs, shape, DEVIATION), axes=("vocab", "embed"))
         if not config.tied:
-            self.head = base(normal(rngs, shape, DEVIATION), axes=("vocab", "embed"))
-        self.norm = base(jnp.ones(config.width))
+            self.head = nnx.Param(normal(rngs, shape, DEVIATION), axes=("vocab", "embed"))
+        self.norm = nnx.Param(jnp.ones(config.width))
         self.layers = config.block.stack(config.depth, rngs, lambda *_: DEVIATION)
+        self.dropout = transformer.Dropout(0, rngs=rngs)  # for the keys of LoRA's
 
     def __call__(self, tokens: jax.Array, segments: jax.Array) -> Logits:
         """`tokens` and `segments` are (rows, length). Each segment is a document of its own."""
@@ -118,28 +119,21 @@ class Decoder(nnx.Module):
             positions, config.head_size, config.rope_theta, config.rope_scaling
         )
 
-        def layer(x: jax.Array, scanned: tuple[Arrays, jax.Array]) -> Any:
-            (weights, depth), rotation = scanned, (cos, sin)
+        def layer(x: jax.Array, scanned: tuple[Arrays, jax.Array, Any]) -> Any:
+            (weights, depth, key), rotation = scanned, (cos, sin)
             if config.no_rope_every:
                 rotates = (depth + 1) % config.no_rope_every != 0
                 rotation = jnp.where(rotates, cos, 1), jnp.where(rotates, sin, 0)
-            parts = Layer(config.block, runtime, weights)
+            parts = Layer(config.block, runtime, weights, key)
             x, kept = parts.attention(x, functools.partial(attend, depth), rotation)
             if is_real is not None:
                 return runtime.kernels.per_token(parts.mlp, x, is_real), kept
             return parts.mlp(x), kept
 
         x = runtime.constrain(self.embed[...][tokens].astype(self.dtype), "batch")
-        each = transformer.values_of(self.layers), jnp.arange(config.depth)
+        keys = self.dropout.keys(config.depth, config.lora)
+        each = transformer.values_of(self.layers), jnp.arange(config.depth), keys
         x, kept = jax.lax.scan(runtime.rematerialized(layer), x, each)
         table = self.embed if config.tied else self.head
         hidden = transformer.norm(x, self.norm[...], config.norm_epsilon)
-        return Logits(hidden, table[...], runtime), kept
-
-    @staticmethod
-    def merged(config: DecoderConfig, name: str, weights: Mapping[str, Any]) -> Any:
-        """Return a weight, or some layers of it, with what LoRA has learnt added in."""
-        if name + LORA_IN not in weights:
-            return weights[name]
-        change = (config.lora_scale * weights[name + LORA_OUT]) @ weights[name + LORA_IN]
-        return weights[name] + change
+        return Logits(hidden, table[...], runtime, is_frozen=bool(config.lora)), kept

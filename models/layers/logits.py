@@ -1,7 +1,7 @@
 """A language model's output, left as two factors because their product is its largest array."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ class Logits:
     table: jax.Array  # (vocabulary, width)
     runtime: Runtime = field(metadata={"static": True})
     bias: jax.Array | None = None
+    is_frozen: bool = field(default=False, metadata={"static": True})  # the table, and the bias
 
     def at(self, places: jax.Array) -> "Logits":
         """Keep some places of each row. By a product, which a TPU does faster than a gather."""
@@ -35,28 +36,68 @@ class Logits:
         and its gradient is never summed over pieces. Piece i holds every token i modulo their
         number, which leaves a table that is sharded by token where it lies.
         """
-        vocabulary, width = self.table.shape
-        if targets.size * vocabulary <= self.runtime.kernels.whole_logits:
+        if targets.size * len(self.table) <= self.runtime.kernels.whole_logits:
             return self._score_whole(targets)
-        count = 1 << ((vocabulary - 1) // MAX_PIECE).bit_length()
-        table = jnp.pad(self.table.astype(self.hidden.dtype), ((0, -vocabulary % count), (0, 0)))
-        pieces = table.reshape(-1, count, width).swapaxes(0, 1)
+        numbers, pieces = self._pieces()
         hidden = self.hidden.astype(jnp.float32)  # so that its gradient is summed in float32
 
         def score_piece(piece: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
-            first, rows = piece
-            tokens = first + count * jnp.arange(len(rows))
-            logits = self._project(hidden.astype(rows.dtype), rows)
-            if self.bias is not None:
-                logits += jnp.pad(self.bias, (0, -vocabulary % count)).reshape(-1, count)[:, first]
-            if vocabulary % count:
-                logits = jnp.where(tokens < vocabulary, logits, -jnp.inf)
+            tokens, logits = self._of_piece(hidden, *piece, len(pieces))
             picked = jnp.where(tokens == targets[..., None], logits, 0).sum(-1)
             return jax.nn.logsumexp(logits, -1), picked, jax.lax.stop_gradient(logits.max(-1))
 
-        scorer = jax.checkpoint(score_piece, prevent_cse=False) if count > 1 else score_piece
-        totals, picked, highest = jax.lax.map(scorer, (jnp.arange(count), pieces))
+        scorer = jax.checkpoint(score_piece, prevent_cse=False) if len(pieces) > 1 else score_piece
+        totals, picked, highest = jax.lax.map(scorer, (numbers, pieces))
         return picked.sum(0) - jax.nn.logsumexp(totals, 0), picked.sum(0) >= highest.max(0)
+
+    def log_probabilities(self, targets: jax.Array) -> jax.Array:
+        """For training. With a frozen table, the gradient is found in the same pass over it."""
+        if not self.is_frozen:
+            return self.score(targets)[0]
+        fixed = replace(self, hidden=jax.lax.stop_gradient(self.hidden))
+        values, slopes = jax.lax.stop_gradient(fixed._with_slopes(targets))
+        return values + ((self.hidden - fixed.hidden) * slopes).sum(
+            -1
+        )  # adds 0, with that gradient
+
+    def _with_slopes(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The gradient is the target's row less the expected one, which an online softmax sums."""
+        numbers, pieces = self._pieces()
+
+        def add_piece(sums: tuple[jax.Array, ...], piece: tuple[jax.Array, jax.Array]) -> Any:
+            (before, total, expected), rows = sums, piece[1]
+            logits = self._of_piece(self.hidden, *piece, len(pieces))[1]
+            highest = jnp.maximum(before, logits.max(-1, keepdims=True))
+            shares, fading = jnp.exp(logits - highest), jnp.exp(before - highest)
+            more = jnp.matmul(shares.astype(rows.dtype), rows, preferred_element_type=jnp.float32)
+            total = fading * total + shares.sum(-1, keepdims=True)
+            return (highest, total, self.runtime.constrain(fading * expected + more, "batch")), None
+
+        none = jnp.zeros((*targets.shape, 1))
+        first = none - jnp.inf, none, jnp.zeros(self.hidden.shape)
+        (highest, total, expected), _ = jax.lax.scan(add_piece, first, (numbers, pieces))
+        own = self.table[targets].astype(self.hidden.dtype).astype(jnp.float32)
+        own = self.runtime.constrain(own, "batch")
+        picked = (own * self.hidden).sum(-1) + (0 if self.bias is None else self.bias[targets])
+        return picked - (highest + jnp.log(total))[..., 0], own - expected / total
+
+    def _pieces(self) -> tuple[jax.Array, jax.Array]:
+        vocabulary, width = self.table.shape
+        count = 1 << ((vocabulary - 1) // MAX_PIECE).bit_length()
+        table = jnp.pad(self.table.astype(self.hidden.dtype), ((0, -vocabulary % count), (0, 0)))
+        return jnp.arange(count), table.reshape(-1, count, width).swapaxes(0, 1)
+
+    def _of_piece(
+        self, hidden: jax.Array, first: jax.Array, rows: jax.Array, count: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return its tokens, and their logits."""
+        vocabulary, tokens = len(self.table), first + count * jnp.arange(len(rows))
+        logits = self._project(hidden.astype(rows.dtype), rows)
+        if self.bias is not None:
+            logits += jnp.pad(self.bias, (0, -vocabulary % count)).reshape(-1, count)[:, first]
+        return tokens, jnp.where(
+            tokens < vocabulary, logits, -jnp.inf
+        ) if vocabulary % count else logits
 
     def _score_whole(self, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = self.runtime.matmul(self.hidden.astype(jnp.float32), self.table, exactly=True)
@@ -82,3 +123,6 @@ class DenseLogits(NamedTuple):
         logits = self.whole()
         picked = jnp.take_along_axis(logits, targets[..., None], -1, mode="clip")[..., 0]
         return picked - jax.nn.logsumexp(logits, -1), picked >= logits.max(-1)
+
+    def log_probabilities(self, targets: jax.Array) -> jax.Array:
+        return self.score(targets)[0]

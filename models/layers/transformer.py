@@ -1,5 +1,6 @@
 """The layers that every transformer shares. Their weights are stacked, and scanned."""
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT
 from tpuflow.models.contracts import Signature
 from tpuflow.models.layers import rope
+from tpuflow.models.layers.lora import LORA_IN, LORA_OUT, SCALES, Lora
 from tpuflow.models.runtime import Runtime
+from tpuflow.parallel import quantized_weights
 from tpuflow.parallel.sharding import STACKED
 
 LANE = 128  # a TPU stores the last dimension in multiples of this
-LORA_IN, LORA_OUT = "_lora_a", "_lora_b"
 Activation = Literal["silu", "relu", "gelu", "gelu_new"]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -26,10 +28,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: jax.nn.gelu(x, approximate=False),
     "gelu_new": jax.nn.gelu,
 }
-
-
-class Frozen(nnx.Variable):
-    """A weight that training leaves as it is."""
 
 
 class Matrix(NamedTuple):
@@ -60,8 +58,7 @@ class Block:
     qk_norm: bool = False
     has_cross_attention: bool = False  # to an encoder's output
     dropout: float = 0
-    lora_rank: int = 0
-    lora_scale: float = 0
+    lora: Lora | None = None
 
     def matrices(self) -> dict[str, Matrix]:
         width, queries = self.width, self.heads * self.head_size
@@ -89,10 +86,11 @@ class Block:
         self, depth: int, rngs: nnx.Rngs, deviation: Callable[[str, Matrix], float]
     ) -> nnx.Dict:
         """Return the first weights of so many layers."""
-        base = Frozen if self.lora_rank else nnx.Param
+        if self.lora and "gate" in self.lora.targets and not self.gated:
+            raise InputError("model.lora.targets: the model's MLP has no gate. Remove it.")
 
-        def stacked(value: jax.Array, *axes: str | None, kind: Any = base) -> nnx.Variable:
-            return kind(value, axes=(STACKED, *axes))
+        def stacked(value: jax.Array, *axes: str | None) -> nnx.Variable:
+            return nnx.Param(value, axes=(STACKED, *axes))
 
         sizes = {"attention_norm": self.width, "mlp_norm": self.width}
         if self.has_cross_attention:
@@ -109,13 +107,18 @@ class Block:
             layers[name] = stacked(
                 normal(rngs, (depth, *shape), deviation(name, matrix) * shrink), *axes
             )
+            if self.lora and self.lora.is_quantized:
+                values, scales = quantized_layers(layers[name].get_value(), self.lora.base)
+                layers |= {name: stacked(values, *axes), name + SCALES: stacked(scales, *axes)}
             if has_bias:
                 layers[f"{name}_bias"] = stacked(jnp.zeros((depth, shape[0])), axes[0])
-        for name, ((outputs, inputs), axes, _) in self.matrices().items() if self.lora_rank else ():
-            narrowing = normal(rngs, (depth, self.lora_rank, inputs), inputs**-0.5)
-            layers[name + LORA_IN] = stacked(narrowing, None, axes[1], kind=nnx.Param)
-            widening = jnp.zeros((depth, outputs, self.lora_rank))
-            layers[name + LORA_OUT] = stacked(widening, axes[0], None, kind=nnx.Param)
+        for name, ((outputs, inputs), axes, _) in self.matrices().items():
+            if self.lora and self.lora.adapts(name):
+                narrowing = normal(rngs, (depth, self.lora.rank, inputs), inputs**-0.5)
+                layers[name + LORA_IN] = stacked(narrowing, None, axes[1])
+                layers[name + LORA_OUT] = stacked(
+                    jnp.zeros((depth, outputs, self.lora.rank)), axes[0], None
+                )
         return nnx.Dict(layers)
 
 
@@ -158,25 +161,40 @@ class Layer:
         return self._project(x, name).reshape(*x.shape[:2], -1, self.block.head_size)
 
     def _project(self, x: jax.Array, name: str) -> jax.Array:
-        times, weights = self.runtime.matmul, self.weights
-        matrix, y = self.block.matrices()[name], times(x, weights[name])
-        if self.block.lora_rank:
-            narrow = self.block.lora_scale * times(x, weights[name + LORA_IN], exactly=True)
+        times, weights, lora = self.runtime.matmul, self.weights, self.block.lora
+        matrix = self.block.matrices()[name]
+        y = self._frozen(x, name) if lora else times(x, weights[name])
+        if lora and lora.adapts(name):
+            kept = self._dropped(x, name + LORA_IN, lora.dropout)
+            narrow = lora.scale * times(kept, weights[name + LORA_IN], exactly=True)
             y += times(narrow, weights[name + LORA_OUT], exactly=True)
         if matrix.has_bias:
             y += self.weights[f"{name}_bias"].astype(y.dtype)
         return checkpoint_name(self.runtime.constrain(y, "batch", None, matrix.axes[0]), name)
 
+    def _frozen(self, x: jax.Array, name: str) -> jax.Array:
+        def times(x: jax.Array, weight: Any, scales: jax.Array | None) -> jax.Array:
+            if scales is not None:
+                weight = quantized_weights.dequantized(weight, scales)
+            return self.runtime.matmul(x, weight)
+
+        weight, scales = self.weights[name], self.weights.get(name + SCALES)
+        if not isinstance(weight, jax.Array) or weight.dtype == x.dtype:
+            return times(x, weight, scales)
+        # Or the backward pass would keep a wide copy of every layer's weight.
+        return jax.checkpoint(times, prevent_cse=False)(x, weight, scales)
+
+    def _dropped(self, x: jax.Array, part: str, rate: float) -> jax.Array:
+        if self.key is None or not rate:
+            return x
+        key = jax.random.fold_in(self.key, zlib.crc32(part.encode()))
+        return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
     def _before(self, x: jax.Array, part: str) -> jax.Array:
         return self.runtime.constrain(self._norm(x, part), "batch") if self.block.norm_first else x
 
     def _after(self, x: jax.Array, added: jax.Array, part: str) -> jax.Array:
-        if self.key is not None:
-            key, share = (
-                jax.random.fold_in(self.key, zlib.crc32(part.encode())),
-                1 - self.block.dropout,
-            )
-            added = jnp.where(jax.random.bernoulli(key, share, added.shape), added / share, 0)
+        added = self._dropped(added, part, self.block.dropout)
         return x + added if self.block.norm_first else self._norm(x + added, part)
 
     def _norm(self, x: jax.Array, part: str) -> jax.Array:
@@ -185,9 +203,9 @@ class Layer:
 
 
 class Dropout(nnx.Dropout):
-    def keys(self, count: int) -> jax.Array | None:
+    def keys(self, count: int, lora: Lora | None) -> jax.Array | None:
         """Return random keys for scanned layers, while the model is training."""
-        if self.deterministic or not self.rate:
+        if self.deterministic or not (self.rate or (lora and lora.dropout)):
             return None
         assert self.rngs is not None
         return jax.random.split(self.rngs(), count)
@@ -206,6 +224,11 @@ def norm(
 
 def normal(rngs: nnx.Rngs, shape: tuple[Any, ...], deviation: float) -> jax.Array:
     return deviation * jax.random.normal(rngs.params(), shape)
+
+
+def quantized_layers(stacked: jax.Array, kind: str) -> tuple[jax.Array, jax.Array]:
+    """One after another, so that only one is in float32 at a time."""
+    return jax.lax.map(functools.partial(quantized_weights.quantized, kind=kind), stacked)
 
 
 def values_of(layers: nnx.Dict) -> dict[str, jax.Array]:

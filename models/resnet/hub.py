@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tpuflow.core.schema import Schema
 from tpuflow.models import hub_mapping
 from tpuflow.models.resnet.model import ResnetConfig
 
@@ -32,6 +33,20 @@ def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
     options |= {"bottleneck": config.get("layer_type") != "basic", "stem_shrinks": True}
     options["image_size"] = max(filter(None, size.values())) if isinstance(size, dict) else size
     return hub_mapping.checked(ResnetConfig, options)
+
+
+def config_of(config: ResnetConfig, row: Schema, task: str) -> dict[str, Any]:
+    if not config.stem_shrinks:
+        raise hub_mapping.no_form("the stem for small images", "train with stem_shrinks: true")
+    return hub_mapping.keyed(config, _OPTIONS) | {
+        "model_type": "resnet",
+        "architectures": ["ResNetForImageClassification"],
+        "layer_type": "bottleneck" if config.bottleneck else "basic",
+    }
+
+
+def full_name(config: ResnetConfig, tensor: str) -> str:
+    return tensor if tensor.startswith("classifier.") else f"resnet.{tensor}"
 
 
 def bare_name(tensor: str) -> str:

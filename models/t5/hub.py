@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpuflow.core.schema import Schema
 from tpuflow.models import hub_mapping
 from tpuflow.models.t5.model import T5Config
 
 FAMILIES = ("t5",)
 UNUSED = r".*EncDecAttention\.relative_attention_bias\.weight"
-_SHARED = "shared.weight"
+_SHARED, STACK = "shared.weight", "encoder.layers"
 COPIES = dict.fromkeys(
     ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"), _SHARED
 )
@@ -44,6 +45,24 @@ def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
         "start_token": config.get("decoder_start_token_id") or 0,
     }
     return hub_mapping.checked(T5Config, options)
+
+
+def config_of(config: T5Config, row: Schema, task: str) -> dict[str, Any]:
+    kinds = {(ours, kind.startswith("gated")): kind for kind, ours in _ACTIVATIONS.items()}
+    if not (kind := kinds.get((config.activation, config.gated))):
+        raise hub_mapping.no_form("this activation in T5", "train with another")
+    return hub_mapping.keyed(config, _OPTIONS) | {
+        "model_type": "t5",
+        "architectures": ["T5ForConditionalGeneration"],
+        "is_encoder_decoder": True,
+        "feed_forward_proj": kind,
+        "tie_word_embeddings": config.tied,
+        "decoder_start_token_id": config.start_token,
+    }
+
+
+def full_name(config: T5Config, tensor: str) -> str:
+    return tensor
 
 
 def bare_name(tensor: str) -> str:

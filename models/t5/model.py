@@ -1,7 +1,6 @@
 """T5 (Raffel et al., 2020): an encoder, and a decoder with cross-attention."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -12,9 +11,11 @@ from flax import nnx
 from pydantic import Field
 
 from tpuflow.config.settings import Count, Positive, Share
-from tpuflow.models.contracts import ModelConfig, Signature
+from tpuflow.models.contracts import Signature
 from tpuflow.models.layers import transformer
 from tpuflow.models.layers.logits import Logits
+from tpuflow.models.layers.lora import LoraConfig
+from tpuflow.models.layers.relative_bias import relative_bias
 from tpuflow.models.layers.transformer import Activation, Block, Layer, Matrix, normal
 from tpuflow.models.runtime import Runtime
 from tpuflow.parallel.attention import visible
@@ -24,7 +25,7 @@ Depth = Annotated[int, Field(ge=1, le=1024)]
 _attention = functools.partial(jax.nn.dot_product_attention, scale=1)
 
 
-class T5Config(ModelConfig):
+class T5Config(LoraConfig):
     width: Count = 128
     depth: Depth = 2
     decoder_depth: Depth | None = None
@@ -65,6 +66,7 @@ class T5Config(ModelConfig):
             kv_heads=self.heads,
             epsilon=self.norm_epsilon,
             has_cross_attention=has_cross_attention,
+            lora=self.lora,
         )
 
     def cached_values(self, length: int, more: int) -> int:
@@ -86,17 +88,8 @@ class Stack(nnx.Module):
         self.dropout = transformer.Dropout(config.dropout, rngs=rngs)
 
     def bias(self, queries: jax.Array, keys: int) -> jax.Array:
-        """Return (1, heads, queries, keys), by how far apart the two are."""
-        ahead, count = jnp.arange(keys) - queries[:, None], self.config.buckets
-        if self.block.has_cross_attention:
-            side, distance = jnp.int32(0), jnp.maximum(-ahead, 0)
-        else:
-            count //= 2
-            side, distance = count * (ahead > 0), jnp.abs(ahead)
-        buckets = _buckets(count, self.config.max_distance)
-        chosen = side + jnp.asarray(buckets)[jnp.minimum(distance, len(buckets) - 1)]
-        chosen = jax.nn.one_hot(chosen, self.config.buckets)
-        return jnp.einsum("qkb,bh->hqk", chosen, self.distances[...], precision="highest")[None]
+        is_causal, farthest = self.block.has_cross_attention, self.config.max_distance
+        return relative_bias(self.distances[...], queries, keys, farthest, is_causal)
 
     def run(
         self, x: jax.Array, runtime: Runtime, layer: Callable[..., Any], held: Any = None
@@ -107,7 +100,7 @@ class Stack(nnx.Module):
             return layer(Layer(self.block, runtime, *scanned[1:]), scanned[0], *carried), None
 
         weights = transformer.values_of(self.layers)
-        each = jnp.arange(self.depth), weights, self.dropout.keys(self.depth)
+        each = jnp.arange(self.depth), weights, self.dropout.keys(self.depth, self.block.lora)
         first = runtime.constrain(self.dropout(x), "batch"), held
         (x, held), _ = jax.lax.scan(runtime.rematerialized(step), first, each)
         return self.dropout(transformer.norm(x, self.norm[...], self.block.epsilon)), held
@@ -217,9 +210,11 @@ class T5(nnx.Module):
         return self.embed[...][tokens].astype(self.dtype)
 
     def _logits(self, hidden: jax.Array) -> Logits:
-        if self.config.tied:
-            return Logits(hidden * self.config.width**-0.5, self.embed[...], self.runtime)
-        return Logits(hidden, self.unembed[...], self.runtime)
+        config = self.config
+        hidden, table = (
+            (hidden * config.width**-0.5, self.embed) if config.tied else (hidden, self.unembed)
+        )
+        return Logits(hidden, table[...], self.runtime, is_frozen=bool(config.lora))
 
 
 def _within(stack: Stack, segments: jax.Array) -> Callable[..., Any]:
@@ -255,14 +250,3 @@ def _first_biases(config: T5Config, is_causal: bool) -> np.ndarray:
     slopes = 2.0 ** (1 - 8 * (heads if is_causal else heads // 2 * 2) / config.heads)
     is_averted = (distance == 0) | (side != heads % 2) if not is_causal else False
     return (-slopes * distance - 4 * is_averted).astype(np.float32)
-
-
-def _buckets(count: int, farthest: int) -> np.ndarray:
-    """For each distance. Half of the buckets hold one each, and the rest grow geometrically."""
-    exact, distances = count // 2, np.arange(farthest + 1, dtype=np.float32)
-    # In float32, as the published weights were trained: some distances lie on a border.
-    growth = np.log(np.maximum(distances, 1) / exact) / np.float32(
-        math.log(max(2, farthest / exact))
-    )
-    far = np.minimum(exact + (growth * (count - exact)).astype(np.int32), count - 1)
-    return np.where(distances < exact, distances, far).astype(np.int32)

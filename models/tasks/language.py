@@ -39,6 +39,7 @@ class Targets(NamedTuple):
     is_learnt: jax.Array
     segments: jax.Array
     places: jax.Array | None = None  # if they are not all
+    weights: jax.Array | float = 1  # in training's loss
 
 
 class Language(Task):
@@ -54,8 +55,10 @@ class Language(Task):
         return of_tokens(planes[:, 0], planes[:, -1])
 
     def targets(self, batch: Arrays) -> Targets:
-        _, tokens, segments = batch[input_column(TEXT)].swapaxes(0, 1)
-        return Targets(tokens, tokens != NO_TARGET, segments)
+        _, tokens, *bits, segments = batch[input_column(TEXT)].swapaxes(0, 1)
+        is_learnt = tokens != NO_TARGET
+        weights = jnp.where(is_learnt, bits[0].view(jnp.float32), 0) if bits else 1
+        return Targets(tokens, is_learnt, segments, weights=weights)
 
     def checked(self, outputs: Any, batch: Arrays) -> Logits | DenseLogits:
         length = self.row.inputs.get(TARGET, self.row.inputs[TEXT]).shape[-1]
@@ -74,7 +77,7 @@ class Language(Task):
 
     def compared(self, outputs: Any, batch: Arrays) -> Compared:
         targets = self.targets(batch)
-        weights = _learnt(targets, batch).astype(jnp.float32)
+        weights = _learnt(targets, batch).astype(jnp.float32) * targets.weights
         return Compared(outputs.whole(), jnp.maximum(targets.tokens, 0), weights)
 
     def tokens(self, batch: Arrays) -> Any:
@@ -82,8 +85,9 @@ class Language(Task):
         return sum(counts[1:], counts[0])
 
     def loss(self, outputs: Any, batch: Arrays) -> tuple[jax.Array, jax.Array]:
-        found = self.predict(outputs, batch)
-        return found["losses"], found["learnt"].astype(jnp.float32)
+        learnt = _learnt(targets := self.targets(batch), batch)
+        losses = jnp.where(learnt, -outputs.log_probabilities(targets.tokens), 0)
+        return losses, learnt.astype(jnp.float32) * targets.weights
 
     def tally(self, outputs: Any, batch: Arrays) -> Arrays:
         found = self.predict(outputs, batch)

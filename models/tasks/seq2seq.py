@@ -7,7 +7,7 @@ from tpuflow.models.tasks.language import Language, Targets
 
 class Seq2Seq(Language):
     def model_inputs(self, batch: Arrays) -> Arrays:
-        targets, _, segments, _ = self.targets(batch)
+        targets, _, segments, *_ = self.targets(batch)
         return super().model_inputs(batch) | {"targets": targets, "target_segments": segments}
 
     def targets(self, batch: Arrays) -> Targets:

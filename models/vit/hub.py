@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpuflow.core.schema import Schema
 from tpuflow.models import hub_mapping
 from tpuflow.models.vit.model import VitConfig
 
@@ -36,6 +37,16 @@ _MODULES = {
     "up": "intermediate.dense",
     "down": "output.dense",
 }
+# In transformers 5 its modules, and so PEFT's tensors, have other names than its files' tensors.
+_RENAMED_MODULES = {
+    "vit.encoder.layer.": "vit.layers.",
+    "attention.attention.query": "attention.q_proj",
+    "attention.attention.key": "attention.k_proj",
+    "attention.attention.value": "attention.v_proj",
+    "attention.output.dense": "attention.o_proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
 
 
 def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,8 +55,42 @@ def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return hub_mapping.checked(VitConfig, options)
 
 
+def config_of(config: VitConfig, row: Schema, task: str) -> dict[str, Any]:
+    height, width = _size(config, row)
+    described: dict[str, Any] = {
+        "model_type": "vit",
+        "architectures": ["ViTForImageClassification"],
+    }
+    described |= hub_mapping.keyed(config, _OPTIONS)
+    return described | {"image_size": height if height == width else [height, width]}
+
+
+def exported(config: VitConfig, row: Schema, weight: str, values: Any) -> Any:
+    grid = tuple(side // (config.patch or 1) for side in _size(config, row))
+    return config.stretched(values, grid) if weight == "positions" else values
+
+
+def _size(config: VitConfig, row: Schema) -> tuple[int, ...]:
+    [column] = row.inputs.values()
+    if any(side % (config.patch or 1) for side in column.shape[:2]):
+        raise hub_mapping.no_form("patches that overhang the image", "change data.image_size")
+    return column.shape[:2]
+
+
 def bare_name(tensor: str) -> str:
+    for older, newer in _RENAMED_MODULES.items():
+        tensor = tensor.replace(newer, older)
     return tensor.removeprefix("vit.")
+
+
+def full_name(config: VitConfig, tensor: str) -> str:
+    return tensor if tensor.startswith("classifier.") else f"vit.{tensor}"
+
+
+def module_name(module: str) -> str:
+    for older, newer in _RENAMED_MODULES.items():
+        module = module.replace(older, newer)
+    return module
 
 
 def tensor_names(config: VitConfig, weight: str) -> list[str] | str:
@@ -60,4 +105,6 @@ def tensor_names(config: VitConfig, weight: str) -> list[str] | str:
 def tensor_shape(config: VitConfig, weight: str, shape: tuple[int, ...]) -> tuple[Any, ...]:
     if weight == "embed.kernel":
         return config.width, config.channels, config.patch, config.patch
-    return (1, 1, *shape)[-3:] if weight in _WHOLE else hub_mapping.usual_shape(weight, shape)
+    return (
+        (1, 1, *shape)[-3:] if weight in _WHOLE else hub_mapping.usual_shape(config, weight, shape)
+    )

@@ -1,5 +1,6 @@
 """The Vision Transformer (Dosovitskiy et al., 2021)."""
 
+import math
 from typing import Annotated, Any, ClassVar, Self
 
 import jax
@@ -10,6 +11,7 @@ from pydantic import Field
 from tpuflow.config.settings import Count, Positive, Share
 from tpuflow.models.contracts import Signature
 from tpuflow.models.layers import transformer
+from tpuflow.models.layers.lora import LoraConfig
 from tpuflow.models.layers.pixels import ImageConfig
 from tpuflow.models.layers.transformer import Block, Layer, Matrix, head_size_of
 from tpuflow.models.runtime import Runtime
@@ -18,7 +20,7 @@ PATCHES = (16, 8, 4, 2)
 MIN_PATCHES_A_SIDE = 4
 
 
-class VitConfig(ImageConfig):
+class VitConfig(ImageConfig, LoraConfig):
     width: Count = 64
     depth: Annotated[int, Field(ge=1, le=1024)] = 4
     heads: Count = 4
@@ -39,6 +41,18 @@ class VitConfig(ImageConfig):
             }
         )
 
+    def made_for(self, grid: tuple[int, ...]) -> tuple[int, ...]:
+        """The patches down and across that it has positions for."""
+        return (self.image_size // self.patch,) * 2 if self.image_size and self.patch else grid
+
+    def stretched(self, positions: jax.Array, grid: tuple[int, ...]) -> jax.Array:
+        """The positions of published weights, for images of another size."""
+        if grid == self.made_for(grid):
+            return positions
+        square = positions[1:].reshape(*self.made_for(grid), -1)
+        square = jax.image.resize(square, (*grid, square.shape[2]), "cubic", antialias=False)
+        return jnp.concatenate([positions[:1], square.reshape(-1, square.shape[2])])
+
     @property
     def block(self) -> Block:
         assert self.hidden
@@ -52,6 +66,7 @@ class VitConfig(ImageConfig):
             out_bias=True,
             mlp_bias=True,
             dropout=self.dropout,
+            lora=self.lora,
         )
 
 
@@ -81,8 +96,7 @@ class Vit(nnx.Module):
         shape = signature.image("vit")
         self.patch = patch = config.patch
         self.grid = tuple(-(-side // patch) for side in shape[:2])
-        self.made_for = (config.image_size // patch,) * 2 if config.image_size else self.grid
-        tokens = 1 + self.made_for[0] * self.made_for[1]
+        tokens = 1 + math.prod(config.made_for(self.grid))
         self.embed = _dense(
             patch * patch * config.channels, config.width, (None, "embed"), dtype, rngs
         )
@@ -99,7 +113,8 @@ class Vit(nnx.Module):
     def embedding(self, images: jax.Array) -> jax.Array:
         x = self.embed(_patches(self.config.standard(images), self.patch))
         first = jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape)
-        x = jnp.concatenate([first, x], axis=1) + self._positions().astype(x.dtype)
+        positions = self.config.stretched(self.positions[...], self.grid)
+        x = jnp.concatenate([first, x], axis=1) + positions.astype(x.dtype)
 
         def attend(*heads: jax.Array) -> tuple[jax.Array, None]:
             return jax.nn.dot_product_attention(*heads), None
@@ -109,18 +124,12 @@ class Vit(nnx.Module):
             return parts.mlp(parts.attention(x, attend)[0]), None
 
         x = self.runtime.constrain(x, "batch")
-        each = transformer.values_of(self.layers), self.dropout.keys(self.config.depth)
+        each = (
+            transformer.values_of(self.layers),
+            self.dropout.keys(self.config.depth, self.config.lora),
+        )
         x = jax.lax.scan(self.runtime.rematerialized(layer), x, each)[0]
         return self.norm(x[:, 0])
-
-    def _positions(self) -> jax.Array:
-        """Those of published weights are stretched to images of another size."""
-        positions = self.positions[...]
-        if self.grid == self.made_for:
-            return positions
-        square = positions[1:].reshape(*self.made_for, -1)
-        square = jax.image.resize(square, (*self.grid, square.shape[2]), "cubic", antialias=False)
-        return jnp.concatenate([positions[:1], square.reshape(-1, square.shape[2])])
 
 
 def _dense(

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import tpuflow
 from support.chats import ANSWER, ASKED, write_tokenizer
 from support.command import write_config
+from support.exports import exported
 from support.language import logits_of, sums, write_jsonl
 from support.runs import mesh_of, prepared_run, settings_for, whole_run
 from tpuflow.checkpoints.pretrained.loading import inherited_weights
@@ -163,6 +164,7 @@ def test_each_export_has_its_own_generation_config_and_dtype(tmp_path):
 def test_a_stored_embedder_is_pooled_as_its_source(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [{"text": f"note {n}"} for n in range(60)])
     import transformers
+    from sentence_transformers import SentenceTransformer
 
     folder = embedder(tmp_path / "model", "pooling_mode_cls_token")
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -172,6 +174,9 @@ def test_a_stored_embedder_is_pooled_as_its_source(tmp_path):
     changes = ("model.name=", f"model.init_from={folder}", "task=masked", "data.length=16")
     uri = whole_run(settings_for(source, tmp_path / "storage", *changes, "train.steps=1")).model
     expected = open_model(uri).spec
+    out = exported(settings_for(source, tmp_path / "storage"), tmp_path / "out", "hf", uri)
+    ours = tpuflow.load_model(uri).predict(TEXTS)["prediction"].to_pylist()
+    np.testing.assert_allclose(ours, SentenceTransformer(str(out)).encode(TEXTS), atol=1e-5)
     stored = json.loads((file := Path(uri, "model.json")).read_text())
     del stored["seal"], stored["seen"]
     for name in ("pooling", "normalize", "embedded_length"):

@@ -9,7 +9,9 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import DamagedManifest, Manifest
 from tpuflow.models.catalogue import judged_metric
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs import bases
 from tpuflow.runs.artifacts import Run
+from tpuflow.runs.bases import Base
 from tpuflow.runs.recipe import Recipe, check_same_recipe
 from tpuflow.runs.registry import Model, open_model
 
@@ -28,14 +30,18 @@ class Checkpoint(Manifest):
     validation: dict[str, float] | None
     probe: tuple[float, ...] = ()
     stale: int = 0  # validations in a row that have brought no gain
+    base: Base | None = None  # LoRA's frozen weights, which are then not among its own
 
     def is_last(self, train: TrainSettings) -> bool:
-        return self.step == train.total_steps or 0 < (train.patience or 0) <= self.stale
+        return self.step == train.total_steps or train.has_waited(self.stale)
 
     def model(self, run: Run) -> Model:
         arrays = arrays_uri(run, self.step)
         lookups = run.layout.lookups(self.spec.preprocessing.lookups)
         model = Model(spec=self.spec, checksums=self.checksums["weights"], arrays=arrays)
+        if base := self.base:
+            folder = bases.arrays_uri(run.layout, base.name)
+            model = model.model_copy(update={"base": base.checksums, "base_arrays": folder})
         uri = run.model_uri(f"{run.run_id}-{model.identity[:8]}")
         return model.model_copy(update={"lookups": lookups, "uri": uri, "probe": self.probe})
 
@@ -93,6 +99,16 @@ def damage_of(run: Run, checkpoint: Checkpoint) -> str:
     return found
 
 
+def base_damage(run: Run, base: Base) -> str:
+    from tpuflow.checkpoints import chunks, damage
+
+    try:
+        chunks.verify(bases.arrays_uri(run.layout, base.name), {"weights": base.checksums})
+    except damage.DamagedArrays as error:
+        return str(error)
+    return ""
+
+
 def set_aside(run: Run, step: int, damage: str) -> None:
     storage.write(damage_uri(run, step), damage.encode())
     progress.note(f"{damage} That checkpoint is set aside.")
@@ -118,7 +134,7 @@ def steps_done(run: Run) -> int:
 
 def merit(metrics: Mapping[str, float], spec: ModelSpec, settings: Settings) -> tuple[float, float]:
     """The lower loss wins a tie."""
-    name, metric = judged_metric(settings.task, settings.promote.metric, spec.preprocessing.metric)
+    name, metric = judged_metric(settings, spec.preprocessing.metric)
     return (1 if metric.higher_is_better else -1) * metrics.get(name, 0), -metrics.get("loss", 0)
 
 
@@ -163,8 +179,8 @@ def model_damage(uri: str) -> str:
     )
 
     try:
-        model = open_model(uri)
-        chunks.verify(model.arrays, {"weights": model.checksums})
+        for folder, checksums in open_model(uri).folders.items():
+            chunks.verify(folder, {"weights": checksums})
     except (damage.DamagedArrays, InputError) as error:
         return str(error)
     return ""

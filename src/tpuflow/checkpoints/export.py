@@ -5,15 +5,17 @@ import datetime
 from tpuflow.checkpoints import catalogue, chunks, model_reuse
 from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.core import ownership, progress, storage
+from tpuflow.core.errors import TpuflowError
 from tpuflow.core.ownership import Owned
 from tpuflow.data.drift.profiling import statistics_of
 from tpuflow.data.drift.sampling import sample_of
 from tpuflow.data.history import seen_in
 from tpuflow.data.seen import Seen
-from tpuflow.runs import reuse
+from tpuflow.runs import bases, reuse
 from tpuflow.runs.artifacts import Exported, Run, Trained, status
 from tpuflow.runs.dataset import Dataset, dataset_uri
 from tpuflow.runs.registry import (
+    BASE_FOLDER,
     LOOKUPS_FOLDER,
     MODEL_FILE,
     SEEN_FILE,
@@ -48,6 +50,11 @@ def export_best(run: Run, dataset: str = "") -> Exported:
             write_model(model, tokenizer, uri, manifest, seen_in(run, manifest))
         except DamagedArrays as error:
             Owned(ownership.MODEL, uri, is_proven=True).remove()  # its name is its weights' digest
+            if best.base and (damage := catalogue.base_damage(run, best.base)):
+                bases.discard(run.layout, best.base.name)
+                raise TpuflowError(
+                    f"{damage} Run again with this id, to store them anew."
+                ) from None
             if not catalogue.damage_of(run, best):  # the copy went wrong, and not the checkpoint
                 raise
             catalogue.set_aside(run, best.step, str(error).replace(f"{uri}/arrays", model.arrays))
@@ -68,6 +75,11 @@ def write_model(
             model.arrays, arrays, lambda p: "/" not in p or p.startswith("weights/")
         )
     chunks.verify(arrays, {"weights": model.checksums})
+    if model.base:
+        base = storage.join(uri, BASE_FOLDER)
+        if storage.children(model.base_arrays):
+            storage.copy_folder(model.base_arrays, base, copy=storage.link)
+        chunks.verify(base, {"weights": model.base})
     if model.spec.preprocessing.row.tokenizer:
         storage.copy_folder(tokenizer, storage.join(uri, TOKENIZER_FOLDER))
     if model.spec.preprocessing.lookups:
@@ -83,7 +95,7 @@ def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -
     rows = reuse.find(Dataset, dataset_uri(run.layout, dataset)) if dataset else None
     lineage = Lineage(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
-        source=run.settings.data.source,
+        source=run.settings.data.all_sources,
         artifact=run.occasion.artifact,
         date=str(run.date or ""),
         span=rows.span if rows else "",
@@ -97,6 +109,7 @@ def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -
     return ModelManifest(
         spec=checkpoint.spec,
         checksums=checkpoint.checksums["weights"],
+        base=checkpoint.base.checksums if checkpoint.base else {},
         run_id=run.run_id,
         step=checkpoint.step,
         lineage=lineage,

@@ -4,7 +4,8 @@ import jax
 import pyarrow as pa
 from jax.sharding import Mesh
 
-from tpuflow.checkpoints import migration
+from tpuflow.checkpoints import arrays, migration
+from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.checkpoints.probing import check_same_model
 from tpuflow.core import parquet_file, storage
@@ -20,15 +21,26 @@ def load_model(
     network = Network(model.spec, mesh, dtype, quantize=quantize)
     open_lookups(network, model.lookups)
     if model.is_safetensors:
-        weights = from_safetensors(model.arrays, network)
+        weights = from_safetensors(model.arrays, network, adapter=model.adapter)
     else:
-        wanted, checksums = {"weights": network.shapes}, {"weights": model.checksums}
-        weights = migration.load(model.arrays, wanted, checksums)["weights"]
+        own = {name: like for name, like in network.shapes.items() if name not in model.base}
+        weights = migration.load(model.arrays, {"weights": own}, {"weights": model.checksums})[
+            "weights"
+        ]
+        weights |= _base_of(model, network) if model.base else {}
     check_same_model(model, weights, mesh)
     placed = shardings_of(network.shapes_to_predict())
     for name in sorted(network.quantized):  # in turn, so that each frees its memory
         weights[name] = jax.jit(int8.quantized, out_shardings=placed[name])(weights[name])
     return network, weights
+
+
+def _base_of(model: Model, network: Network) -> Weights:
+    shapes = {"weights": {name: network.shapes[name] for name in model.base}}
+    try:
+        return arrays.load(model.base_arrays, shapes, {"weights": model.base})["weights"]
+    except DamagedArrays as error:  # for which no checkpoint may be set aside
+        raise TpuflowError(str(error)) from None
 
 
 def open_lookups(network: Network, folder: str) -> None:

@@ -5,7 +5,7 @@ from tpuflow.core import progress, storage
 from tpuflow.core.manifests import Manifest
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Exported, Run, Trained
-from tpuflow.runs.metrics_log import METRICS_FILE
+from tpuflow.runs.metrics_log import METRICS_FILE, VALIDATION_FILE
 from tpuflow.runs.recipe import recipe_of
 from tpuflow.runs.registry import open_model
 
@@ -74,13 +74,14 @@ def earlier_training(run: Run, span: str) -> Trained | None:
 
 
 def take_metrics(run: Run, run_id: str) -> None:
-    if run_id != run.run_id and storage.is_file(log := run.layout.run(run_id, METRICS_FILE)):
-        storage.copy(log, run.uri(METRICS_FILE))
+    for name in (METRICS_FILE, VALIDATION_FILE) if run_id != run.run_id else ():
+        if storage.is_file(log := run.layout.run(run_id, name)):
+            storage.copy(log, run.uri(name))
 
 
 def _name(run: Run, span: str, pretrained: str = "") -> str:
     # As they were given: the plan may choose otherwise, at other prices or with no compiler.
     chosen = (run.unplanned or run.settings).model_dump(include=_SETTINGS)  # type: ignore[arg-type]
-    pretrained = pretrained or (run.pretrained.content if run.pretrained else "")
+    pretrained = pretrained or (run.pretrained.identity if run.pretrained else "")
     recipe = recipe_of(run) | {"data.window_days": None}  # whose effect is in the rest
     return reuse.key(run.code, run.own_code, recipe, chosen, pretrained, span)

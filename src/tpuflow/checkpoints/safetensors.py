@@ -51,9 +51,9 @@ def file_names(folder: str) -> list[str]:
     return names
 
 
-def list_tensors(folder: str) -> dict[str, Tensor]:
+def list_tensors(folder: str, file: str = "") -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for name in file_names(folder):
+    for name in [file] if file else file_names(folder):
         if not storage.is_file(uri := storage.join(folder, name)):
             raise InputError(
                 f"{_KEY}: there is no {uri}. Only safetensors are read, because other formats can "
@@ -86,7 +86,11 @@ def _header(uri: str) -> dict[str, Tensor]:
 
 
 def write_tensors(
-    folder: str, shapes: Mapping[str, tuple[int, ...]], dtype: str, pieces: Iterator[np.ndarray]
+    folder: str,
+    shapes: Mapping[str, tuple[int, ...]],
+    dtype: str,
+    pieces: Iterator[np.ndarray],
+    one_file: str = "",
 ) -> None:
     """`pieces` holds the tensors' values in the order of `shapes`, cut anywhere."""
     code = next(code for code, known in DTYPES.items() if known.name == dtype)
@@ -94,7 +98,7 @@ def write_tensors(
     sizes = [0]
     for name, shape in shapes.items():
         size = _bytes(shape, DTYPES[code])
-        if sizes[-1] and sizes[-1] + size > FILE_BYTES:
+        if sizes[-1] and sizes[-1] + size > FILE_BYTES and not one_file:
             headers.append({})
             sizes.append(0)
         offsets = [sizes[-1], sizes[-1] + size]
@@ -104,6 +108,7 @@ def write_tensors(
     homes: dict[str, str] = {}
     for number, (header, size) in enumerate(zip(headers, sizes, strict=True), 1):
         file = f"model-{number:05}-of-{len(sizes):05}.safetensors" if sizes[1:] else SINGLE_FILE
+        file = one_file or file
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
         text += b" " * (-len(text) % 8)
         values.begin(len(text).to_bytes(8, "little") + text, size)

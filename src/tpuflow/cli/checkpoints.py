@@ -23,6 +23,7 @@ from tpuflow.runs.artifacts import Run
 class Format(enum.StrEnum):
     auto = "auto"
     hf = "hf"
+    peft = "peft"
     tpuflow = "tpuflow"
 
 
@@ -37,7 +38,10 @@ app = typer.Typer(help="List, verify and export a run's checkpoints.", no_args_i
 Id = Annotated[str, typer.Argument(metavar="RUN_ID", help="The run.")]
 Out = Annotated[str, typer.Argument(metavar="OUT", help="A new folder, which may be in a bucket.")]
 AsFormat = Annotated[Format, typer.Option("--format", help="auto is hf for a decoder.")]
-AsDtype = Annotated[Dtype, typer.Option(help="In the format hf. auto is that of model.init_from.")]
+AsDtype = Annotated[
+    Dtype,
+    typer.Option(help="For hf and peft. auto is that of model.init_from, and for peft float32."),
+]
 
 
 @app.command("list")
@@ -139,6 +143,7 @@ def _surveyed(run: Run, only: int | None) -> dict[int, catalogue.Checkpoint | st
 
 def _entries(run: Run, verify: bool, only: int | None = None) -> list[dict[str, Any]]:
     best, entries = catalogue.best_of(catalogue.checkpoints(run), run.settings), []
+    of_bases = dict[str, str]()
     for step, found in (_surveyed(run, only) if verify else catalogue.survey(run)).items():
         entry = {"step": step, "uri": catalogue.checkpoint_uri(run, step), "best": found == best}
         if isinstance(found, str):
@@ -146,6 +151,10 @@ def _entries(run: Run, verify: bool, only: int | None = None) -> list[dict[str, 
             continue
         size = sum(int(description.split()[0]) for description in found.files.values())
         damage = catalogue.damage_of(run, found) if verify else ""
+        if verify and (base := found.base):
+            if base.name not in of_bases:
+                of_bases[base.name] = catalogue.base_damage(run, base)
+            damage = damage or of_bases[base.name]
         entries.append(entry | {"bytes": size, "validation": found.validation, "damage": damage})
     return entries
 
@@ -173,16 +182,17 @@ def _export(
     seen: Callable[[], Any],
 ) -> dict[str, Any]:
     from tpuflow.checkpoints.export import write_model
-    from tpuflow.checkpoints.hub_export import has_hub_form, write_hub_model
+    from tpuflow.checkpoints.hub_export import write_hub_model
+    from tpuflow.checkpoints.peft_export import write_adapter
     from tpuflow.checkpoints.pretrained.finding import published_dtype
 
     storage.check_scheme("OUT", uri := locations.absolute(out, Path.cwd()))
     if not uri or storage.is_file(uri) or storage.children(uri):
         raise InputError(f"OUT: {out!r} is not a new or empty folder. Name one.")
     if as_format is Format.auto:
-        as_format = Format.hf if has_hub_form(model.spec.name) else Format.tpuflow
+        as_format = Format.hf if model.spec.name == "decoder" else Format.tpuflow
     if as_format is Format.tpuflow and dtype not in (Dtype.auto, Dtype.float32):
-        raise InputError("--dtype: the format tpuflow keeps float32. Remove it.")
+        raise InputError("--dtype: the format tpuflow keeps the weights as they are. Remove it.")
     try:
         if as_format is Format.hf:
             stored_dtype = (
@@ -191,6 +201,9 @@ def _export(
             write_hub_model(
                 model, tokenizer, uri, stored_dtype if stored_dtype in list(Dtype) else "float32"
             )
+        elif as_format is Format.peft:
+            stored_dtype = "float32" if dtype is Dtype.auto else dtype.value
+            write_adapter(model, tokenizer, uri, stored_dtype, manifest.lineage)
         else:
             write_model(model, tokenizer, uri, manifest, seen())
     except BaseException:

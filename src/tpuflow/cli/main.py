@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tpuflow
-from tpuflow.cli import checkpoints, models, runs, schedules
+from tpuflow.cli import checkpoints, data, models, runs, schedules
 from tpuflow.cli.backfill import backfill_command
 from tpuflow.cli.clean import clean_command
 from tpuflow.cli.compile import compile_command
@@ -47,6 +47,7 @@ app.command("export")(checkpoints.export_command)
 app.command("clean")(clean_command)
 app.command("schema")(schema_command)
 app.add_typer(checkpoints.app, name="checkpoints")
+app.add_typer(data.app, name="data")
 app.add_typer(models.app, name="models")
 app.add_typer(runs.app, name="runs")
 app.add_typer(schedules.app, name="schedules")

@@ -9,7 +9,10 @@ from tpuflow.config.locations import HUB
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 DESCRIPTIONS = [
+    "adapter_config.json",
+    "head_config.json",
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
@@ -17,7 +20,9 @@ DESCRIPTIONS = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "vocab.txt",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     # Those of sentence-transformers.
     "modules.json",
     "*_Pooling/config.json",

@@ -10,6 +10,7 @@ from tpuflow.core import storage, user_code
 
 TFDS, HUB, SYNTHETIC = "tfds:", "hf:", "synthetic"
 BYTES, PROTEIN = "bytes", "protein"  # the built-in tokenizers
+CHATML = "chatml"  # the built-in chat template
 _BUILDER_FILE = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
@@ -26,6 +27,21 @@ def looks_like_path(text: str) -> bool:
 
 def tokenizer_path(tokenizer: str) -> str:
     return "" if tokenizer in (BYTES, PROTEIN) or tokenizer.startswith(HUB) else tokenizer
+
+
+def template_path(template: str) -> str:
+    return "" if template == CHATML or template.startswith(HUB) else template
+
+
+def adapter_path(adapter: str) -> str:
+    return "" if adapter.startswith(HUB) else adapter
+
+
+def data_sources(settings: Settings) -> dict[str, str]:
+    """All that the splits are read from, by key."""
+    data = settings.data
+    named = {"data.mixture" if data.mixture else "data.source": data.all_sources}
+    return named | {f"data.splits.{split}": it for split, it in data.splits.elsewhere.items()}
 
 
 def builder_file(source: str) -> tuple[str, str] | None:
@@ -74,9 +90,11 @@ def places(settings: Settings) -> dict[str, str]:
     model, origin = settings.predict.model, settings.model.init_from
     found = {
         "storage": settings.storage,
-        **_paths("data.source", settings.data.source),
+        **{k: it for pair in data_sources(settings).items() for k, it in _paths(*pair).items()},
         "data.manual_dir": settings.data.manual_dir,
         "data.tokenizer": tokenizer_path(settings.data.tokenizer),
+        "data.chat_template": template_path(settings.data.chat_template),
+        "model.lora.adapter": adapter_path(settings.model.lora.adapter),
         "model.init_from": origin if looks_like_path(origin) else "",
         **_paths("predict.source", settings.predict.source),
         "predict.model": model if looks_like_path(model) else "",

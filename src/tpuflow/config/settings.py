@@ -15,6 +15,7 @@ from pydantic import (
 
 from tpuflow.config import hardware, sources
 from tpuflow.config.chips import CHIPS
+from tpuflow.config.lora import LoraSettings
 from tpuflow.config.operations import MlflowSettings, NotifySettings
 from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.platform_settings import (
@@ -23,6 +24,7 @@ from tpuflow.config.platform_settings import (
     VertexSettings,
     listed,
 )
+from tpuflow.config.values import Count, Names, Positive, Share, Source, split_names
 from tpuflow.config.yaml_text import typed
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Record
@@ -38,21 +40,9 @@ _PRESETS = {"none": (), "standard": ("crop", "colour"), "flips": ("crop", "flip"
 NEW_MODEL_RATE, FINE_TUNING_RATE, LORA_RATE = 1e-3, 5e-5, 3e-4
 
 
-def _whole(value: Any) -> Any:
-    """Accept `1e5` as a count, as people write it."""
-    return typed(value) if isinstance(value, str) and "e" in value.lower() else value
-
-
-def _names(value: Any) -> Any:
-    """Accept `a, b` as a list."""
-    if not isinstance(value, str):
-        return value
-    return [name.strip() for name in value.split(",") if name.strip()]
-
-
 def _spellings(value: Any) -> Any:
     """YAML takes a bare `null` in a list for no text at all."""
-    names = _names(value)
+    names = split_names(value)
     return ["null" if it is None else it for it in names] if isinstance(names, list) else names
 
 
@@ -78,13 +68,13 @@ def _class_weights(value: Any) -> Any:
 
 
 def _levels(value: Any) -> Any:
-    return _names(value) if isinstance(value, str | list | tuple) else [value]
+    return split_names(value) if isinstance(value, str | list | tuple) else [value]
 
 
 def _augmentations(value: Any) -> Any:
     if not isinstance(value, str | list) or value in ("auto", *_PRESETS):
         return value
-    names = {str(name).replace("color", "colour") for name in _names(value)}
+    names = {str(name).replace("color", "colour") for name in split_names(value)}
     if not names <= set(AUGMENTATIONS):
         raise ValueError(f"should be auto or none or a list of {' and '.join(AUGMENTATIONS)}")
     return ", ".join(name for name in AUGMENTATIONS if name in names) or "none"
@@ -98,11 +88,6 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_names, str | list[str])]
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Positive = Annotated[float, Field(gt=0)]
-Source = Annotated[str, BeforeValidator(sources.as_text, str | list[str])]
 Quantize = Literal["none", "int8"]
 
 
@@ -110,14 +95,27 @@ class SplitSettings(Record):
     train: str = ""
     """A TFDS split or slice, or the name of a folder or a file. By default, found by name."""
     validation: str = ""
-    """The same for validation."""
+    """The same, or [a file, folder or glob anywhere](data.md#held-out-files)."""
     test: str = ""
     """The same for test."""
+
+    @property
+    def elsewhere(self) -> dict[str, str]:
+        """The places of those that are named by a path, and not by a name within the source."""
+        held_out = {"validation": self.validation, "test": self.test}
+        return {split: it for split, it in held_out.items() if "/" in it}
+
+
+class Ingredient(Record):
+    source: Annotated[Source, Field(min_length=1)]
+    weight: Annotated[float, Field(gt=0, le=1e12)] = 1
 
 
 class DataSettings(Record):
     source: Source = ""
     """Files, folders or globs, [by date](dates.md); `tfds:NAME`; `synthetic`; `module:Class`."""
+    mixture: Annotated[tuple[Ingredient, ...], Field(max_length=256), BeforeValidator(typed)] = ()
+    """In place of that, [a list](fine-tuning.md#mixtures) of `{source, weight}`."""
     input: Names = ()
     """The columns or TFDS features to learn from. By default, all that are fit."""
     ignore: Names = ()
@@ -163,6 +161,12 @@ class DataSettings(Record):
     """The side of the square that images are resized to. By default, from the images."""
     tokenizer: str = ""
     """`bytes`, `protein`, `hf:OWNER/NAME`, a file or a folder. By default the model's."""
+    chat_template: str = ""
+    """In place of the tokenizer's: a Jinja file, `chatml`, or that of `hf:OWNER/NAME`."""
+    chat_template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(typed)] = {}
+    """Its variables, for rows that do not set them, such as `{enable_thinking: false}`."""
+    turns: Literal["all", "last"] = "all"
+    """Which of the assistant's turns in a chat are learnt."""
     length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
     """Tokens in a row, or a molecule's atoms. By default, [from the data](models.md#defaults)."""
     target_length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
@@ -171,6 +175,12 @@ class DataSettings(Record):
     """Files that TFDS would otherwise download."""
     max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.01
     """More unreadable rows than this stop the run."""
+
+    @property
+    def all_sources(self) -> str:
+        """`source`, or those of the mixture as one list."""
+        places = (place for it in self.mixture for place in sources.entries(it.source))
+        return sources.joined(places) or self.source
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -204,13 +214,6 @@ class TaskOptions(Record):
     """The length of the lists that a recommender's metrics judge. By default 10."""
 
 
-class LoraSettings(Record):
-    rank: Annotated[int, Field(ge=0, le=4096)] = 0
-    """Above 0, only adapters of this rank are trained."""
-    alpha: Positive | None = None
-    """They are scaled by `alpha / rank`. By default, twice the rank."""
-
-
 class ModelSettings(Record):
     name: str = ""
     """`mlp`, `cnn`, `resnet`, `vit`, `decoder`, `bert`, `t5`, `dlrm`, `gnn` or `module:Class`."""
@@ -219,7 +222,7 @@ class ModelSettings(Record):
     options: Annotated[dict[str, JsonValue], BeforeValidator(typed)] = {}
     """The model's own, such as `{width: 256}`."""
     init_from: str = ""
-    """Trained weights: `hf:OWNER/NAME`, a model's or Orbax's folder, `champion` or a version."""
+    """Trained weights: `hf:OWNER/NAME`, a folder (PEFT's and Orbax's too), or from the registry."""
     lora: LoraSettings = LoraSettings()
 
 
@@ -241,14 +244,24 @@ class MeshSettings(Record):
 class TrainSettings(Record):
     steps: Count | None = None
     """Warm-up and decay follow it. By default, [from the data](models.md#defaults)."""
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """In place of that, how often the train rows are read."""
     patience: Count | None = None
     """Training [stops early](tasks.md#early-stopping) after so many validations with no gain."""
     batch_size: Count | None = None
     """Over all devices. It must divide over the `data` and `fsdp` axes. By default 128 at most."""
     learning_rate: Positive | None = None
-    """The peak of a cosine. By default [by the model](models.md#defaults)."""
+    """The peak of the schedule. By default [by the model](models.md#defaults)."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """[How the rate falls](fine-tuning.md#length-schedule-and-optimizer) after the warm-up."""
+    decay_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """For `wsd`, the share of the steps over which it falls. By default 0.2."""
+    final_rate_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The share of the peak that it falls to. By default 0.01."""
     optimizer: str = "adamw"
     """Or one of Optax's, as in `optax:lion`, or your own as `module:function`."""
+    optimizer_options: Annotated[dict[str, JsonValue], BeforeValidator(typed)] = {}
+    """Its further arguments, such as `{b2: 0.999, eps: 1e-6}`."""
     warmup_share: Share = 0.05
     """The share of the steps over which the rate rises."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.05
@@ -260,7 +273,7 @@ class TrainSettings(Record):
     log_every: Count = 10
     """The first and last steps are always logged."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of computing. `auto` is bfloat16, and on CPUs float32. Weights are float32."""
+    """Of computing. `auto` is bfloat16, and on CPUs float32. Trained weights are float32."""
     quantize: Quantize = "none"
     """Of the layers' matrix products, for `decoder`, `bert` and `t5`."""
     mesh: MeshSettings = MeshSettings()
@@ -295,6 +308,10 @@ class TrainSettings(Record):
     def total_steps(self) -> int:
         """The usual number stands in until the data has been seen."""
         return self.steps or USUAL_STEPS
+
+    def has_waited(self, validations: int) -> bool:
+        """Whether so many with no gain end the training."""
+        return 0 < (self.patience or 0) <= validations
 
     @property
     def global_batch(self) -> int:
@@ -336,6 +353,10 @@ class CheckpointSettings(Record):
 
 
 class EvaluateSettings(Record):
+    metrics: Annotated[Names, Field(max_length=32)] = ()
+    """Of [generated answers](fine-tuning.md#evidence), as `exact_match` or `module:function`."""
+    max_documents: Count = 2000
+    """Of the test split, about so many at most are answered for those."""
     by: Annotated[Names, Field(max_length=8)] = ()
     """Columns by whose values [the metrics are also given](tasks.md#where-a-model-fails)."""
     accelerator: str = ""
@@ -479,7 +500,7 @@ class Settings(Record):
 
     def with_derived_defaults(self, usual: float = NEW_MODEL_RATE) -> Self:
         """The rate for a new model would wipe out what a trained one knows."""
-        gentle = LORA_RATE if self.model.lora.rank else FINE_TUNING_RATE
+        gentle = LORA_RATE if self.model.lora.is_on else FINE_TUNING_RATE
         rate = self.train.learning_rate or (gentle if self.model.init_from else usual)
         train = self.train.model_copy(update={"learning_rate": rate})
         return self.model_copy(update={"train": train})

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tpuflow.config import extending, hardware, locations, overrides, sources
 from tpuflow.config.settings import Settings
-from tpuflow.core import user_code
+from tpuflow.core import storage, user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.validation import validate
 
@@ -60,16 +61,30 @@ def _without_blanks(document: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     return result
 
 
-def _value(document: Mapping[str, Any], key: str) -> Any:
-    section, _, name = key.rpartition(".")
-    holder = document.get(section) if section else document
-    return holder.get(name) if isinstance(holder, dict) else None
+def _value(document: Any, key: str) -> Any:
+    for name in key.split("."):
+        document = document.get(name) if isinstance(document, Mapping) else None
+    return document
 
 
 def _names_code(document: Mapping[str, Any]) -> bool:
     keys = ("model.name", "task", "train.optimizer", "data.source")
     named = (str(_value(document, key)).removeprefix(locations.TFDS) for key in keys)
-    return bool(document.get("command")) or any(map(user_code.is_reference, named))
+    listed = f"{_value(document, 'evaluate.metrics')} {_value(document, 'promote.metric')}"
+    return bool(document.get("command")) or ":" in listed or any(map(user_code.is_reference, named))
+
+
+def _held_out(named: str, source: str, folder: Path) -> str:
+    """A bare name is a path only if it is there, and cannot be meant as a part of the source."""
+    if not re.search(r"[/*]", named):
+        paths = [locations.source_path(entry) for entry in sources.entries(source)]
+        are_local = all(path and storage.is_local(path) for path in paths)
+        own = [Path(locations.split_glob(path)[0]) for path in paths if are_local]
+        is_inside = any(it == folder / named or (it / named).exists() for it in own)
+        is_plain = (folder / named).is_file() or all(it.is_file() for it in own)
+        if not (are_local and is_plain and (folder / named).exists()) or is_inside:
+            return named
+    return locations.absolute(named, folder)
 
 
 def _anchored(folder: Path, document: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,7 +98,9 @@ def _anchored(folder: Path, document: Mapping[str, Any]) -> dict[str, Any]:
     tests: dict[str, Any] = dict.fromkeys(("storage", "data.manual_dir", "kubeflow.ca_cert"), bool)
     tests |= dict.fromkeys(("predict.model", "model.init_from"), is_model_path)
     tests["data.tokenizer"] = locations.tokenizer_path
-    changes = {
+    tests["data.chat_template"] = locations.template_path
+    tests["model.lora.adapter"] = locations.adapter_path
+    changes: dict[str, Any] = {
         key: locations.absolute(text, folder)
         for key, is_path in tests.items()
         if isinstance(text := _value(document, key), str) and text and is_path(text)
@@ -91,4 +108,15 @@ def _anchored(folder: Path, document: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("data.source", "predict.source"):
         with contextlib.suppress(ValueError):
             changes[key] = locations.absolute_source(sources.as_text(_value(document, key)), folder)
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        if mixture := _value(document, "data.mixture"):
+            changes["data.mixture"] = [
+                it | {"source": locations.absolute_source(sources.as_text(it["source"]), folder)}
+                for it in mixture
+            ]
+    mixed = (p for it in changes.get("data.mixture", ()) for p in sources.entries(it["source"]))
+    source = sources.joined(mixed) or changes.get("data.source", "")
+    for key in ("data.splits.validation", "data.splits.test"):
+        if isinstance(named := _value(document, key), str) and named:
+            changes[key] = _held_out(named, source, folder)
     return overrides.apply(document, changes.items())

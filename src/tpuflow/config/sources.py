@@ -34,6 +34,13 @@ def entries(source: str) -> list[str]:
     return json.loads(source) if source.startswith('["') and source.endswith('"]') else [source]
 
 
+def short_names(given: list[str]) -> list[str]:
+    """Of several sources: each one's first place, without the folder that all share."""
+    firsts = [entries(source)[0] for source in given]
+    shared = common_folder(firsts)
+    return [place.removeprefix(shared).strip("/") or place for place in firsts]
+
+
 def is_dated(source: str) -> bool:
     return bool(_DATE.search(source))
 

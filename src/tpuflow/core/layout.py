@@ -42,6 +42,10 @@ class Layout:
     def imported(self, fingerprint: str) -> str:
         return join(self.root, "imports", fingerprint)
 
+    def bases(self, *path: str) -> str:
+        """The frozen weights that LoRA's checkpoints share."""
+        return join(self.root, "bases", *path)
+
     def compiled(self, fingerprint: str) -> str:
         return join(self.root, "compiled", fingerprint)
 

@@ -35,7 +35,8 @@ _JOB = (
 )
 _LISTING = rf"(seen-)?{DIGEST}\.parquet|(parts|survey|groups|fetched)-{DIGEST}\.json"
 _RUN = (
-    r"(run|settings|activity|plan|trained|summary)\.json|metrics\.jsonl|report\.html|plan\.md"
+    r"(run|settings|activity|plan|trained|summary)\.json|report\.html|plan\.md"
+    r"|(metrics|validation)\.jsonl"
     rf"|begun-as|\.lock|leases/\d+|(datasets|warnings/[0-9a-f]+)/{DIGEST}|trials/\d+\.json"
     r"|failures/[0-9a-f]+\.json|logs/[0-9a-f]+\.(txt|json)"
     rf"|snapshots/[0-9a-f]+/({_LISTING})|jobs/\w+/({_JOB})"
@@ -54,7 +55,12 @@ class Kind(NamedTuple):
 RUN = Kind(("activity.json", "run.json"), _RUN)
 PREDICTIONS = Kind(("_plan.json", "_manifest.json"), _PREDICTIONS)
 MODEL = Kind(("model.json",), _MODEL)
-EXPORT = Kind((), rf"{_MODEL}|{_TOKENIZER}|config\.json|model[\d\w-]*\.safetensors(\.index\.json)?")
+_HUB = (
+    r"(\w+_|1_Pooling/)?config\.json|modules\.json"
+    r"|(adapter_)?model[\d\w-]*\.safetensors(\.index\.json)?"
+)
+EXPORT = Kind((), f"{_MODEL}|{_TOKENIZER}|{_HUB}")
+BASE = Kind(("manifest.json",), rf"manifest\.json|{_ORBAX}")
 DATASET = Kind(("manifest.json",), r"manifest\.json|rejected\.jsonl")
 SHARDS = Kind(("manifest.json",), rf"{DATASET.names}|(train|validation|test|all|keys)\.parquet")
 INPUT = Kind(("manifest.json",), r"manifest\.json|files/.+")

@@ -25,7 +25,9 @@ Kind = Literal[
     "numbers",
     "categories",  # as text
     # Rows that pack documents. The last plane numbers each token's document, with 0 for padding.
-    "tokens",  # (3, length): the tokens, and the one that follows each or else NO_TARGET
+    # (3, length): the tokens, and the one that follows each or else NO_TARGET. Where there are four
+    # planes, the third has the bits of each target's weight, as a float32.
+    "tokens",
     "maskable",  # (3, length): the tokens, and again those that may be masked or else NO_TARGET
     "sequences",  # (2, length)
     "sentence",  # (2, length): the tokens of a text or of a pair, and 1 or 2 for which, or 0

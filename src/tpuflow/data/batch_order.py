@@ -7,6 +7,7 @@ comes once an epoch, and a host, which holds neighbouring slots of the batch, re
 
 import functools
 import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tpuflow.core.mixing import permutation
 
 MIN_LANES = 64
 MAX_LANES = 256
+SHARES = 2**20  # that the weights of a mixture are rounded to
 
 
 class BatchOrder:
@@ -29,8 +31,15 @@ class BatchOrder:
 
     def locate(self, step: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the block, and the row in it, for some slots of a batch. Steps count from 0."""
-        lane, depth = np.divmod(slots.astype(np.int64), self._batch_size // self.lanes)
-        epochs, seen = np.divmod(step * self._batch_size + depth * self.lanes + lane, self._rows)
+        return self.at(*self.places(step, slots))
+
+    def places(self, step: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each slot's lane, and how many rows that lane has given before."""
+        lane, depth = np.divmod(slots.astype(np.int64), each := self._batch_size // self.lanes)
+        return lane, step * each + depth
+
+    def at(self, lane: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        epochs, seen = np.divmod(given * self.lanes + lane, self._rows)
         places = self._lane_starts[seen % self.lanes] + seen // self.lanes
         blocks, rows = np.empty_like(places), np.empty_like(places)
         for epoch in np.unique(epochs).tolist():
@@ -49,3 +58,44 @@ class BatchOrder:
 
     def _shuffle_rows(self, epoch: int, block: int) -> np.ndarray:
         return permutation(int(self._sizes[block]), self._seed, epoch, block)
+
+
+class MixedOrder:
+    """Each lane takes from the sources in turn, by their weights, and each source has its own
+    order and epochs. Blocks are numbered across the sources."""
+
+    def __init__(
+        self,
+        block_sizes: Sequence[np.ndarray],
+        weights: Sequence[float],
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        self._orders = [
+            BatchOrder(sizes, batch_size, seed + (number << 32))
+            for number, sizes in enumerate(block_sizes)
+        ]
+        self._shares = [max(1, round(SHARES * weight / sum(weights))) for weight in weights]
+        self._firsts = np.cumsum([0, *map(len, block_sizes)])
+        self.lanes = self._orders[0].lanes * len(weights)
+
+    def locate(self, step: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lane, given = self._orders[0].places(step, slots)
+        blocks, rows = np.empty_like(lane), np.empty_like(lane)
+        # Each lane starts at another point of the cycle, so that every batch has the mix.
+        counts = zip(*(self._counts(lane + it) for it in (0, given, given + 1)), strict=True)
+        for order, first, (start, before, after) in zip(
+            self._orders, self._firsts, counts, strict=False
+        ):
+            own = after > before
+            found, rows[own] = order.at(lane[own], (before - start)[own])
+            blocks[own] = first + found
+        return blocks, rows
+
+    def _counts(self, turns: np.ndarray) -> Iterator[np.ndarray]:
+        """How many of so many turns each source has. Each takes its share of what is left."""
+        for number, share in enumerate(self._shares):
+            whole = sum(self._shares[number:])
+            own = (turns * share + whole // 2) // whole
+            turns = turns - own
+            yield own

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tpuflow.data.batch_order import BatchOrder
+from tpuflow.data.batch_order import BatchOrder, MixedOrder
 from tpuflow.data.blocks import Blocks
 from tpuflow.models.contracts import MASK, Arrays, weights_of
 from tpuflow.models.tasks.base import Task
@@ -15,7 +15,11 @@ READERS = 16
 
 
 def host_batches(
-    blocks: Blocks, task: Task, order: BatchOrder, slots: np.ndarray, steps: Iterable[int]
+    blocks: Blocks,
+    task: Task,
+    order: BatchOrder | MixedOrder,
+    slots: np.ndarray,
+    steps: Iterable[int],
 ) -> Iterator[Arrays]:
     @functools.lru_cache(2 * order.lanes + 2)
     def encoded(block: int) -> Arrays:

@@ -25,6 +25,8 @@ def by_split(request: Request, files: Sequence[Listed]) -> dict[str, list[Listed
     files = [file for file in files if not _ABOUT.fullmatch(file.path)] or files
     if not files:
         return {}
+    if request.is_one_split:
+        return {"train": list(files)}
     common = posixpath.commonpath([posixpath.dirname(file.path) for file in files])
     shared = len(f"{common}/".lstrip("/"))
 

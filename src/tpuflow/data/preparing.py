@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import IDS, Preprocessing
+from tpuflow.core.schema import IDS, Preprocessing, Schema
 from tpuflow.core.storage import memory
 from tpuflow.data import process_pool
 from tpuflow.data.blocks import Blocks
@@ -33,6 +33,8 @@ from tpuflow.runs import reuse
 from tpuflow.runs.dataset import UNSPLIT, Card, Dataset, Shard, Splitting, are_whole, dataset_uri
 
 PARTS_AT_ONCE, SKETCHED_PARTS = 64, 4
+# Settings under `data` that change no row, or only through what the files that they name hold.
+UNREAD_BY_NAME = {"source", "mixture", "chat_template", "manual_dir", "drift"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class DatasetOrder:
     @property
     def name(self) -> str:
         asked = self.request
-        choices = asked.data.model_dump(exclude={"source", "manual_dir", "drift"})
+        choices = asked.data.model_dump(exclude=UNREAD_BY_NAME)
         how = (
             asked.tokenizer,
             asked.split,
@@ -83,9 +85,10 @@ class DatasetOrder:
         contents = source_for(request).contents(request, self.snapshot, wanted)
         for key in request.carried.values() if contents.parts and not contents.kept.names else ():
             raise InputError(f"{key}: only tables and prompts have columns to name. Remove it.")
-        offered = {part.split for part in contents.parts}
+        given = {(part.source, part.split) for part in contents.parts}
 
         def assignment(part: Part) -> Assignment:
+            offered = {split for source, split in given if source in (part.source, None)}
             rule = split_rule(part.split, offered, request.data, contents.key_kind, by_time)
             rule = rule.model_copy(update={"numbers_repeats": contents.numbers_repeats})
             return Assignment(request, part, contents.row, contents.kept, rule, is_weighted)
@@ -108,7 +111,7 @@ class _Totals:
 
     def add(self, assignment: Assignment, part: PreparedPart) -> None:
         for split, shard in part.shards.items():
-            self.splits[split].append(shard)
+            self.splits[split].append(shard.model_copy(update={"source": assignment.part.source}))
         for totals, of_part in ((self.labels, part.labels), (self.counts, part.counts)):
             for split, counts in of_part.items():
                 totals[split].update(counts)
@@ -150,6 +153,9 @@ def prepare_dataset(order: DatasetOrder) -> bool:
         process_pool.prepare_parts(process_pool.missing(changed))
         totals = _totals(assignments)
         _refuse_empty_splits(request, totals, ["train", "test"])
+        for number, it in enumerate(request.data.mixture):
+            if not any(shard.source == number for shard in totals.splits["train"]):
+                raise InputError(f"data.mixture: {it.source} has no row to train on. Remove it.")
         warnings += _of_rows_left_out(totals)
     elif not totals.splits and not request.allows_none:
         raise InputError(f"{request.key}: {request.location} holds no rows. Name other data.")
@@ -180,9 +186,12 @@ def prepare_dataset(order: DatasetOrder) -> bool:
     return True
 
 
-def _drafted(order: DatasetOrder) -> tuple[Contents, list[Assignment], _Totals]:
+def _drafted(
+    order: DatasetOrder, chosen: Callable[[list[Assignment]], list[Assignment]] = list
+) -> tuple[Contents, list[Assignment], _Totals]:
     """A sample decides how values are read. If the rest shows it wrong, they are read again."""
     (contents, assignments), facts = order.open(), Facts()
+    assignments = chosen(assignments)
     while True:
         if 0 < len(missing := process_pool.missing(assignments)) < len(assignments):
             progress.note(
@@ -194,6 +203,7 @@ def _drafted(order: DatasetOrder) -> tuple[Contents, list[Assignment], _Totals]:
             return contents, assignments, totals
         names = [found.name for found in assignments]
         contents, assignments = order.open(facts)
+        assignments = chosen(assignments)
         if [found.name for found in assignments] == names:
             return contents, assignments, totals
         progress.note("The source has shown more than its sample did, so it is read again")
@@ -276,6 +286,21 @@ def sketch(order: DatasetOrder) -> tuple[Preprocessing, int]:
     labels = sum(totals.labels.values(), Counter(contents.classes))
     prepared = Prepared({"train": Blocks(request.layout, shards)}, {"train": labels}, {})
     return request.processor.fit(request, contents, prepared)[0], trained
+
+
+def first_parts(
+    order: DatasetOrder, count: int
+) -> tuple[Schema, dict[str, list[Shard]], list[tuple[str, str]]]:
+    """Prepare so many parts of each source. Return the row, the shards, and some rejected rows."""
+
+    def first(assignments: list[Assignment]) -> list[Assignment]:
+        alike = defaultdict[object, list[Assignment]](list)
+        for found in assignments:
+            alike[found.part.source, found.part.split].append(found)
+        return [found for some in alike.values() for found in some[:count]]
+
+    contents, _, totals = _drafted(order, first)
+    return contents.row, totals.splits, totals.named
 
 
 def _totals(assignments: Sequence[Assignment]) -> _Totals:

@@ -17,7 +17,8 @@ from tpuflow.models.calling import Bound
 from tpuflow.models.catalogue import model_class
 from tpuflow.models.contracts import MASK, VECTORS, Arrays
 from tpuflow.models.layers.embedding_table import Table
-from tpuflow.models.layers.transformer import LORA_IN, LORA_OUT
+from tpuflow.models.layers.lora import SCALES, is_adapter, lora_of
+from tpuflow.models.layers.transformer import quantized_layers
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
 from tpuflow.models.tasks.base import Task
@@ -43,15 +44,22 @@ class Network:
         self._graph, self._state, rules = _abstract(lambda: self._build(0))
         self.is_linen = issubclass(model_class(spec.name), linen.Module)
         stored = _stored(self._state)
-        self.trainable = tuple(n for n, found in stored.items() if isinstance(found, nnx.Param))
+        self.lora = lora_of(spec.make_config())
+        params = [name for name, found in stored.items() if isinstance(found, nnx.Param)]
+        self.base = frozenset(filter(self._is_base, params))  # which LoRA leaves as it is
+        self.trainable = tuple(name for name in params if name not in self.base)
         self.tables = tuple(name for name, found in stored.items() if isinstance(found, Table))
         self.axes = {name: axes_of(found, rules) for name, found in stored.items()}
         self.shapes = {n: self._placed(it.get_value(), self.axes[n]) for n, it in stored.items()}
-        self.matrices = frozenset(n for n in stored if _is_matrix(self.shapes[n], self.axes[n]))
-        layered = (n for n in self.matrices if sharding.STACKED in (self.axes[n] or ()))
-        self.quantized = frozenset(
-            n for n in layered if quantize != "none" and not n.endswith((LORA_IN, LORA_OUT))
+        packed = {n for it in self.base if it + SCALES in stored for n in (it, it + SCALES)}
+        self.matrices = frozenset(
+            n for n in stored.keys() - packed if _is_matrix(self.shapes[n], self.axes[n])
         )
+        for name in self.base & self.matrices if self.lora and self.lora.base != "float32" else ():
+            if self.axes[name]:  # as the large ones have
+                self.shapes[name] = self.shapes[name].update(dtype=jnp.bfloat16)
+        layered = (n for n in self.matrices if sharding.STACKED in (self.axes[n] or ()))
+        self.quantized = frozenset(n for n in layered if quantize != "none" and not is_adapter(n))
         self.own_shapes = dict(self.shapes)  # without those of the frozen models
         plain = dataclasses.replace(self.runtime, remat="none", quantize="none")
         self._frozen = {
@@ -66,10 +74,31 @@ class Network:
 
     def initial_weights(self, seed: int, given: Weights | None = None) -> Weights:
         """Trace this under `jax.jit`, so that each device creates only its own share."""
-        weights = self.weights_of(self._build(seed)) | (given or {})
+        made = self.weights_of(self._build(seed))
+        made |= {name: made[name].astype(self.shapes[name].dtype) for name in self.base}
+        weights = made | (given or {})
         for name in (name for name, other in self._frozen.items() if other is self):
             weights |= frozen_as(name, {it: jnp.copy(weights[it]) for it in self.own_shapes})
         return weights
+
+    def unquantized(self, name: str) -> jax.ShapeDtypeStruct:
+        """What a weight is like in the model that it comes from."""
+        like = self.shapes[name]
+        if name + SCALES not in self.base:
+            return like
+        shape = *like.shape[:-1], like.shape[-1] * (2 if like.dtype == jnp.uint8 else 1)
+        return self._placed(jax.ShapeDtypeStruct(shape, jnp.float32), self.axes[name])
+
+    def held(self, name: str, weight: jax.Array) -> Weights:
+        """Return it as this model holds it, which may be quantised, with its scales."""
+        if not self.lora or name + SCALES not in self.base:
+            return {name: weight.astype(self.shapes[name].dtype)}
+        names = name, name + SCALES
+        placed = tuple(self.shapes[it].sharding for it in names)
+        quantize = jax.jit(quantized_layers, static_argnums=1, out_shardings=placed)
+        return dict(
+            zip(names, jax.block_until_ready(quantize(weight, self.lora.base)), strict=True)
+        )
 
     def shapes_to_predict(self) -> Weights:
         """Each of the `quantized` weights is a pair: its int8 values, and their scales."""
@@ -127,6 +156,11 @@ class Network:
     def weights_of(self, model: Any) -> Weights:
         return {name: found.get_value() for name, found in _stored(nnx.state(model)).items()}
 
+    def _is_base(self, name: str) -> bool:
+        """A head for tokens belongs to the base. Any other is trained whole, with its pooler."""
+        is_own = self.task.signature.per != "token" and (is_head(name) or is_pooler(name))
+        return bool(self.lora) and not is_adapter(name) and not is_own
+
     def _build(self, seed: int) -> Any:
         rngs = nnx.Rngs(jax.random.key(jnp.uint32(seed)))
         return self.spec.make_model(self._dtype, self.runtime, rngs, self.task)
@@ -155,6 +189,10 @@ def frozen_as(name: str, by_weight: Mapping[str, Any]) -> dict[str, Any]:
 def is_head(weight: str) -> bool:
     """Such weights belong to one task and its classes."""
     return "head" in weight.split(".")[:-1]
+
+
+def is_pooler(weight: str) -> bool:
+    return weight.startswith("pooler.")
 
 
 def shardings_of(shapes: Any) -> Any:

@@ -69,8 +69,9 @@ class Prompted:
         }
         return self._compute.trace(self._at_hand(), batch)
 
-    def take(self, weights: Weights) -> None:
-        for name, shapes in self._at_hand().items():
+    def take(self, weights: Weights, may_replace: bool = True) -> None:
+        """Replacing them by what generates faster frees the old ones."""
+        for name, shapes in self._at_hand().items() if may_replace else ():
             weights[name] = jax.tree.map(
                 lambda array, like: jax.device_put(array.astype(like.dtype), like.sharding),
                 weights[name],
@@ -85,6 +86,18 @@ class Prompted:
         prompts = [p or [] for p in rows[input_column(TEXT)].to_pylist()] if rows else []
         ids = rows[ID].combine_chunks() if rows else pa.array([], pa.string())
         keys = hashing.random_keys(ids, self._settings.predict.seed)
+        outputs = self.outputs(prompts, keys, advance)
+        if rows:
+            rows = with_nan_errors(rows, outputs)
+            yield (
+                rows,
+                embeddings(rows, outputs) if self._embeds else self._texts(rows, prompts, outputs),
+            )
+
+    def outputs(
+        self, prompts: list[list[int]], keys: np.ndarray, advance: Callable[[int], None]
+    ) -> Arrays:
+        """For this host's prompts, in their order. Every host must call it."""
         lengths = np.array(list(map(len, prompts)), int)
         order, outputs = np.argsort(-lengths, kind="stable"), dict[str, np.ndarray]()
         mesh = self._network.mesh
@@ -106,12 +119,7 @@ class Prompted:
                     outputs[name] = np.zeros((len(prompts), *array.shape[1:]), array.dtype)
                 outputs[name][chosen] = array[: len(chosen)]
             advance(len(chosen))
-        if rows:
-            rows = with_nan_errors(rows, outputs)
-            yield (
-                rows,
-                embeddings(rows, outputs) if self._embeds else self._texts(rows, prompts, outputs),
-            )
+        return outputs
 
     def _step(self, weights: Weights, batch: Arrays) -> Arrays:
         model = self._network.bind(weights)

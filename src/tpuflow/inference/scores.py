@@ -1,6 +1,8 @@
 """Stored scores on the test split, so that no model is measured twice on the same rows."""
 
+from tpuflow.core import user_code
 from tpuflow.core.manifests import Manifest, Record
+from tpuflow.models import answer_metrics
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import Measures
 from tpuflow.runs import reuse
@@ -34,7 +36,7 @@ def score_uri(run: Run, model: Model, dataset: Dataset, at_start: bool = False) 
     precision = run.settings.for_job("evaluate").compute_dtype
     rows, task = list(map(dataset.identity, ("train", "test"))), run.own_code.get("task")
     start = (
-        run.pretrained and run.pretrained.content,
+        run.pretrained and run.pretrained.identity,
         run.settings.train.seed,
         run.own_code,
         model.spec,
@@ -42,4 +44,12 @@ def score_uri(run: Run, model: Model, dataset: Dataset, at_start: bool = False) 
     which = start if at_start else model.identity
     together = task_entry(model.spec.task).couples_rows and run.settings.inference_batch_size
     asked = precision, together, run.settings.evaluate.by, run.settings.task_options
-    return run.result("scores", reuse.key(run.code, task, which, rows, asked))
+    metrics = answer_metrics.asked(settings := run.settings)
+    own = [user_code.fingerprint(it, answer_metrics.KEY) for it in metrics.values() if ":" in it]
+    answers = metrics and (
+        metrics,
+        own,
+        settings.evaluate.max_documents,
+        settings.predict.max_new_tokens,
+    )
+    return run.result("scores", reuse.key(run.code, task, which, rows, asked, answers))

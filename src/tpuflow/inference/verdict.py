@@ -66,14 +66,14 @@ def judge(
 ) -> Judgement:
     """A model must reach the threshold, beat its baselines by more than chance, and beat the
     champion. `meet` scores both on the contest's rows."""
-    name, metric = judged_metric(settings.task, settings.promote.metric, score.metric)
+    name, metric = judged_metric(settings, score.metric)
     sign, metrics = 1 if metric.higher_is_better else -1, score.measures.metrics
     if name not in metrics:
         return Judgement(False, f"the test rows give no {name}, for they lack a kind. {BY_HAND}")
     found, said = f"{name} {metrics[name]:.6g}", list[str]()
     if (threshold := settings.promote.threshold) is not None:
         # A threshold was written for some metric, whichever the data suggests.
-        held, how = judged_metric(settings.task, settings.promote.metric)
+        held, how = judged_metric(settings)
         value = metrics.get(held, 0)
         if value < threshold if how.higher_is_better else value > threshold:
             return Judgement(False, f"{held} {value:.6g} misses the threshold of {threshold:g}")

@@ -115,7 +115,8 @@ def _with_lora(
 ) -> Iterator[_Idea]:
     spec, changes = workload.spec, {"model.lora.rank": LORA_RANK}
     if spec.options.get("lora_rank") == 0:
-        adapted = spec.model_copy(update={"options": spec.options | {"lora_rank": LORA_RANK}})
+        lora = {"lora_rank": LORA_RANK, "lora_base": settings.compute_dtype}
+        adapted = spec.model_copy(update={"options": spec.options | lora})
         found = search.estimate(_changed(settings, changes), Workload(adapted, settings.train))
         base = "" if settings.model.init_from else ", on trained weights in model.init_from"
         yield _Idea(f"LoRA{base}", changes, found)

@@ -18,16 +18,16 @@ def memory_by_kind(
 ) -> dict[str, float]:
     """`size` is that of a value in the compute type."""
     cost_model, mesh, rows = workload.cost_model, choice.mesh, choice.rows(batch_size)
-    trained, frozen = workload.share(mesh)
+    trained, _, frozen_bytes, wide = workload.share(mesh)
     remat = policy(workload, choice.remat)
-    converted = (trained + frozen) * size if size < 4 else 0
+    converted = (trained + wide) * size if size < 4 else 0
     gathered = size * cost_model.gathered / mesh.tensor if mesh.fsdp > 1 else 0
     working = rows * size * cost_model.working[remat].on_one_of(mesh.tensor)
     tables = workload.table_share(mesh)
     # Every device handles the whole batch's vectors, to find those of its own rows.
     working += VECTOR_BYTES * batch_size * cost_model.looked_up
     return {
-        "weights": 4 * (trained + frozen + tables),
+        "weights": 4 * (trained + tables) + frozen_bytes,
         "optimizer": workload.optimizer_bytes * trained + 4 * tables,
         "gradients": trained * (max(size, GRADIENT_BYTES) + SUM_BYTES * (choice.accumulation > 1)),
         "activations": rows * size * cost_model.kept[remat].on_one_of(mesh.tensor),

@@ -21,8 +21,8 @@ def on_each_size(
     settings: Settings, workload: Workload, chip: Chip, target: str
 ) -> Iterator[Selection]:
     """Smallest first, of those that the target offers and that could hold the state."""
-    trained, frozen = workload.share(MeshShape(1, 1, 1))
-    dense = (4 + workload.optimizer_bytes) * trained + 4 * frozen
+    trained, _, frozen_bytes, _ = workload.share(MeshShape(1, 1, 1))
+    dense = (4 + workload.optimizer_bytes) * trained + frozen_bytes
     for name in hardware.sizes(chip):
         sized = availability.moved(settings, name)
         slice_ = sized.hardware

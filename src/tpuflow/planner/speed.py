@@ -87,7 +87,7 @@ def _link_seconds(
     workload: Workload, slice_: Accelerator, rows: int, size: int, choice: Choice
 ) -> tuple[float, float]:
     """Return the time of the traffic that can go on beside the products, and of the rest."""
-    mesh, (trained, frozen) = choice.mesh, workload.share(choice.mesh)
+    mesh, (trained, frozen, *_) = choice.mesh, workload.share(choice.mesh)
     near, far, network = _bandwidths(slice_, mesh.tensor)
     # Weights are gathered for each pass, and their gradients scattered.
     gathered = (mesh.fsdp - 1) * (2 * (trained + frozen) + trained)

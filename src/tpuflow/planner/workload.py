@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tpuflow.config.settings import TrainSettings
 from tpuflow.engine.network import on_one_cpu
+from tpuflow.models.layers.lora import SCALES
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
 from tpuflow.planner.tracing import traced_cost_model
@@ -34,6 +35,8 @@ class Share(NamedTuple):
 
     trained: float
     frozen: float
+    frozen_bytes: float
+    converted: float  # of the frozen, those that a step in bfloat16 makes a copy of
 
 
 class Workload:
@@ -46,14 +49,20 @@ class Workload:
         self.cost_model = stated if stated and is_whole else traced_cost_model(network)
         self.row_bytes = sum(column.row_bytes for column in spec.preprocessing.row.inputs.values())
         self._weights = collections.Counter(
-            (shape.shape, network.axes[name], name in network.trainable)
+            (
+                shape.shape,
+                network.axes[name],
+                name in network.trainable,
+                shape.dtype,
+                name.endswith(SCALES),
+            )
             for name, shape in network.shapes.items()
             if name not in network.tables
         )
         self._tables = [network.shapes[name].shape for name in network.tables]
         self.share = functools.cache(self._share)
         one = MeshShape(1, 1, 1)
-        self.parameters = int(sum(self.share(one)) + self.table_share(one))
+        self.parameters = int(sum(self.share(one)[:2]) + self.table_share(one))
         state = Optimizer(network, train or TrainSettings()).shapes().get("optimizer", {}).values()
         total = sum(like.size * like.dtype.itemsize for like in state)
         self.optimizer_bytes = total / max(1, self.share(one).trained)  # for each trained weight
@@ -64,7 +73,13 @@ class Workload:
         return sum(math.prod(shape) / sharding.shares(sizes, shape, axes) for shape in self._tables)
 
     def _share(self, mesh: MeshShape) -> Share:
-        sizes, held = mesh._asdict(), {True: 0.0, False: 0.0}
-        for (shape, axes, is_trained), count in self._weights.items():
-            held[is_trained] += count * math.prod(shape) / sharding.shares(sizes, shape, axes)
-        return Share(held[True], held[False])
+        sizes, trained, frozen, size, converted = mesh._asdict(), 0.0, 0.0, 0.0, 0.0
+        for (shape, axes, is_trained, dtype, is_scales), count in self._weights.items():
+            held = count * math.prod(shape) / sharding.shares(sizes, shape, axes)
+            if is_trained:
+                trained += held
+                continue
+            frozen += 0 if is_scales else held * (2 if dtype == "uint8" else 1)
+            size += held * dtype.itemsize
+            converted += held * (dtype == "float32" and not is_scales)
+        return Share(trained, frozen, size, converted)

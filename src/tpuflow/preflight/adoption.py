@@ -32,7 +32,8 @@ def adopt(settings: Settings, named: str, key: str) -> str:
 
 def _adopt(settings: Settings, named: str, key: str) -> str:
     pretrained, layout = find_pretrained(settings, named, key), Layout(settings.storage)
-    task, options = pretrained.task, pretrained.options
+    task, adapter = pretrained.task, pretrained.adapter
+    options = pretrained.options | (adapter.options if adapter else {})
     if pretrained.unusable_head and settings.predict.output != "embedding":
         raise InputError(
             f"{key}: the head of {named}, {pretrained.unusable_head}, is not implemented. Train "
@@ -68,13 +69,13 @@ def _adopt(settings: Settings, named: str, key: str) -> str:
             storage.copy_folder(
                 layout.tokenizer(row.tokenizer), storage.join(uri, TOKENIZER_FOLDER)
             )
-        folder, checksums = (
-            staging.weights_folder(layout, pretrained),
-            {"files": int(name[:13], 16)},
+        folder, adapted = (  # so that the storage may move
+            staging.weights_folder(layout, it).removeprefix(layout.imported(""))
+            for it in (pretrained, adapter)
         )
-        folder = folder.removeprefix(layout.imported(""))  # so that the storage may move
+        checksums = {"files": int(name[:13], 16)}
         manifest = ModelManifest(
-            spec=spec, checksums=checksums, run_id="", step=0, safetensors=folder
+            spec=spec, checksums=checksums, run_id="", step=0, safetensors=folder, adapter=adapted
         )
         manifest.write(storage.join(uri, MODEL_FILE))
     return uri
@@ -87,7 +88,7 @@ def _row(settings: Settings, pretrained: Pretrained) -> Schema:
         shape = side, side, pretrained.options["channels"]
         image = Column(kind="image", shape=shape, framing=pretrained.framing)  # type: ignore[arg-type]
         return Schema(inputs={"image": image})
-    tokenizer = store_tokenizer(pretrained.location, Layout(settings.storage))
+    tokenizer = store_tokenizer(pretrained.tokenizer, Layout(settings.storage))
     # So that no text is cut that it can read.
     usual = processor.longest if processor.is_tabular else processor.length
     length = data.length or min(usual, int(str(pretrained.options.get("max_length") or usual)))

@@ -8,12 +8,12 @@ from tpuflow.config import availability, dates, locations, sources, targets
 from tpuflow.config.batch import check_batch
 from tpuflow.config.operations import SECRET_VERSION
 from tpuflow.config.pipeline_kinds import PIPELINES, kind_of
-from tpuflow.config.settings import Settings
+from tpuflow.config.settings import Settings, TrainSettings
 from tpuflow.core import ownership, storage, user_code
 from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.data.processors import processor_for
-from tpuflow.models import catalogue
+from tpuflow.models import answer_metrics, catalogue
 from tpuflow.runs import sweep_space
 
 MAX_NAME = 100
@@ -45,9 +45,9 @@ def check_settings(settings: Settings, pipeline: str) -> None:
         raise InputError("model.name: is needed. To run `command`, add --pipeline command.")
     elif not kind.trains:
         _ = settings.hardware  # which no plan chooses here
-        if not settings.predict.source and not settings.data.source:
+        if not settings.predict.source and not settings.data.all_sources:
             raise InputError("predict.source: is needed. Name the data to predict.")
-    elif not settings.data.source:
+    elif not settings.data.all_sources:
         raise InputError("data.source: is needed. Name a file, a folder, a glob or tfds:NAME.")
     elif not settings.model.name and not settings.model.init_from:
         raise InputError(f"model.name: is needed. Choose from: {', '.join(catalogue.MODELS)}.")
@@ -57,6 +57,8 @@ def check_settings(settings: Settings, pipeline: str) -> None:
 def check_command(settings: Settings) -> None:
     if not settings.command.strip():
         raise InputError("command: is needed. Write what to run on each host, as in a shell.")
+    if settings.data.mixture:
+        raise InputError("data.mixture: a command reads its own data. Name it in data.source.")
     if settings.is_open or settings.max_cost_usd:
         key = "accelerator" if settings.is_open else "max_cost_usd"
         raise InputError(f"{key}: a command has no plan. Name a slice, and set launch.max_hours.")
@@ -99,7 +101,7 @@ def check_methods(settings: Settings, has_source: bool) -> None:
 
     output, entry = settings.predict.output, catalogue.task_entry(settings.task)
     answers = has_source and output == "auto"
-    if answers and entry.generates:
+    if (answers or answer_metrics.asked(settings)) and entry.generates:
         custom.check_generates(name)
         return
     embeds = output == "embedding" or (answers and processor_for(name, settings.task).packs)
@@ -133,7 +135,7 @@ def check_given(settings: Settings, trains: bool) -> None:
         "vertex.endpoint": settings.vertex.endpoint,
         "mlflow.uri": settings.mlflow.uri,
     }
-    _check_dates(settings)
+    _check_places_and_dates(settings)
     if not re.fullmatch(rf"([A-Za-z_]\w*|{SECRET_VERSION})?", settings.notify.webhook):
         raise InputError(
             "notify.webhook: the URL is a secret, and would be stored. Name the variable that "
@@ -183,8 +185,9 @@ def check_given(settings: Settings, trains: bool) -> None:
         check_quantize(settings)
     if model.init_from and model.size:
         raise InputError("model.size: the size is that of model.init_from. Remove one of them.")
-    if model.lora.rank and not model.init_from:
+    if model.lora.is_on and not model.init_from:
         raise InputError("model.lora: adapts a trained model. Name one in model.init_from.")
+    _check_schedule(settings.train)
     if settings.train.profiled_steps.start > (settings.train.steps or math.inf):
         raise InputError("train.profile: starts after the last step. Choose earlier steps.")
     if settings.data.test_share + settings.data.validation_share >= 1:
@@ -195,6 +198,17 @@ def check_given(settings: Settings, trains: bool) -> None:
         availability.check_hosts(settings)
         if not may_share_rows(settings):
             check_batch(settings)
+
+
+def _check_schedule(train: TrainSettings) -> None:
+    if train.steps and train.epochs:
+        raise InputError(
+            "train.epochs: train.steps says how long to train too. Remove one of them."
+        )
+    if train.decay_share and train.schedule != "wsd":
+        raise InputError("train.decay_share: is for train.schedule wsd. Set that, or remove it.")
+    if train.final_rate_share is not None and train.schedule == "constant":
+        raise InputError("train.final_rate_share: a constant rate does not fall. Remove it.")
 
 
 def may_share_rows(settings: Settings) -> bool:
@@ -235,9 +249,10 @@ def check_for_target(settings: Settings, pipeline: str, target: str) -> None:
 
 def check_places(settings: Settings, pipeline: str, target: str) -> None:
     platform = targets.offering(target)
-    unread = set() if kind_of(pipeline).trains else {"data.tokenizer", "model.init_from"}
-    if "data.source" not in sources_read(settings, pipeline):
-        unread |= {"data.source", "data.manual_dir"}
+    of_training = {"data.tokenizer", "data.chat_template", "model.init_from", "model.lora.adapter"}
+    unread = set() if kind_of(pipeline).trains else of_training
+    if not sources_read(settings, pipeline).keys() - {"predict.source"}:
+        unread |= {*locations.data_sources(settings), "data.manual_dir"}
     for key, place in locations.places(settings).items():
         if key.partition("[")[0] not in unread:
             platform.check_place(settings, key, place)
@@ -277,23 +292,29 @@ def has_time(settings: Settings) -> bool:
     return settings.data.time.lower() not in ("", "none")
 
 
-def _check_dates(settings: Settings) -> None:
+def _check_places_and_dates(settings: Settings) -> None:
     dates.zone_named("timezone", settings.timezone)
     data = settings.data
-    for key, source in (("data.source", data.source), ("predict.source", settings.predict.source)):
+    if data.mixture and data.source:
+        raise InputError("data.mixture: stands in place of data.source. Remove one of them.")
+    mixed = [place for it in data.mixture for place in sources.entries(it.source)]
+    if len(set(mixed)) < len(mixed):
+        raise InputError("data.mixture: names a source twice. Name it once, with a higher weight.")
+    named = [("data.source", data.source), *(("data.mixture", it.source) for it in data.mixture)]
+    for key, source in (*named, ("predict.source", settings.predict.source)):
         places = sources.entries(source)
-        is_several = key == "data.source" and data.window_days and sources.is_dated(source)
+        is_several = key != "predict.source" and data.window_days and sources.is_dated(source)
         if places[1:] or is_several:
             if any(locations.source_path(place) != place for place in places):
                 raise InputError(f"{key}: only files, folders and globs can be joined. Name those.")
             if not sources.common_folder(places):
                 raise InputError(f"{key}: its places must lie in one bucket. Copy them into one.")
-    if max(sources.offsets(data.source), default=0) > 0:
+    if max(sources.offsets(data.all_sources), default=0) > 0:
         raise InputError("data.source: no day after the run's date is trained on. Remove the +.")
     if (
         data.window_days
-        and data.source
-        and not (has_time(settings) or sources.is_dated(data.source))
+        and data.all_sources
+        and not (has_time(settings) or sources.is_dated(data.all_sources))
     ):
         raise InputError(
             "data.window_days: needs a column or partition in data.time, or {date} in data.source."
@@ -342,16 +363,14 @@ def check_writable(settings: Settings) -> None:
 
 
 def sources_read(settings: Settings, pipeline: str) -> dict[str, str]:
-    named = {"data.source": settings.data.source, "predict.source": settings.predict.source}
-    if not (kind := kind_of(pipeline)).predicts:
-        del named["predict.source"]
-    elif not kind.trains and settings.predict.source:
-        del named["data.source"]
+    named, kind = locations.data_sources(settings), kind_of(pipeline)
+    if kind.predicts and settings.predict.source:
+        named = (named if kind.trains else {}) | {"predict.source": settings.predict.source}
     return {key: source for key, source in named.items() if source}
 
 
 def check_promotion(settings: Settings, task: str) -> None:
-    name, metric = catalogue.judged_metric(task, settings.promote.metric)
+    name, metric = catalogue.judged_metric(settings, task=task)
     threshold = settings.promote.threshold
     if metric.is_share and threshold is not None and 2 <= threshold <= 100:
         raise InputError(

@@ -16,12 +16,13 @@ SHOWN = 5
 
 def follows_date(settings: Settings, pipeline: str) -> bool:
     read = checks.sources_read(settings, pipeline)
-    if "data.source" in read and checks.has_time(settings):
+    if read.keys() - {"predict.source"} and checks.has_time(settings):
         return True
-    if any(map(user_code.is_reference, read.values())):
+    entries = [(key, it) for key, source in read.items() for it in sources.entries(source)]
+    if own := [(key, it) for key, it in entries if user_code.is_reference(it)]:
         from tpuflow.data.sources.custom import takes_date
 
-        if any(user_code.is_reference(it) and takes_date(it, key) for key, it in read.items()):
+        if any(takes_date(it, key) for key, it in own):
             return True
     return any(map(sources.is_dated, read.values()))
 
@@ -38,11 +39,16 @@ def dated(run: Run, before: Run | None, given: str, moment: datetime.datetime | 
             f"date: the run {run.run_id} is for {earlier}. Leave the date out to resume it, or "
             "use a new run id."
         )
-    changes = {
-        key: _places(key, source, day, settings.data.window_days if key == "data.source" else None)
-        for key, source in checks.sources_read(settings, run.pipeline).items()
-        if sources.is_dated(source)
-    }
+    changes: dict[str, object] = {}
+    for key, source in checks.sources_read(settings, run.pipeline).items():
+        days = settings.data.window_days if key in ("data.source", "data.mixture") else None
+        if sources.is_dated(source) and key == "data.mixture":
+            changes[key] = [
+                {"source": _places(key, it.source, day, days), "weight": it.weight}
+                for it in settings.data.mixture
+            ]
+        elif sources.is_dated(source):
+            changes[key] = _places(key, source, day, days)
     found = {"date": day, "is_dated": is_dated, "window": _window(settings, day)}
     if changes:
         found["settings"] = settings_from(settings.model_dump(), changes.items())
@@ -53,7 +59,10 @@ def _window(settings: Settings, day: datetime.date) -> dates.Window | None:
     if not checks.has_time(settings):
         return None
     # A source that ends with yesterday's partition still has as many days as were asked for.
-    lag, days = max(sources.offsets(settings.data.source), default=0), settings.data.window_days
+    lag, days = (
+        max(sources.offsets(settings.data.all_sources), default=0),
+        settings.data.window_days,
+    )
     return dates.Window(
         first=day + datetime.timedelta(lag + 1 - days) if days else None,
         last=day,

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from tpuflow.checkpoints.pretrained.finding import find_pretrained
+from tpuflow.checkpoints.pretrained.peft_adapter import lora_settings
 from tpuflow.config import hub, locations, sources
+from tpuflow.config.lora import LoraSettings
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, NEW_MODEL_RATE, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage, user_code
@@ -18,7 +20,8 @@ from tpuflow.models.tasks.options import check_options
 from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.registry import TOKENIZER_FOLDER, open_model
 
-PROCESSOR_KEYS = ("text", "tokenizer", "length", "target_length", "user", "item")
+PROCESSOR_KEYS: tuple[str, ...] = ("text", "tokenizer", "length", "target_length", "user", "item")
+PROCESSOR_KEYS += ("chat_template", "chat_template_kwargs", "turns")
 HARSH_RATE = 1e-3
 
 
@@ -31,12 +34,20 @@ class Inheritance(NamedTuple):
 
 def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     """A run that has `begun` keeps what it found then, though the Hub or the champion moves on."""
-    settings = settings.with_derived_defaults(_usual_rate(settings, begun))
-    model, data, pretrained = settings.model, settings.data, None
-    if begun and begun.settings.model.init_from != model.init_from:
+    model, data, pretrained, rate = (
+        settings.model,
+        settings.data,
+        None,
+        _usual_rate(settings, begun),
+    )
+    then = begun and begun.settings.model
+    if then and (then.init_from, then.lora.adapter) != (model.init_from, model.lora.adapter):
         begun = None
     if model.init_from:
         pretrained = begun.pretrained if begun else find_pretrained(settings, model.init_from)
+    if pretrained and pretrained.adapter:
+        model = model.model_copy(update={"lora": lora_settings(model.lora, pretrained.adapter)})
+    settings = settings.model_copy(update={"model": model}).with_derived_defaults(rate)
     if pretrained and model.name not in ("", pretrained.model):
         raise InputError(f"model.name: model.init_from is a {pretrained.model}. Remove the name.")
     if pretrained and not model.lora.rank and settings.train.peak_rate >= HARSH_RATE:
@@ -51,7 +62,9 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     settings = _in_one_pass(settings)
     processor, config = processor_for(name, task), None
     if unused := [
-        key for key in PROCESSOR_KEYS if getattr(data, key) and key not in processor.settings
+        key
+        for key in PROCESSOR_KEYS
+        if key in data.model_dump(exclude_defaults=True) and key not in processor.settings
     ]:
         raise InputError(
             f"data.{unused[0]}: {name} has no use for it in the task {task}. Remove it, or use one "
@@ -66,7 +79,7 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
         or is_own
         or model.size
         or model.options
-        or model.lora.rank
+        or model.lora != LoraSettings()
     ):
         config = model_config(
             settings.model, pretrained.options if pretrained else None
@@ -76,7 +89,9 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
         settings = settings_from(settings.model_dump(), [("data.image_size", side)])
     if not processor.tokenizer:
         return Inheritance(settings, pretrained)
-    if begun and begun.tokenizer and begun.settings.data.tokenizer == data.tokenizer:
+    reading = {"tokenizer", "chat_template", "chat_template_kwargs"}
+    read = begun and begun.settings.data.model_dump(include=reading)
+    if begun and begun.tokenizer and read == data.model_dump(include=reading):
         tokenizer = begun.tokenizer
     else:
         tokenizer = _tokenizer(settings, pretrained, processor.tokenizer)
@@ -130,14 +145,17 @@ def _readers_of(key: str) -> list[str]:
 
 
 def _tokenizer(settings: Settings, pretrained: Pretrained | None, default: str) -> str:
-    named = settings.data.tokenizer
-    if pretrained and not named and pretrained.format == "tpuflow":
+    data, named = settings.data, settings.data.tokenizer
+    is_stored = bool(pretrained and pretrained.format == "tpuflow")
+    if pretrained and is_stored and not (named or data.chat_template or data.chat_template_kwargs):
         return adopt_tokenizer(settings, pretrained.location)
-    is_protein = formats.format_name(sources.entries(settings.data.source)[0]) == formats.FASTA
+    is_protein = formats.format_name(sources.entries(data.all_sources)[0]) == formats.FASTA
     usual = locations.PROTEIN if is_protein else default
     pretrained = None if pretrained and pretrained.format == "orbax" else pretrained  # has none
-    location = named or (pretrained.location if pretrained else usual)
-    name = tokenizer_files.store_tokenizer(location, Layout(settings.storage))
+    location = named or (pretrained.tokenizer if pretrained else usual)
+    name = tokenizer_files.store_tokenizer(
+        location, Layout(settings.storage), data.chat_template, data.chat_template_kwargs
+    )
     if pretrained and named:
         _check_same_tokens(settings, pretrained, name)
     return name
@@ -145,10 +163,8 @@ def _tokenizer(settings: Settings, pretrained: Pretrained | None, default: str) 
 
 def _check_same_tokens(settings: Settings, pretrained: Pretrained, name: str) -> None:
     """Another tokenizer may bring a template or further tokens, but no other numbering."""
-    folder = pretrained.location
-    if pretrained.format == "tpuflow":
-        folder = storage.join(folder, TOKENIZER_FOLDER)
-    elif folder.startswith(locations.HUB):
+    folder = pretrained.tokenizer
+    if folder.startswith(locations.HUB):
         folder = hub.describe("model.init_from", folder)[0]
     given = tokenizer_files.vocabulary_in(Layout(settings.storage).tokenizer(name))
     if vocabulary := tokenizer_files.vocabulary_in(folder):

@@ -1,6 +1,7 @@
 """The prepare step."""
 
 from tpuflow.checkpoints.catalogue import checkpoints
+from tpuflow.config import sources
 from tpuflow.config.settings import SPLITS
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
@@ -130,6 +131,16 @@ def _tell_of_defaults(
     progress.note(
         f"Training takes {epochs:,.3g} epochs" + f". From the data: {listed}" * bool(shown)
     )
+    weights = [it.weight for it in run.settings.data.mixture]
+    names = sources.short_names([it.source for it in run.settings.data.mixture]) if weights else []
+    for name, weight, shards in zip(
+        names, weights, dataset.by_source("train", len(weights)), strict=True
+    ):
+        share, rows = weight / sum(weights), sum(shard.rows for shard in shards)
+        own = share * train.total_steps * train.global_batch / rows
+        progress.note(
+            f"{name} gives {share:.1%} of the rows of a batch, which is {own:,.3g} epochs"
+        )
     return epochs, {key: str(value) for key, value in shown.items()}
 
 
@@ -149,6 +160,12 @@ def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
     if saved := checkpoints(run):
         _check_same_data(run, saved[-1].spec.preprocessing, spec.preprocessing)
     elif run.pretrained:
+        is_of_tokens = spec.make_task().signature.per == "token"
+        if run.settings.model.lora.rank and is_of_tokens and not staging.starts_whole(run, spec):
+            raise InputError(
+                f"model.lora: model.init_from has no head for the task {spec.task}, and LoRA "
+                "trains none for tokens. Remove model.lora."
+            )
         staging.stage(run.layout, run.pretrained, spec)
     if not dataset.rows("validation"):
         if run.settings.train.patience:

@@ -18,6 +18,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
+from tpuflow.models import answer_metrics
 from tpuflow.preflight import checks, inheritance, run_ids
 from tpuflow.preflight.dating import dated
 from tpuflow.runs import claims, notices, sweep_space, tracking
@@ -79,6 +80,8 @@ def resolve(
         begun = _begun(settings, run_id)
         settings, pretrained, tokenizer, longest = inheritance.for_training(settings, begun)
         checks.check_promotion(settings, settings.task)
+        for metric in answer_metrics.asked(settings).values():
+            answer_metrics.measure_of(metric)  # which refuses a function that cannot be called
     checks.check_prediction(settings)
     checks.check_quantize(settings, kind.trains)
     sources = checks.sources_read(settings, pipeline)
@@ -191,9 +194,8 @@ def _settled_model(settings: Settings, kind: PipelineKind) -> str:
 
 def locate_model(settings: Settings, named: str, key: str) -> str:
     is_hub = named.startswith(locations.HUB)
-    if is_hub or (
-        locations.looks_like_path(named) and storage.is_file(storage.join(named, "config.json"))
-    ):
+    files = (storage.join(named, name) for name in ("config.json", "adapter_config.json"))
+    if is_hub or (locations.looks_like_path(named) and any(map(storage.is_file, files))):
         from tpuflow.preflight.adoption import adopt  # which imports JAX
 
         return adopt(settings, named, key)

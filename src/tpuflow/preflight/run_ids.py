@@ -6,6 +6,7 @@ from typing import Any
 from tpuflow.checkpoints.catalogue import resumable_checkpoints
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
+from tpuflow.data.preparing import UNREAD_BY_NAME
 from tpuflow.inference import units
 from tpuflow.runs import sweep_space
 from tpuflow.runs.artifacts import Run
@@ -53,6 +54,8 @@ def going_on(run: Run) -> Run:
         check_same_recipe(recipe_of(before), run)
         if (steps := run.settings.train.steps) and steps != before.settings.train.steps:
             run = run.model_copy(update={"edition": f"@{steps}"})
+        elif (epochs := run.settings.train.epochs) and epochs != before.settings.train.epochs:
+            run = run.model_copy(update={"edition": f"@{epochs:g}-epochs"})
         elif run.settings.train.patience != before.settings.train.patience:
             raise units.finished_otherwise(run, "with another train.patience")
     run.predictions.check_free("run id", NEW_ID)
@@ -74,8 +77,6 @@ def _asked(run: Run) -> dict[str, Any]:
         "predict.source": predict.source if predict.incremental else run.predict_snapshot,
         "data.source": "" if predict.source else run.data_snapshot,
     }
-    reading = (
-        _READING if predict.source else {key for key, _ in data} - {"source", "manual_dir", "drift"}
-    )
+    reading = _READING if predict.source else {key for key, _ in data} - UNREAD_BY_NAME
     asked |= {f"predict.{key}": value for key, value in predict if key not in _FREE}
     return asked | {f"data.{key}": value for key, value in data if key in reading}

@@ -1,8 +1,10 @@
 """Finds the model that a run would train, from the settings and as little data as will do."""
 
+import contextlib
 import dataclasses
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from tpuflow.checkpoints.pretrained.finding import KEY
@@ -12,7 +14,8 @@ from tpuflow.config.settings import USUAL_STEPS, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage
 from tpuflow.core.schema import Preprocessing
-from tpuflow.data.preparing import sketch
+from tpuflow.data.preparing import first_parts, sketch
+from tpuflow.data.showing import Shown, first_rows
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.models.spec import ModelSpec
@@ -26,25 +29,44 @@ from tpuflow.runs.registry import Registry
 
 def sketch_run(settings: Settings, date: str = "") -> tuple[Settings, ModelSpec]:
     """Unlabelled text is not read at all, if the settings give the length of training."""
-    checks.check_settings(settings, "train")
-    settings, pretrained, tokenizer, longest = inheritance.for_training(
-        _working_here(settings), None
-    )
-    run = Run(
-        run_id="",
-        execution="",
-        pipeline="train",
-        settings=settings,
-        pretrained=pretrained,
-        tokenizer=tokenizer,
-        longest=longest,
-    )
-    request = Request.to_train(settings, tokenizer)
+    run = _unrecorded(settings)
+    settings, request = run.settings, Request.to_train(run.settings, run.tokenizer)
     is_given = settings.train.steps or settings.data.source == "synthetic"
     if not request.processor.is_tabular and (is_given or not _is_here(settings)):
         if not is_given:
             progress.note(f"data.source is not here, so the plan is for {USUAL_STEPS:,} steps")
         return settings, spec_of(run, Preprocessing(row=request.processor.row(request), classes=()))
+    with _listed(run, date) as run:
+        preprocessing, rows = sketch(main_order(run))
+        return run.with_defaults(chosen_for(run, rows)).settings, spec_of(run, preprocessing)
+
+
+def sample_rows(
+    settings: Settings, count: int, date: str = ""
+) -> tuple[list[Shown], list[tuple[str, str]]]:
+    """Return the first rows as the model would get them, and some that are rejected."""
+    with _listed(_unrecorded(settings), date) as run:
+        parts, shown = 1, list[Shown]()
+        while True:
+            row, splits, rejected = first_parts(main_order(run), parts)
+            known, shown, parts = len(shown), first_rows(run.layout, row, splits, count), 4 * parts
+            if len(shown) in (count, known):
+                return shown, rejected
+
+
+def _unrecorded(settings: Settings) -> Run:
+    # A size stands in for trained weights, which may be gated, or not yet made.
+    stands_in = settings.model.lora.rank and not settings.model.init_from
+    unadapted = [("model.lora", None)] if stands_in else []
+    checks.check_settings(settings_from(settings.model_dump(), unadapted), "train")
+    inherited = inheritance.for_training(_working_here(settings), None)
+    return Run(run_id="", execution="", pipeline="train", **inherited._asdict())
+
+
+@contextlib.contextmanager
+def _listed(run: Run, date: str) -> Iterator[Run]:
+    """Give the run a snapshot of its data."""
+    settings = run.settings
     unpredicted = settings_from(settings.model_dump(), [("predict.source", "")])
     run = dated(run.model_copy(update={"settings": unpredicted}), None, date, None)
     checks.check_sources(run.settings, "train")
@@ -52,15 +74,18 @@ def sketch_run(settings: Settings, date: str = "") -> tuple[Settings, ModelSpec]
     with tempfile.TemporaryDirectory() as listings:
         run = run.model_copy(update={"settings": settings, "snapshots": listings})
         request = dataclasses.replace(
-            request.at(settings.data.source), layout=run.layout, date=run.date, window=run.window
+            Request.to_train(settings, run.tokenizer),
+            layout=run.layout,
+            date=run.date,
+            window=run.window,
         )
-        run = run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
-        preprocessing, rows = sketch(main_order(run))
-        return run.with_defaults(chosen_for(run, rows)).settings, spec_of(run, preprocessing)
+        yield run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
 
 
 def _is_here(settings: Settings) -> bool:
-    path = sources.undated_part(locations.source_path(sources.entries(settings.data.source)[0]))
+    path = sources.undated_part(
+        locations.source_path(sources.entries(settings.data.all_sources)[0])
+    )
     return not path or not storage.is_local(path) or os.path.exists(locations.split_glob(path)[0])
 
 

@@ -11,12 +11,12 @@ from tpuflow.config.pipeline_kinds import PipelineKind, kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.core import ownership
 from tpuflow.core.layout import Layout
-from tpuflow.core.manifests import Manifest, Record
+from tpuflow.core.manifests import Manifest, Record, fingerprint
 from tpuflow.core.ownership import Owned
 from tpuflow.core.schema import Framing
 from tpuflow.models.contracts import Measures
 from tpuflow.runs.dataset import Card
-from tpuflow.runs.diagnosis import Diagnosis
+from tpuflow.runs.diagnosis import Answer, Diagnosis
 from tpuflow.runs.plan import Plan
 from tpuflow.runs.statistics import Shift
 
@@ -25,6 +25,15 @@ Status = Literal["ran", "reused", "skipped"]
 
 def status(ran: bool) -> Status:
     return "ran" if ran else "reused"
+
+
+class Adapter(Record):
+    """One that PEFT has saved."""
+
+    location: str  # as a pretrained model's
+    content: str
+    options: dict[str, JsonValue]  # those of the model that start with `lora_`
+    has_tokenizer: bool = False
 
 
 class Pretrained(Record):
@@ -42,6 +51,18 @@ class Pretrained(Record):
     generation: dict[str, JsonValue] = {}
     framing: Framing | None = None
     dtype: str = ""  # that its weights were published in
+    adapter: Adapter | None = None
+
+    @property
+    def tokenizer(self) -> str:
+        """Where it is. An adapter's comes first, for that may have another template."""
+        if self.adapter and self.adapter.has_tokenizer:
+            return self.adapter.location
+        return f"{self.location}/tokenizer" if self.format == "tpuflow" else self.location
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.content, self.adapter.content) if self.adapter else self.content
 
 
 class Occasion(Record):
@@ -186,6 +207,7 @@ class Evaluated(Outcome):
     baseline_name: str = ""
     metric: str = ""  # that it is judged by
     diagnosis: Diagnosis = Diagnosis()
+    first_answers: tuple[Answer, ...] = ()  # of the starting model
 
 
 class Verdict(Outcome):

@@ -25,7 +25,7 @@ from tpuflow.runs.sweep_space import trial_stem
 
 DAY = 24 * 3600
 LIVE_DAYS = 3  # since an unfinished run was last active. Between its steps, it holds no lock
-Kind = Literal["run", "unfinished run", "dataset", "shards", "input", "listings"]
+Kind = Literal["run", "unfinished run", "dataset", "shards", "input", "base", "listings"]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -104,7 +104,12 @@ def survey(registry: Registry, days: float) -> Inventory:
     old += [
         Unused("input", Owned(ownership.INPUT, layout.inputs(n))) for n in sorted(copies - claimed)
     ]
-    claimed, awaited = claimed - copies, awaited - copies
+    bases = set(_digests(layout.bases()))
+    old += [
+        Unused("base", Owned(ownership.BASE, layout.bases(name), name in named))
+        for name in sorted(bases - claimed)
+    ]
+    claimed, awaited = claimed - copies - bases, awaited - copies - bases
     shards = dict(_each("looking at datasets", lambda n: (n, _shards_of(layout, n)), claimed))
     if any(shards[name] is None for name in awaited):
         kept["all shards"] = "a run that may be live is preparing data, and may need any of them"

@@ -17,6 +17,7 @@ class Shard(Record):
     rows: int
     block_rows: int  # of every row group but the last
     stamp: Stamp | None = None
+    source: int | None = 0  # its place in a mixture. None for held-out files from elsewhere
 
 
 class Card(Record):
@@ -58,6 +59,10 @@ class Dataset(Manifest):
 
     def rows(self, split: str) -> int:
         return sum(shard.rows for shard in self.splits.get(split, ()))
+
+    def by_source(self, split: str, count: int) -> list[list[Shard]]:
+        """The shards of each source of a mixture."""
+        return [[it for it in self.splits.get(split, ()) if it.source == n] for n in range(count)]
 
     def source_rows(self, split: str) -> int:
         return self.counts.get(split, {}).get("documents", self.rows(split))

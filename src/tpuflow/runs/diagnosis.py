@@ -10,8 +10,17 @@ class Slice(Record):
     metrics: dict[str, float]
 
 
+class Answer(Record):
+    id: str
+    prompt: str  # its end
+    reference: str
+    answer: str
+    before: str | None = None  # the starting model's
+
+
 class Diagnosis(Record):
     slices: tuple[Slice, ...] = ()
     worst: tuple[dict[str, str], ...] = ()  # rows, as predictions show them
     # By column, how each metric changes when its values are shuffled.
     shuffled: dict[str, dict[str, float]] = {}
+    answers: tuple[Answer, ...] = ()  # the same few for every model

@@ -9,6 +9,7 @@ from pathlib import Path
 import tpuflow
 from tpuflow.config.settings import Settings
 from tpuflow.core import user_code
+from tpuflow.models.answer_metrics import asked, name_of
 
 READERS = ("core", "config", "runs", "data")
 # The others only hand a pipeline to a platform, or start its workers.
@@ -49,5 +50,8 @@ def custom_fingerprints(settings: Settings, trains: bool = True) -> dict[str, st
         "model.name": settings.model.name,
         "task": settings.task,
         "train.optimizer": settings.train.optimizer if trains else "",
+        "promote.metric": asked(settings).get(name_of(settings.promote.metric), "")
+        if trains
+        else "",
     }
     return {k: user_code.fingerprint(n, k) for k, n in named.items() if user_code.is_reference(n)}

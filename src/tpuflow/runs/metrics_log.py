@@ -12,25 +12,41 @@ from tpuflow.runs.tensorboard import Events
 
 FLUSH_SECONDS = 30
 FLUSH_SHARE = 0.005  # of the time so far, so that a long run writes a long file less often
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE, VALIDATION_FILE = "metrics.jsonl", "validation.jsonl"
 _ALWAYS = {"step", "loss", "throughput"}
 
 
 def read_metrics(run: Run) -> list[dict[str, Any]]:
+    return _lines(run.uri(METRICS_FILE), _ALWAYS)
+
+
+def read_validation(run: Run) -> list[dict[str, Any]]:
+    return _lines(run.uri(VALIDATION_FILE), {"step"})
+
+
+def log_validation(run: Run, step: int, metrics: Mapping[str, float]) -> None:
+    """It replaces those of this step and of later ones, which an attempt that was lost has left."""
+    lines = [line for line in read_validation(run) if line["step"] < step]
+    lines += [{"step": step, **metrics}] if metrics else []
+    storage.write(run.uri(VALIDATION_FILE), "".join(json.dumps(it) + "\n" for it in lines).encode())
+
+
+def _lines(uri: str, needed: set[str]) -> list[dict[str, Any]]:
     try:
-        content = storage.read(run.uri(METRICS_FILE))
+        content = storage.read(uri)
     except FileNotFoundError:
         return []
     lines = []
     for text in content.splitlines():
         with contextlib.suppress(ValueError):  # a spoilt line must not keep the run from going on
             lines.append(json.loads(text))
-    return [line for line in lines if isinstance(line, dict) and line.keys() >= _ALWAYS]
+    return [line for line in lines if isinstance(line, dict) and line.keys() >= needed]
 
 
 class MetricsLog:
     def __init__(self, run: Run, resumed_from: int, writes: bool) -> None:
         """Forget the steps after `resumed_from`, which will be done again."""
+        self._run = run
         self.earlier = read_metrics(run) if writes else []
         self._uri, self._events = (
             run.uri(METRICS_FILE),
@@ -52,6 +68,7 @@ class MetricsLog:
 
     def add_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._events and metrics:
+            log_validation(self._run, step, metrics)
             self._events.add(step, {f"validation/{name}": value for name, value in metrics.items()})
 
     def flush(self) -> None:

@@ -14,6 +14,7 @@ FREE_KEYS = (
     "data.manual_dir",
     "data.max_rejected_share",
     "train.steps",
+    "train.epochs",
     "train.patience",
     "train.log_every",
     "train.mesh",
@@ -30,6 +31,9 @@ def recipe_of(run: Run) -> Recipe:
     recipe = {key: value for key, value in fixed if not key.startswith(FREE_KEYS)}
     # By their content, so that they may move.
     frozen = {key: it for key, it in run.own_code.items() if key.startswith("frozen.")}
+    data = settings.data
+    recipe |= {f"data.splits.{split}": "" for split in data.splits.elsewhere}
+    recipe |= {"data.mixture": [it.weight for it in data.mixture], "data.chat_template": ""}
     return recipe | frozen | {"data.source": run.data_snapshot, "data.tokenizer": run.tokenizer}
 
 
@@ -37,7 +41,11 @@ def changed_keys(before: Settings, now: Settings) -> list[str]:
     """Those that decide which model comes of a run, and whether it wins."""
     sections = FIXED_SECTIONS | {"sweep", "promote"}
     old, new = (dict(flat(it.model_dump(mode="json", include=sections))) for it in (before, now))
-    free = (*set(FREE_KEYS) - {"train.steps", "train.patience"}, "promote.mode", "promote.by")
+    free = (
+        *set(FREE_KEYS) - {"train.steps", "train.epochs", "train.patience"},
+        "promote.mode",
+        "promote.by",
+    )
     keys = (key for key in old | new if not key.startswith((*free, "sweep.parallel")))
     return sorted(key for key in keys if old.get(key) != new.get(key))
 
@@ -46,7 +54,12 @@ def check_same_recipe(before: Recipe, run: Run) -> None:
     now = recipe_of(run)
     # A setting that an earlier version of tpuflow lacked had what is now its default.
     before = dict(flat(Settings(name="").model_dump(mode="json"))) | before
-    mappings = "model.options.", "task_options.class_weights.", "frozen."
+    mappings = (
+        "model.options.",
+        "task_options.class_weights.",
+        "train.optimizer_options.",
+        "frozen.",
+    )
     keys = {*now, *(key for key in before if key.startswith(mappings))}
     # One that is left to the data stays what it was.
     keys -= {key for key in ("train.batch_size",) if None in (before[key], now[key])}

@@ -21,6 +21,7 @@ from tpuflow.runs.statistics import Statistics
 
 MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"
 EVALUATION_FILE, SEEN_FILE, CANDIDATE_FILE = "evaluation.json", "seen.parquet", "candidate.json"
+BASE_FOLDER = "arrays-base"
 _VERSION = re.compile(r"[^.].*-[0-9a-f]{8}")
 
 
@@ -31,6 +32,9 @@ class Model(Record):
     checksums: dict[str, int]
     arrays: str  # the URI of the Orbax folder
     is_safetensors: bool = False  # or else of a folder of those
+    adapter: str = ""  # the folder of a PEFT adapter that goes with those
+    base: dict[str, int] = {}  # the checksums of the weights that LoRA has frozen
+    base_arrays: str = ""  # the URI of their own Orbax folder
     lookups: str = ""  # the URI of the folder that its preprocessing names
     uri: str = ""  # of its folder in the registry, which for a checkpoint is yet to be written
     probe: tuple[float, ...] = ()
@@ -39,7 +43,13 @@ class Model(Record):
     def identity(self) -> str:
         # Without the generation config, which a model of 0.1.0 gets only as it is opened.
         bare = self.spec.preprocessing.model_copy(update={"generation": {}})
-        return fingerprint(self.spec.model_copy(update={"preprocessing": bare}), self.checksums)
+        spec = self.spec.model_copy(update={"preprocessing": bare})
+        return fingerprint(spec, self.checksums | self.base)
+
+    @property
+    def folders(self) -> dict[str, dict[str, int]]:
+        """Its Orbax folders, with the checksums of the weights in each."""
+        return {self.arrays: self.checksums} | ({self.base_arrays: self.base} if self.base else {})
 
 
 class Lineage(Record):
@@ -75,6 +85,8 @@ class ModelManifest(Manifest):
     step: int
     lineage: Lineage = Lineage()
     safetensors: str = ""  # the folder of a Hugging Face model's weights: a URI, or a neighbour
+    adapter: str = ""  # the same for a PEFT adapter
+    base: dict[str, int] = {}  # the checksums of the weights that LoRA has frozen
     probe: tuple[float, ...] = ()  # a user's own model's outputs for fixed inputs
     seen: SeenRecord | None = None
     statistics: Statistics = {}
@@ -116,7 +128,10 @@ def open_model(uri: str) -> Model:
     found = ModelManifest.find(storage.join(uri, MODEL_FILE)) if not storage.is_file(uri) else None
     if not found:
         raise InputError(f"{uri} is not a tpuflow model. Name the folder that holds {MODEL_FILE}.")
-    weights = found.safetensors or storage.join(uri, "arrays")
+
+    def placed(folder: str) -> str:
+        return folder if "/" in folder else folder and storage.join(uri.rpartition("/")[0], folder)
+
     spec = found.spec
     if found.run_id and not found.seen and found.lineage.init_from:
         with contextlib.suppress(OSError, InputError):  # its source need not be there any more
@@ -124,7 +139,10 @@ def open_model(uri: str) -> Model:
     return Model(
         spec=spec,
         checksums=found.checksums,
-        arrays=weights if "/" in weights else storage.join(uri.rpartition("/")[0], weights),
+        arrays=placed(found.safetensors) or storage.join(uri, "arrays"),
+        adapter=placed(found.adapter),
+        base=found.base,
+        base_arrays=storage.join(uri, BASE_FOLDER) if found.base else "",
         is_safetensors=bool(found.safetensors),
         lookups=storage.join(uri, LOOKUPS_FOLDER),
         uri=uri,

@@ -26,13 +26,13 @@ def mean_gradients(
     """
     params = {name: weights[name] for name in network.trainable}
     tables = {name: weights[name] for name in network.tables}
-    trained = params | tables
-    rest = {name: array for name, array in weights.items() if name not in trained}
+    fixed = tables | {name: weights[name] for name in network.base}
+    rest = {name: it for name, it in weights.items() if name not in params and name not in fixed}
 
     def summed_loss(
         params: Weights, vectors: Any, rest: Weights, microbatch: Arrays, key: jax.Array
     ) -> Any:
-        model = network.bind(rest | params | tables, key)
+        model = network.bind(rest | params | fixed, key)
         microbatch = microbatch | {VECTORS: vectors}
         values, shares = network.task.losses(network.task.outputs(model, microbatch), microbatch)
         totals = {
@@ -75,4 +75,4 @@ def mean_gradients(
         of_vectors = [each.swapaxes(0, 1).reshape(-1, *each.shape[2:]) for each in stacked]
     share = 1 / jnp.where(count > 0, count, 1)
     means, dense = optax.tree.scale(share, (totals, gradients))
-    return means, Gradients(dense, of_vectors), rest | trained
+    return means, Gradients(dense, of_vectors), rest | params | fixed

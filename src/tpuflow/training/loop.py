@@ -14,23 +14,25 @@ from tpuflow.checkpoints.pretrained.loading import given_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.core import progress
 from tpuflow.core.errors import Interrupted
-from tpuflow.data.batch_order import BatchOrder
+from tpuflow.data.batch_order import BatchOrder, MixedOrder
 from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prefetch import in_background, prefetch
 from tpuflow.engine import compilations, hosts, interruption
-from tpuflow.engine.network import Network
+from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.placement import Placement
 from tpuflow.parallel import sharding
 from tpuflow.runs.artifacts import Run, Trained
+from tpuflow.runs.bases import Base
 from tpuflow.runs.dataset import Dataset
-from tpuflow.runs.metrics_log import MetricsLog
+from tpuflow.runs.metrics_log import MetricsLog, log_validation
 from tpuflow.training import record, saving, throughput, train_step
 from tpuflow.training.fitting import Fitted, fit_step
+from tpuflow.training.frozen_base import frozen_base
 from tpuflow.training.monitor import Monitor
-from tpuflow.training.optimizers import learning_rate
 from tpuflow.training.profiling import Profiler
 from tpuflow.training.save_clock import SaveClock
+from tpuflow.training.schedules import learning_rate
 from tpuflow.training.validation import Validator
 
 
@@ -41,18 +43,19 @@ def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
     # The step compiles while the weights are made or read, unless it is likely not to be needed.
     fit = functools.partial(_fitted, run, network)
     fitted = fit if steps_done(run) == settings.train.total_steps else in_background(fit)
-    checkpoint, state = _starting_point(run, network)
+    checkpoint, state, base = _starting_point(run, network)
     start, validate = (
         checkpoint.step if checkpoint else 0,
         Validator(run, dataset, network, checkpoint),
     )
     if checkpoint and checkpoint.validation is None and _is_due(run, start):  # saved in a hurry
         measured = checkpoint.model_copy(update=validate(start, state["weights"]))
+        hosts.on_leader("logging", lambda: log_validation(run, start, measured.validation or {}))
         hosts.on_leader("validating", lambda: measured.write(manifest_uri(run, start)))
     last = start
     if start < settings.train.total_steps and not validate.is_out_of_patience:
         hosts.on_leader("starting", lambda: record.forget(run))
-        last = _run_steps(run, dataset, network, start, state, validate, fitted())
+        last = _run_steps(run, dataset, network, start, state, validate, fitted(), base)
     if last < settings.train.total_steps:
         progress.note(f"Stopped at step {last:,}, after {validate.stale} validations with no gain")
     return Trained(status="ran", execution=run.execution, steps=last, resumed_from_step=start)
@@ -68,12 +71,19 @@ def _is_due(run: Run, step: int) -> bool:
     return step == run.settings.train.total_steps or step % run.settings.checkpoint.interval == 0
 
 
-def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arrays.Groups]:
-    train = run.settings.train
+def _starting_point(
+    run: Run, network: Network
+) -> tuple[Checkpoint | None, arrays.Groups, Base | None]:
+    train, base, frozen = run.settings.train, None, Weights()
     if not (restored := saving.restore(run, train_step.state_shapes(network, train))):
-        given = given_weights(run, network)
-        return None, train_step.initial_state(network, train.seed, given, train)
+        if network.base and run.pretrained:
+            base, frozen = frozen_base(run, network, None)
+        given = given_weights(run, network, network.shapes.keys() - frozen.keys()) | frozen
+        return None, train_step.initial_state(network, train.seed, given, train), base
     checkpoint, state = restored
+    if checkpoint.base:
+        base, frozen = frozen_base(run, network, checkpoint.base)
+        state["weights"] |= frozen
     progress.note(f"Resuming from step {checkpoint.step:,}")
     if checkpoint.planned_steps != train.total_steps:
         before = train.model_copy(update={"steps": checkpoint.planned_steps})
@@ -82,7 +92,18 @@ def _starting_point(run: Run, network: Network) -> tuple[Checkpoint | None, arra
             f"train.steps went from {before.steps:,} to {train.steps:,}, and the schedule follows "
             f"it: the learning rate moves from {old:.3g} to {new:.3g}"
         )
-    return checkpoint, state
+    return checkpoint, state, base
+
+
+def _train_rows(run: Run, dataset: Dataset) -> tuple[Blocks, BatchOrder | MixedOrder]:
+    train, weights = run.settings.train, [it.weight for it in run.settings.data.mixture]
+    if not weights:
+        blocks = Blocks(run.layout, dataset.splits["train"])
+        return blocks, BatchOrder(blocks.sizes, train.global_batch, train.seed)
+    each = dataset.by_source("train", len(weights))
+    sizes = [Blocks(run.layout, shards).sizes for shards in each]
+    blocks = Blocks(run.layout, [shard for shards in each for shard in shards])
+    return blocks, MixedOrder(sizes, weights, train.global_batch, train.seed)
 
 
 def _run_steps(
@@ -93,12 +114,12 @@ def _run_steps(
     state: arrays.Groups,
     validate: Validator,
     fitted: Fitted,
+    base: Base | None,
 ) -> int:
     """Return the last step."""
     train = run.settings.train
-    blocks = Blocks(run.layout, dataset.splits["train"])
+    blocks, order = _train_rows(run, dataset)
     placement = Placement(sharding.batch_sharding(network.mesh), train.global_batch)
-    order = BatchOrder(blocks.sizes, train.global_batch, train.seed)
     rows = host_batches(
         blocks, network.task, order, placement.slots, range(start, train.total_steps)
     )
@@ -107,7 +128,7 @@ def _run_steps(
         progress.note(
             f"To fit in memory, each batch is {microbatches} microbatches, with remat {remat}"
         )
-    saver, profiler = saving.Saver(run, network.spec, network.mesh), Profiler(run)
+    saver, profiler = saving.Saver(run, network.spec, network.mesh, base), Profiler(run)
     log = MetricsLog(run, start, writes=hosts.is_leader())
     times = throughput.Throughput(run.settings, network.spec, log.earlier, start)
     monitor = Monitor(train, log, times, start)

@@ -12,26 +12,16 @@ import optax
 from tpuflow.checkpoints.arrays import Groups
 from tpuflow.config.settings import TrainSettings
 from tpuflow.core import user_code
-from tpuflow.core.errors import InputError
+from tpuflow.core.errors import InputError, suggest
 from tpuflow.engine.network import Network, Weights
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import Arrays
 from tpuflow.parallel import sharding
 from tpuflow.training.gradients import Gradients
+from tpuflow.training.schedules import learning_rate
 from tpuflow.training.sparse_tables import SparseTables
 
-FINAL_RATE_SHARE = 0.01
 KEY = "train.optimizer"
-
-
-def learning_rate(train: TrainSettings, step: Any) -> jax.Array:
-    """A linear warm-up, then a cosine. Steps count from 0, and the first already learns."""
-    warmup = int(train.warmup_share * train.total_steps)
-    decay = optax.cosine_decay_schedule(
-        train.peak_rate, train.total_steps - warmup, FINAL_RATE_SHARE
-    )
-    rising = train.peak_rate * (step + 1) / (warmup + 1)
-    return jnp.where(step < warmup, rising, decay(jnp.maximum(step - warmup, 0)))
 
 
 class Optimizer:
@@ -44,12 +34,12 @@ class Optimizer:
         self._network, self._train, self._tables = network, train, SparseTables(network)
         params = {name: network.shapes[name] for name in network.trainable}
         is_custom = user_code.is_reference(train.optimizer) and params
+        train = train if params else train.model_copy(update={"optimizer_options": {}})
         adamw = functools.partial(optax.adamw, b2=task_entry(network.spec.task).adam_beta2)
         make = user_code.find(train.optimizer, KEY) if is_custom else adamw
+        options = _offered(make, network, train) | _options(make, train)
         with user_code.blamed(KEY, f"calling {train.optimizer}"):
-            self._optax = make(
-                lambda step: learning_rate(train, step), **_offered(make, network, train)
-            )
+            self._optax = make(lambda step: learning_rate(train, step), **options)
         if not isinstance(self._optax, optax.GradientTransformation):
             raise InputError(
                 f"{KEY}: {train.optimizer} returns a {type(self._optax).__name__}. Return an "
@@ -57,7 +47,9 @@ class Optimizer:
             )
         with user_code.blamed(KEY, f"a step of {train.optimizer}"):
             self._state = jax.eval_shape(self._optax.init, params)
-            if is_custom:  # so that its mistakes show before a chip is asked for
+            if (
+                is_custom or train.optimizer_options
+            ):  # so that its mistakes show before a chip is asked for
                 jax.eval_shape(self._optax.update, params, self._state, params)
 
     def shapes(self) -> Groups:
@@ -115,6 +107,23 @@ def _offered(make: Callable[..., Any], network: Network, train: TrainSettings) -
     mask = {name: name in network.matrices for name in network.trainable}
     masks = {name: mask for name in ("weight_decay_mask", "mask") if name in names}
     return {"weight_decay": train.weight_decay, **masks}
+
+
+def _options(make: Callable[..., Any], train: TrainSettings) -> dict[str, Any]:
+    _, *taken = inspect.signature(make).parameters.values()
+    names = [
+        it.name for it in taken if it.name not in ("weight_decay", "mask", "weight_decay_mask")
+    ]
+    takes_any = any(it.kind is it.VAR_KEYWORD for it in taken)
+    for name, value in train.optimizer_options.items():
+        key = f"{KEY}_options.{name}"
+        if name in ("learning_rate", "weight_decay"):
+            raise InputError(f"{key}: is a setting of its own. Write train.{name}.")
+        if name not in names and not takes_any:
+            raise InputError(f"{key}: {train.optimizer} has no such option. {suggest(name, names)}")
+        if name in ("b1", "b2") and not (isinstance(value, int | float) and 0 <= value < 1):
+            raise InputError(f"{key}: should be at least 0 and under 1, such as 0.9.")
+    return dict(train.optimizer_options)
 
 
 def _flat(state: Any) -> Weights:

@@ -3,6 +3,7 @@
 from tpuflow.checkpoints.catalogue import resumable_checkpoints
 from tpuflow.checkpoints.chunks import weights_sha256
 from tpuflow.runs.artifacts import Run, Trained
+from tpuflow.runs.bases import find_base
 
 _FILE = "trained.json"
 
@@ -31,4 +32,6 @@ def forget(run: Run) -> None:
 def finished(run: Run) -> Trained | None:
     trained, saved = Trained.find(run.uri(_FILE)), resumable_checkpoints(run)
     is_over = saved and saved[-1].is_last(run.settings.train)
+    if saved and (base := saved[-1].base) and not find_base(run.layout, base.name):
+        return None  # so that a job stores it anew
     return trained if trained and is_over and trained.steps == saved[-1].step else None

@@ -18,6 +18,7 @@ from tpuflow.core.errors import StartAgain, TpuflowError, causes
 from tpuflow.engine import hosts
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.artifacts import Run
+from tpuflow.runs.bases import Base
 from tpuflow.runs.recipe import recipe_of
 
 # A CPU's devices lie in host memory, where saving in the background would hold the state twice.
@@ -25,8 +26,8 @@ MAX_CPU_BACKGROUND_BYTES = 128 * 2**20
 
 
 class Saver:
-    def __init__(self, run: Run, spec: ModelSpec, mesh: Mesh) -> None:
-        self._run, self._spec, self._probe = run, spec, Probe(spec, mesh)
+    def __init__(self, run: Run, spec: ModelSpec, mesh: Mesh, base: Base | None) -> None:
+        self._run, self._spec, self._probe, self._base = run, spec, Probe(spec, mesh), base
         self._pool = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -34,6 +35,7 @@ class Saver:
         """`measured` are the manifest's fields that follow from validation."""
         self.wait()
         progress.emit("progress", f"saving step {step:,}")
+        probe, state = self._probe(state["weights"]), _without(self._base, state)
         manifest = Checkpoint(
             step=step,
             planned_steps=self._run.settings.train.total_steps,
@@ -41,7 +43,8 @@ class Saver:
             spec=self._spec,
             checksums=arrays.checksums(state),
             validation=None,
-            probe=self._probe(state["weights"]),
+            probe=probe,
+            base=self._base,
         ).model_copy(update=measured)
         with self._explained(step):
             writing = arrays.save_in_background(catalogue.arrays_uri(self._run, step), state)
@@ -123,7 +126,14 @@ def _load(run: Run, checkpoint: Checkpoint, shapes: arrays.Groups) -> arrays.Gro
     if hosts.from_leader(bool(damage)):
         raise DamagedArrays(damage or file_damage(uri, checkpoint.files))
     with reading_checkpoint(run, checkpoint.step):
-        return migration.load(uri, shapes, checkpoint.checksums, checkpoint.step)
+        return migration.load(
+            uri, _without(checkpoint.base, shapes), checkpoint.checksums, checkpoint.step
+        )
+
+
+def _without(base: Base | None, state: arrays.Groups) -> arrays.Groups:
+    frozen = base.checksums if base else {}
+    return state | {"weights": {n: it for n, it in state["weights"].items() if n not in frozen}}
 
 
 @contextlib.contextmanager

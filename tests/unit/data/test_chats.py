@@ -2,19 +2,29 @@
 
 import json
 
+import jax
+import numpy as np
 import pytest
 import tokenizers
+from scipy.special import log_softmax
 from typer.testing import CliRunner
 
 import tpuflow
 from support.chats import ANSWER, ASKED, CHATML, write_tokenizer
-from support.command import write_config
-from support.language import DECODER, all_pieces, write_jsonl
-from support.runs import prepared_run, settings_for, whole_run
+from support.command import sets, write_config
+from support.language import DECODER, all_pieces, logits_of, write_jsonl
+from support.runs import mesh_of, prepared_run, rows_of, settings_for, whole_run
+from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.cli.main import app
 from tpuflow.core.errors import InputError
+from tpuflow.engine.network import Network
+from tpuflow.training.gradients import mean_gradients
 
 CALL = '{"name": "f", "arguments": {"x": 1}}'
+THOUGHT, USE = (
+    {"type": "thinking", "thinking": "hm"},
+    {"type": "tool_use", "name": "f", "input": {"x": 1}},
+)
 
 
 def read(tmp_path, records, template=CHATML, *changes):
@@ -80,6 +90,23 @@ def turns(*pairs):
             )
         ),
         (
+            {
+                "messages": [
+                    ASKED | {"content": [{"type": "input_text", "text": "q"}]},
+                    ANSWER | {"content": [THOUGHT, USE]},
+                    ASKED | {"content": [{"type": "tool_result", "content": {"n": 7}}]},
+                    ANSWER,
+                ]
+            },
+            turns(
+                ("user", "q"),
+                ("assistant", f"(hm){CALL}"),
+                ("tool", '{"n": 7}'),
+                ("assistant", "a"),
+            ),
+            [f"(hm){CALL}", "a"],
+        ),
+        (
             {"messages": [ASKED, ANSWER], "chat_template_kwargs": {"mode": "fast"}},
             turns(("user", "q"), ("assistant", "a")) + "/fast",
             ["a"],
@@ -92,14 +119,14 @@ def test_a_row_has_the_tokens_of_its_whole_text_and_learns_what_it_asks(
     [(ids, found)], _ = read(tmp_path, [record])
     inner = tokenizers.Tokenizer.from_file(str(tmp_path / "tokens/tokenizer.json"))
     assert ids == inner.encode(text, add_special_tokens=False).ids[:-1]
-    assert found == "".join(f"{said}<|im_end|>" for said in learnt)
+    assert found == "".join(f"{said}<|im_end|>\n" for said in learnt)
 
 
 def test_rows_that_ask_not_to_be_learnt_are_counted_and_not_rejected(tmp_path):
     rows = [{"prompt": "q", "completion": f"a{n}", "label": n == 1} for n in range(3)]
     rows.append({"messages": [ASKED, ANSWER | {"train": False}, ASKED, ANSWER]})
     found, dataset = read(tmp_path, rows)
-    assert [learnt for _, learnt in found] == ["a1<|im_end|>", "a<|im_end|>"]
+    assert [learnt for _, learnt in found] == ["a1<|im_end|>\n", "a<|im_end|>\n"]
     assert (dataset.unlearnt, dataset.rejected) == (2, 0)
     assert [text[:7] for text in dataset.card.warnings] == ["2 rows ", "1 turns"]
 
@@ -111,11 +138,16 @@ def test_rows_that_ask_not_to_be_learnt_are_counted_and_not_rejected(tmp_path):
             {"messages": [{"role": "critic", "content": "c"}, ASKED, ANSWER]},
             "content of its 'critic'",
         ),
-        ({"messages": [ASKED, ANSWER | {"weight": 0.5}]}, "its weight is 0.5"),
+        ({"messages": [ASKED, ANSWER | {"weight": -1}]}, "its weight is -1"),
         ({"messages": [ASKED | {"train": True}, ANSWER]}, "only responses are learnt"),
-        ({"messages": [ASKED, ANSWER], "sample_weight": 3}, "its sample_weight is 3"),
-        ({"messages": [ASKED, ANSWER], "tools": [{"name": "f"}]}, "'tools', which the chat"),
-        ({"messages": [ASKED, ANSWER], "chat_template_kwargs": {"x": 1}}, "'x', which the chat"),
+        ({"messages": [ASKED, ANSWER], "label": 3}, "its label is 3"),
+        ({"messages": [ASKED | {"content": [{"type": "image_url"}]}, ANSWER]}, "type 'image_url'"),
+        ({"messages": [ASKED, ANSWER | {"content": [{"text": "a", "train": False}]}]}, "own train"),
+        ({"messages": [ASKED, ANSWER], "tools": [{"name": "f"}]}, "'tools', for which the chat"),
+        (
+            {"messages": [ASKED, ANSWER], "chat_template_kwargs": {"x": 1}},
+            "'x', for which the chat",
+        ),
         ({"messages": [ASKED, ANSWER], "images": ["a.png"]}, "holds images"),
     ],
 )
@@ -157,3 +189,67 @@ def test_a_tuned_model_and_its_export_stop_at_the_token_that_training_taught(tmp
     other = (f"model.init_from={summary.model}", "data.tokenizer=bytes", "name=other")
     with pytest.raises(InputError, match="belong to another tokenizer"):
         prepared_run(source, tmp_path / "storage", *DECODER, *other, run_id="two")
+
+
+def shown(tmp_path, records, *changes):
+    write_tokenizer(tmp_path / "tokens")
+    source = write_jsonl(tmp_path / "a.jsonl", records)
+    config = write_config(tmp_path, source, *DECODER, "data.length=400", "data.tokenizer=tokens")
+    line = ["data", "show", str(config), "--json", "--rows", "3", *sets(*changes)]
+    return json.loads(CliRunner().invoke(app, line, catch_exceptions=False).stdout)
+
+
+def test_data_show_gives_the_first_rows_with_their_learnt_spans_and_the_rejected(tmp_path):
+    chats = [{"messages": [ASKED | {"content": f"é{n}"}, ANSWER, ASKED, ANSWER]} for n in range(12)]
+    found = shown(tmp_path, [{"other": 1}, *chats], "data.turns=last")
+    assert [row["id"] for row in found["rows"]] == ["a.jsonl:2", "a.jsonl:3", "a.jsonl:4"]
+    assert found["rows"][1]["text"] == turns(
+        ("user", "é1"), ("assistant", "a"), ("user", "q"), ("assistant", "a")
+    )
+    assert found["rows"][1]["learnt"] == ["a<|im_end|>\n"]
+    assert [row["id"] for row in found["rejected"]] == ["a.jsonl:1"]
+
+
+def test_the_built_in_template_has_a_place_for_tools_and_reasoning(tmp_path):
+    call = {"content": None, "reasoning": "hm", "tool_calls": [{"function": json.loads(CALL)}]}
+    row = {"messages": [ASKED, ANSWER | call], "functions": [{"name": "f"}]}
+    [found] = shown(tmp_path, [row], "data.chat_template=chatml")["rows"]
+    tools = '<tools>\n{"type": "function", "function": {"name": "f"}}\n</tools>'
+    said = f"<think>\nhm\n</think>\n<tool_call>\n{CALL}\n</tool_call>"
+    assert found["text"] == turns(("system", tools), ("user", "q"), ("assistant", said))
+    assert found["learnt"] == [f"{said}<|im_end|>\n"]
+
+
+def test_a_template_of_ones_own_takes_variables_as_text_and_a_row_has_the_last_word(tmp_path):
+    (tmp_path / "own.jinja").write_text("\ufeff[{{ tone }}]" + CHATML, newline="\r\n")
+    rows = [{"messages": [ASKED, ANSWER]}] * 2
+    rows[1] = rows[1] | {"chat_template_kwargs": {"tone": "dry"}}
+    changes = "data.chat_template=own.jinja", "data.chat_template_kwargs.tone=%} {{ 'é' }}\\"
+    plain = turns(("user", "q"), ("assistant", "a"))
+    found = [row["text"] for row in shown(tmp_path, rows, *changes)["rows"]]
+    assert found == ["[%} {{ 'é' }}\\]" + plain, "[dry]" + plain]
+    with pytest.raises(InputError, match="does not read 'tones'"):
+        read(tmp_path / "tokens", rows, CHATML, "data.chat_template_kwargs.tones=dry")
+
+
+def test_the_loss_weighs_each_turn_and_row(tmp_path):
+    chat = [ASKED, ANSWER | {"weight": 0.25}, ASKED, ANSWER | {"content": "b", "loss_weight": 2}]
+    write_tokenizer(tmp_path / "tokens")
+    write_jsonl(tmp_path / "data/train.jsonl", [{"messages": chat, "sample_weight": 3}])
+    write_jsonl(tmp_path / "data/test.jsonl", [{"text": "other"}])
+    changes = (
+        *DECODER,
+        f"data.tokenizer={tmp_path}/tokens",
+        "data.length=64",
+        "data.validation_share=0",
+    )
+    run, dataset = prepared_run(tmp_path / "data", tmp_path / "s", *changes)
+    network = Network(spec_of(run, dataset.preprocessing), mesh_of(run.settings), "float32")
+    weights = network.initial_weights(0)
+    batch = network.task.encode(rows_of(run, dataset, "train")) | {"mask": np.ones(1, "f4")}
+    tokens, targets, _, segments = batch["input.text"][0]
+    logits = logits_of(network, weights, tokens[None], segments[None])[0, targets >= 0]
+    losses = -log_softmax(logits, 1)[np.arange(6), targets[targets >= 0]]
+    found = jax.jit(lambda w: mean_gradients(network, w, batch, jax.random.key(0), 1)[0])(weights)
+    assert found["loss"] == pytest.approx(np.average(losses, weights=[1] * 3 + [8] * 3), 1e-5)
+    assert found["loss"] != pytest.approx(losses.mean(), 1e-4)

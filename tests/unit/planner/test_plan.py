@@ -91,6 +91,53 @@ def test_the_cheap_model_is_near_the_compilers_figures(
     assert found.candidate.bytes / GIB == pytest.approx(compiled_gib, rel=0.1)
 
 
+TINY_LLAMA = (
+    "{width: 2048, depth: 22, heads: 32, kv_heads: 4, hidden: 5632, vocabulary: 32000, tied: false}"
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "accelerator", "length", "rows", "maxtext_gib"),
+    [
+        (f"{{name: decoder, options: {TINY_LLAMA}}}", "v5e-16", 2048, 64, 2.65),
+        ("{name: decoder, size: llama3-8b}", "v6e-16", 8192, 32, 15.46),
+        ("{name: decoder, size: llama3-70b}", "v5p-128", 8192, 128, 44.52),
+    ],
+)
+def test_the_estimate_is_near_what_the_compiler_gave_maxtext(
+    llama, model, accelerator, length, rows, maxtext_gib
+):
+    train = f"train={{batch_size: {rows}, remat: full, accumulation: 1, mesh: {{tensor: 1}}}}"
+    settings, spec = llama(
+        f"model={model}", f"accelerator={accelerator}", f"data.length={length}", train
+    )
+    found = search.estimate(settings, Workload(spec)).candidate.bytes / GIB
+    print(f"{found:.2f} GiB")
+    assert found == pytest.approx(maxtext_gib, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("size", "accelerator", "chips", "base", "bytes_each"),
+    [
+        ("llama3-8b", "v6e-1", 1, "auto", 2),
+        ("llama3-70b", "v6e-8", 8, "auto", 2),
+        ("llama3-70b", "v6e-4", 4, "int8", 1),
+        ("llama3-8b", "v5e-1", 1, "int4", 0.625),
+    ],
+)
+def test_lora_fits_few_chips(llama, no_libtpu, size, accelerator, chips, base, bytes_each):
+    changes = f"model.size={size}", f"model.lora={{rank: 16, base: {base}}}", "data.length=2048"
+    plan = make_plan(*llama(*changes, f"accelerator={accelerator}", f"train.batch_size={chips}"))
+    print(f"{plan.bytes_per_chip / GIB:.2f} of {plan.chip_bytes / GIB:.2f} GiB, remat {plan.remat}")
+    layers, tables, adapters = (
+        (6.98e9, 1.05e9, 42e6) if size == "llama3-8b" else (68.45e9, 2.1e9, 207e6)
+    )
+    assert plan.fits and not plan.refusal
+    assert chips * plan.memory["weights"] == pytest.approx(
+        bytes_each * layers + 2 * tables + 4 * adapters, 0.01
+    )
+
+
 @pytest.mark.parametrize(
     ("model", "batch_size", "remat", "compiled_gib", "giga_flops"),
     [("vit", 8192, "full", 26.17, 35.1), ("cnn", 4096, "none", 68.15, None)],

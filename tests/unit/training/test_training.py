@@ -13,7 +13,7 @@ from tpuflow.models.spec import specify
 from tpuflow.parallel import sharding
 from tpuflow.runs.metrics_log import read_metrics
 from tpuflow.training import train_step
-from tpuflow.training.optimizers import learning_rate
+from tpuflow.training.schedules import learning_rate
 
 
 def setup(photos, storage, *changes):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tpuflow.checkpoints.pretrained import peft_adapter
 from tpuflow.config import hub, locations
 from tpuflow.config.settings import Settings
 from tpuflow.core import storage
@@ -9,6 +10,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.models import catalogue, hub_mapping
+from tpuflow.models.spec import without_lora
 from tpuflow.runs import corrections, published_files
 from tpuflow.runs.artifacts import Pretrained
 from tpuflow.runs.listing import take_listing
@@ -19,14 +21,35 @@ _ORBAX_FILE = "_METADATA"
 
 
 def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretrained:
+    """For an adapter, this is its base model, with the adapter."""
+    folder, location = _located(settings, named, key)
+    adapter, adapter_key = settings.model.lora.adapter if key == KEY else "", "model.lora.adapter"
+    if storage.is_file(storage.join(folder, peft_adapter.CONFIG_FILE)):
+        if adapter not in ("", location):
+            raise InputError(f"{adapter_key}: {key} is an adapter too. Name the base model there.")
+        adapter, adapter_key = location, key
+        if not storage.is_file(storage.join(folder, "config.json")):
+            named = peft_adapter.base_of(key, folder)
+            folder, location = _located(settings, named, key)
+    found = _described(settings, named, key, folder, location)
+    if not adapter:
+        return found
+    return peft_adapter.with_adapter(adapter_key, found, adapter, Layout(settings.storage))
+
+
+def _located(settings: Settings, named: str, key: str) -> tuple[str, str]:
+    """Return the folder with its small files, and its lasting name."""
     if named.startswith(locations.HUB):
-        folder, location = hub.describe(key, named)
-    else:
-        folder = location = Registry.of(settings).locate(named, key)
+        return hub.describe(key, named)
+    folder = Registry.of(settings).locate(named, key)
+    return folder, folder
+
+
+def _described(settings: Settings, named: str, key: str, folder: str, location: str) -> Pretrained:
     if storage.is_file(storage.join(folder, MODEL_FILE)):
         spec, content = (stored := open_model(folder)).spec, stored.identity
         # Its adapters are merged into its weights as it is loaded.
-        options = {key: value for key, value in spec.options.items() if "lora_" not in key}
+        options = without_lora(spec.options)
         return Pretrained(
             format="tpuflow",
             location=location,
@@ -56,6 +79,8 @@ def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretraine
     pooling = published_files.pooling_of(key, folder)
     can_pool = "pooling" in catalogue.model_class(model).Config.model_fields
     options |= pooling if can_pool else {}
+    if pooling and task == "masked":  # sentence-transformers keeps that name, and drops the head
+        task, config["architectures"] = "", []
     framing, generates = (
         None,
         any(catalogue.TASKS[t].generates for t in catalogue.MODELS[model].tasks),

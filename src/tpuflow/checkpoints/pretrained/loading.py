@@ -1,6 +1,7 @@
 """Puts the weights of `model.init_from` on the mesh."""
 
 import functools
+from collections.abc import Container
 
 import jax
 
@@ -9,7 +10,7 @@ from tpuflow.checkpoints.pretrained import plain_orbax, staging
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.core import progress
 from tpuflow.engine.network import Network, Weights, frozen_as, is_head
-from tpuflow.models import catalogue
+from tpuflow.models.layers import lora
 from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.frozen_models import stored_models
 from tpuflow.runs.registry import open_model
@@ -29,39 +30,45 @@ def starting_weights(run: Run, network: Network) -> Weights:
     return given | jax.jit(create, out_shardings=new)(given) if new else given
 
 
-def given_weights(run: Run, network: Network) -> Weights:
+def given_weights(run: Run, network: Network, wanted: Container[str] | None = None) -> Weights:
     """Those of `model.init_from`, and of the stored models that the task calls."""
-    given = inherited_weights(run, run.pretrained, network) if run.pretrained else {}
+    given = inherited_weights(run, run.pretrained, network, wanted) if run.pretrained else {}
     for name, model in stored_models(run.settings).items():
         other, weights = load_model(model, network.mesh, "float32")
         given |= frozen_as(name, {weight: weights[weight] for weight in other.own_shapes})
     return given
 
 
-def inherited_weights(run: Run, pretrained: Pretrained, network: Network) -> Weights:
+def inherited_weights(
+    run: Run, pretrained: Pretrained, network: Network, wanted: Container[str] | None = None
+) -> Weights:
+    """All that it has for the model, or those that are `wanted`."""
+    wanted = network.shapes if wanted is None else wanted
     if pretrained.format == "tpuflow":
-        return _from_model(pretrained.location, network)
-    if pretrained.format == "orbax":
-        weights = plain_orbax.load(pretrained.location, network)
-        if any(is_head(name) and name not in weights for name in network.own_shapes):
-            progress.note(_NEW_HEAD)
-        return weights
-    with_head = staging.keeps_head(pretrained.task, pretrained.classes, network.spec)
-    if not with_head:
+        weights = _from_model(pretrained.location, network, wanted)
+    elif pretrained.format == "orbax":
+        found, weights = plain_orbax.load(pretrained.location, network), {}
+        for name in [name for name in found if name in wanted]:
+            weights |= network.held(name, found.pop(name))
+    else:
+        with_head = staging.keeps_head(pretrained.task, pretrained.classes, network.spec)
+        folders = (
+            staging.weights_folder(run.layout, it) for it in (pretrained, pretrained.adapter)
+        )
+        weights = from_safetensors(next(folders), network, with_head, next(folders), wanted)
+    if any(is_head(name) and name in wanted and name not in weights for name in network.own_shapes):
         progress.note(_NEW_HEAD)
-    return from_safetensors(staging.weights_folder(run.layout, pretrained), network, with_head)
+    return weights
 
 
-def _from_model(uri: str, network: Network) -> Weights:
-    model = open_model(uri)
-    names = staging.inherited_names(model.spec, network.spec)
-    _, weights = load_model(model, network.mesh, "float32")
-    if model.spec != model.spec.without_lora():
-        merged = catalogue.model_class(model.spec.name).merged
+def _from_model(uri: str, network: Network, wanted: Container[str]) -> Weights:
+    model, weights = open_model(uri), Weights()
+    if names := [n for n in staging.inherited_names(model.spec, network.spec) if n in wanted]:
+        earlier, stored = load_model(model, network.mesh, "float32")
         for name in names:  # one at a time, so that only one is there twice
-            merge = functools.partial(merged, model.spec.make_config(), name)
-            parts = {key: array for key, array in weights.items() if key.startswith(name)}
-            weights[name] = jax.jit(merge, out_shardings=network.shapes[name].sharding)(parts)
-    if not staging.shares_head(model.spec, network.spec):
-        progress.note(_NEW_HEAD)
-    return {name: weights[name] for name in names}
+            parts = {part: stored.pop(part) for part in lora.parts_of(name) if part in stored}
+            merge = functools.partial(lora.merged, earlier.lora, name)
+            placed = network.unquantized(name).sharding
+            weight = jax.jit(merge, out_shardings=placed)(parts) if len(parts) > 1 else parts[name]
+            weights |= network.held(name, weight)
+    return weights

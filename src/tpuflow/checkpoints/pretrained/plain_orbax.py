@@ -12,6 +12,7 @@ from tpuflow.checkpoints.pretrained.finding import KEY
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.engine.network import Network, Weights, is_head
+from tpuflow.models.layers.lora import SCALES, is_adapter
 
 _OF_OPTIMIZERS = {"opt_state", "optimizer", "mu", "nu", "trace"}
 _OF_NO_WEIGHT = {"step", "rngs", "rng", "key", *_OF_OPTIMIZERS}
@@ -22,7 +23,7 @@ def load(folder: str, network: Network) -> Weights:
     """Each device reads its own share, and nothing but the weights is read."""
     with _opened(folder) as (reader, place, tree):
         found = matched(tree, network)
-        wanted = {stored: network.shapes[name] for name, stored in found.items()}
+        wanted = {stored: network.unquantized(name) for name, stored in found.items()}
 
         def like(path: Any, _: Any) -> Any:
             return wanted.get(_name(path), ocp.PLACEHOLDER)
@@ -45,11 +46,14 @@ def names_in(folder: str, network: Network) -> list[str]:
 def matched(tree: Any, network: Network) -> dict[str, str]:
     """Return the stored name of each weight, but of LoRA's and of a head that has another shape."""
     stored = {name: it.shape for name, it in _flat(tree).items() if hasattr(it, "shape")}
-    shapes = {name: it.shape for name, it in network.own_shapes.items() if "_lora_" not in name}
+    own = (n for n in network.own_shapes if not (n in network.base and n.endswith(SCALES)))
+    shapes = {name: network.unquantized(name).shape for name in own if not is_adapter(name)}
     groups: dict[object, dict[str, str]] = {}  # which may lie apart, as in a TrainState
     for name in shapes:
         collection, _, rest = name.partition(".") if network.is_linen else ("", "", name)
-        groups.setdefault((collection, name in network.trainable), {})[name] = rest
+        groups.setdefault((collection, name in (*network.trainable, *network.base)), {})[name] = (
+            rest
+        )
     found, holders = dict[str, str](), list[str]()
     for names in groups.values():
         holders.append(holder := _holder(list(names.values()), stored))

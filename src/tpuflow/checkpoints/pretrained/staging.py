@@ -6,6 +6,7 @@ from typing import Any
 
 from tpuflow.checkpoints import safetensors
 from tpuflow.checkpoints.catalogue import checkpoints
+from tpuflow.checkpoints.pretrained import peft_adapter
 from tpuflow.checkpoints.pretrained.end_tokens import check_can_end
 from tpuflow.checkpoints.pretrained.finding import KEY
 from tpuflow.checkpoints.safetensors import Tensor
@@ -17,11 +18,12 @@ from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import LOG_LOSSES, Preprocessing, Scale
 from tpuflow.data.id_lookups import have_same_ids
 from tpuflow.data.text.tokenizer import Tokenizer
-from tpuflow.engine.network import is_head, on_one_cpu, weight_shapes
+from tpuflow.engine.network import is_head, is_pooler, on_one_cpu, weight_shapes
 from tpuflow.models import catalogue, hub_mapping
+from tpuflow.models.layers.lora import is_adapter
 from tpuflow.models.spec import ModelSpec, specify
 from tpuflow.models.tasks.options import settled
-from tpuflow.runs.artifacts import Pretrained, Run
+from tpuflow.runs.artifacts import Adapter, Pretrained, Run
 from tpuflow.runs.frozen_models import frozen_specs
 from tpuflow.runs.registry import Model, open_model
 
@@ -50,9 +52,16 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
     has_new_defaults = catalogue.config_class(run.settings.model.name).ABSENT
     for saved in checkpoints(run)[-1:] if run.run_id and has_new_defaults else ():
         inherited = saved.spec.options  # whatever the defaults have become since
-    return specify(
-        run.settings, preprocessing, inherited, frozen_specs(run.settings, preprocessing)
-    )
+    frozen = frozen_specs(run.settings, preprocessing)
+    return specify(run.settings, preprocessing, inherited, frozen, _base_type(run))
+
+
+def _base_type(run: Run) -> str:
+    """What `model.lora.base: auto` comes to, where the type of computing does not decide."""
+    for saved in checkpoints(run)[-1:] if run.run_id and run.settings.model.lora.rank else ():
+        return str(saved.spec.options.get("lora_base", "float32"))
+    origin = run.pretrained and (run.pretrained.format, run.pretrained.dtype)
+    return "bfloat16" if origin == ("hf", "bfloat16") else ""
 
 
 def _inherited(run: Run, model: Model, learnt: Preprocessing) -> dict[str, Any]:
@@ -115,48 +124,62 @@ def stage(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> None:
     folder = weights_folder(layout, pretrained)
     if folder != pretrained.location:
         _download(pretrained.location, folder)
-    terms, tensors = catalogue.hub_terms(spec.name), listed_tensors(spec, folder)
-    found = tensors_of(spec, tensors, keeps_head(pretrained.task, pretrained.classes, spec))
+    terms, adapter = catalogue.hub_terms(spec.name), weights_folder(layout, pretrained.adapter)
+    tensors = listed_tensors(spec, folder, adapter)
+    with_head = keeps_head(pretrained.task, pretrained.classes, spec)
+    found = tensors_of(spec, tensors, with_head, bool(adapter))
     for name in sorted(tensors.keys() - {name for names in found.values() for name in names}):
+        if ".lora_" in name:
+            raise InputError(
+                f"{KEY}: its adapter has {name!r:.100}, and only the layers' projections can have "
+                "one here. Merge it with PEFT's merge_and_unload, and name the result."
+            )
         is_copy = name in terms.COPIES and _equal(tensors[name], tensors[terms.COPIES[name]])
         if not is_copy and not re.fullmatch(terms.UNUSED, name):
             raise InputError(
                 f"{KEY}: its tensor {name!r:.100} has no place in the model that its config.json "
                 "and model.options describe. Make them agree."
             )
-    if spec.options.get("lora_rank") and spec.preprocessing.has_answers:
+    has_turns = spec.preprocessing.has_answers and spec.name == "decoder"
+    if spec.options.get("lora_rank") and has_turns:
         [head] = found.get("head", found["embed"]).values()
         check_can_end(Tokenizer(layout, spec.preprocessing.row.tokenizer), head)
 
 
-def weights_folder(layout: Layout, pretrained: Pretrained) -> str:
-    is_remote = pretrained.location.startswith(locations.HUB)
-    return layout.imported(fingerprint(pretrained.location)) if is_remote else pretrained.location
+def weights_folder(layout: Layout, named: Pretrained | Adapter | None) -> str:
+    location = named.location if named else ""
+    return (
+        layout.imported(fingerprint(location)) if location.startswith(locations.HUB) else location
+    )
 
 
-def listed_tensors(spec: ModelSpec, folder: str) -> dict[str, Tensor]:
+def listed_tensors(spec: ModelSpec, folder: str, adapter: str = "") -> dict[str, Tensor]:
     terms = catalogue.hub_terms(spec.name)
     tensors = {terms.bare_name(name): t for name, t in safetensors.list_tensors(folder).items()}
+    tensors |= peft_adapter.tensors_in(adapter, spec.name) if adapter else {}
     stand_ins = getattr(terms, "STAND_INS", {}).items()
     return {name: tensors[other] for name, other in stand_ins if other in tensors} | tensors
 
 
 def tensors_of(
-    spec: ModelSpec, tensors: Mapping[str, Tensor], with_head: bool
+    spec: ModelSpec, tensors: Mapping[str, Tensor], with_head: bool, with_adapters: bool = False
 ) -> dict[str, dict[str, Tensor]]:
-    """Return the tensor, or the layers' tensors, of each weight but LoRA's and the new ones."""
+    """Return the tensor, or the layers' tensors, of each weight but the new ones."""
     terms, config, found = catalogue.hub_terms(spec.name), spec.make_config(), {}
+    for weight, shape in weight_shapes(spec).items() if with_adapters else ():
+        if is_adapter(weight):
+            names = peft_adapter.tensor_names(terms, config, weight)
+            for name in names:
+                _check(name, tensors.get(name), shape[1:])
+            found[weight] = {name: tensors[name] for name in names}
     for weight, shape in weight_shapes(spec.without_lora()).items():
         if is_head(weight) and not with_head:
             continue
         names = terms.tensor_names(config, weight)
-        if weight.startswith("pooler.") and names not in tensors and not with_head:
+        if is_pooler(weight) and names not in tensors and not with_head:
             continue
         names, shape = ([names], shape) if isinstance(names, str) else (names, shape[1:])
-        if hasattr(terms, "tensor_shape"):
-            shape = terms.tensor_shape(config, weight, shape)
-        else:
-            shape = hub_mapping.usual_shape(weight, shape)
+        shape = hub_mapping.tensor_shape(terms, config, weight, shape)
         for name in names:
             _check(name, tensors.get(name), shape)
         found[weight] = {name: tensors[name] for name in names}
@@ -189,6 +212,11 @@ def inherited_names(earlier: ModelSpec, spec: ModelSpec) -> list[str]:
 
 
 def _check(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    if not tensor and ".lora_" in name:
+        raise InputError(
+            f"{KEY}: its adapter has no {name}, and every layer must have the same. Merge it with "
+            "PEFT's merge_and_unload, and name the result."
+        )
     if not tensor:
         raise InputError(f"{KEY}: the tensor {name} is missing. Save or fetch the model again.")
     if tensor.dtype not in safetensors.DTYPES:

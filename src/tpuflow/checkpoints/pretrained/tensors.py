@@ -1,7 +1,7 @@
 """Puts safetensors on the mesh, each host reading only its share."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,14 +19,23 @@ from tpuflow.models.hub_mapping import KERNEL_AXES
 READERS = 8
 
 
-def from_safetensors(folder: str, network: Network, with_head: bool = True) -> Weights:
-    sources = staging.tensors_of(
-        network.spec, staging.listed_tensors(network.spec, folder), with_head
-    )
-    meter, weights = progress.Progress("importing weights", len(sources)), {}
+def from_safetensors(
+    folder: str,
+    network: Network,
+    with_head: bool = True,
+    adapter: str = "",
+    wanted: Container[str] | None = None,
+) -> Weights:
+    """`adapter` is the folder of one of PEFT's."""
+    listed = staging.listed_tensors(network.spec, folder, adapter)
+    sources = staging.tensors_of(network.spec, listed, with_head, bool(adapter))
+    sources = {name: it for name, it in sources.items() if wanted is None or name in wanted}
+    meter, weights = progress.Progress("importing weights", len(sources)), Weights()
     for name, tensors in sources.items():
-        layers, is_kernel = list(tensors.values()), name.endswith(".kernel")
-        weights[name] = _gather(layers, is_kernel, network.shapes[name], network.mesh)
+        layers, like = list(tensors.values()), network.unquantized(name)
+        if like.dtype != network.shapes[name].dtype:  # to be quantised, with no wide copy
+            like = like.update(dtype=safetensors.DTYPES[layers[0].dtype])
+        weights |= network.held(name, _gather(layers, name.endswith(".kernel"), like, network.mesh))
         meter.advance()
     return weights
 

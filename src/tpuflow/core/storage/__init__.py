@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import os
 import pkgutil
 import shutil
 import tempfile
@@ -121,7 +122,21 @@ def copy(source: str, target: str) -> None:
         write(target, content)
 
 
-def copy_folder(source: str, target: str, wanted: Callable[[str], bool] = bool) -> None:
+def link(source: str, target: str) -> None:
+    """Copy a file that never changes. On one disk, the copy then takes no room."""
+    with contextlib.suppress(OSError):
+        if is_local(source) and is_local(target):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            return os.link(source, target)
+    copy(source, target)
+
+
+def copy_folder(
+    source: str,
+    target: str,
+    wanted: Callable[[str], bool] = bool,
+    copy: Callable[[str, str], None] = copy,
+) -> None:
     """Copy the files whose relative paths are `wanted`."""
     paths = [file.path for file in walk(source) if wanted(file.path)]
     if climbing := [path for path in paths if ".." in path.split("/")]:

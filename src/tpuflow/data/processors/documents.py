@@ -11,34 +11,38 @@ from tpuflow.data.sources.contract import Request
 from tpuflow.data.text.documents import Document
 from tpuflow.data.text.lengths import length_for
 from tpuflow.data.text.pieces import Pieces, TooLong
+from tpuflow.data.text.rows import WEIGHTED
 from tpuflow.data.text.tokenizer import Tokenizer, Tokens
 
 
 class Documents(Packed):
+    settings = (*Packed.settings, "chat_template", "chat_template_kwargs", "turns")
     length, longest, asks = 1024, 8192, "prompt"
 
     def row(self, request: Request) -> Schema:
         tokenizer = Tokenizer(request.layout, request.tokenizer)
-        return Schema(inputs={TEXT: tokenizer.column("tokens", 3, length_for(request))})
+        planes = 4 if WEIGHTED in (request.facts or {}) else 3
+        return Schema(inputs={TEXT: tokenizer.column("tokens", planes, length_for(request))})
 
     def cut(
         self, batch: Sequence[Document], tokenizer: Tokenizer, row: Schema
     ) -> Iterator[Pieces | BadRow]:
         texts = iter(tokenizer.texts([document for document in batch if document.text]))
-        length = row.length
+        length, planes = row.length, row.inputs[TEXT].shape[0]
         for document in batch:
             try:
                 tokens = next(texts) if document.text else tokenizer.dialogue(document)
-                yield of_next_tokens(document, tokens, length)
+                yield of_next_tokens(document, tokens, length, planes)
             except BadRow as error:
                 yield error
 
 
-def of_next_tokens(document: Document, tokens: Tokens, length: int) -> Pieces:
+def of_next_tokens(document: Document, tokens: Tokens, length: int, count: int) -> Pieces:
     """Long text goes on in further rows. A response makes no sense there, so it is cut off."""
-    planes = np.array([tokens.ids[:-1], tokens.ids[1:]])
-    planes[1, ~tokens.learnt[1:]] = NO_TARGET
-    learnt, needed = tokens.learnt[1:], {TEXT: planes.shape[1]}
+    bits = tokens.weights[1:].view(np.int32)
+    planes = np.array([tokens.ids[:-1], tokens.ids[1:], bits][: count - 1])
+    learnt, needed = bits != 0, {TEXT: planes.shape[1]}
+    planes[1, ~learnt] = NO_TARGET
     if not learnt.any():
         raise BadRow("it has no token to learn")
     if not document.messages:

@@ -18,4 +18,6 @@ SOURCES = {
 
 def source_for(request: Request) -> Source:
     name = next(SOURCES[p] for p in SOURCES if re.fullmatch(p, request.location, re.DOTALL))
+    if not request.predicting and (request.data.mixture or request.data.splits.elsewhere):
+        name = "combined"
     return cast(Source, importlib.import_module(f"{__name__}.{name}"))

@@ -66,6 +66,8 @@ class Request:
     places: tuple[str, ...] = ()  # where the source lists several. `location` holds them all
     date: datetime.date | None = None
     window: Window | None = None
+    is_one_split: bool = False  # whatever its files are called
+    without: frozenset[str] = frozenset()  # the URIs of files that are held out
 
     @classmethod
     def to_train(cls, settings: Settings, tokenizer: str = "") -> "Request":
@@ -74,9 +76,11 @@ class Request:
         kept = predict.columns if processor.is_tabular and not predict.source else ()
         labels = data.labels if data.labels[1:] else ()
         data = data.model_copy(update={"label": labels[0]}) if labels else data
-        request = cls("data.source", "", data, layout, processor, tokenizer, None, task, kept)
+        key = "data.mixture" if data.mixture else "data.source"
+        request = cls(key, "", data, layout, processor, tokenizer, None, task, kept)
         sliced, separator = settings.evaluate.by, settings.task_options.separator
-        return replace(request, sliced=sliced, labels=labels, separator=separator).at(data.source)
+        request = replace(request, sliced=sliced, labels=labels, separator=separator)
+        return request.at(data.mixture[0].source if data.mixture else data.source)
 
     @classmethod
     def to_predict(cls, settings: Settings, tokenizer: str = "") -> "Request":
@@ -225,6 +229,7 @@ class Part:
     size: int  # about how many bytes it reads
     read: Callable[[], Iterator[Any]]  # gives each as a `Row`, many as `Rows`, or documents to pack
     native: Native = ""
+    source: int | None = 0  # its place in a mixture. None for held-out files from elsewhere
 
 
 @dataclass(frozen=True)

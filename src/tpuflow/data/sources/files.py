@@ -71,6 +71,8 @@ def _files_in(request: Request, place: str) -> list[Listed]:
 
     def is_wanted(path: str) -> bool:
         folder_formats.check_path(request.key, folder, path)
+        if request.without and storage.join(folder, path) in request.without:
+            return False
         if not request.window:
             return True
         given = above | folder_formats.partitions(path.split("/")[:-1])

@@ -45,7 +45,8 @@ def _rows(split: str, count: int, column: Column) -> Iterator[Row]:
         first, border = int.from_bytes(noise[:4]), 1 + int.from_bytes(noise[4:8]) % (length - 1)
         steps = 1 + np.frombuffer(noise[8:], np.uint8).astype(np.int64) % 4
         tokens = (first + np.cumsum(steps)) % column.vocabulary
-        planes = np.stack([tokens[:-1], tokens[1:], 1 + (np.arange(length) >= border)])
+        weights = np.ones((column.shape[0] - 3, length), np.float32).view(np.int32)
+        planes = np.stack([tokens[:-1], tokens[1:], *weights, 1 + (np.arange(length) >= border)])
         yield Row(
             json.dumps([f"{split}:{2 * index}", f"{split}:{2 * index + 1}"]),
             None,

@@ -1,6 +1,7 @@
 """Finds the text, the prompt and response, or the conversation in a record."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +15,10 @@ from tpuflow.data.text.messages import (
     Message,
     decoded,
     fields_of,
-    is_learnt,
     message_of,
     text_of,
+    weight_of,
+    with_results_apart,
 )
 
 CHATS = ("messages", "conversations", "conversation")
@@ -29,7 +31,6 @@ UNREAD = (
     "history",
     "tool_calls",
     "function_call",
-    "functions",
     "documents",
     "chosen",
     "rejected",
@@ -59,11 +60,17 @@ class Document:
     text: str = ""
     messages: tuple[Message, ...] = ()
     unlearnt: tuple[int, ...] = ()  # the places of responses that are only read
+    weights: Mapping[int, float] = field(default_factory=dict)  # of responses, unless 1
+    weight: float = 1  # of all of it
     marked_turns: int = 0  # how many of those are marked so, and not part of a prompt
     options: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     joint: str | None = None  # between a prompt and a response, where there is no chat template
     is_cut_short: bool = False  # the text goes on in another split
     answer: str | None = None  # that a prompt came with
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.weights) or self.weight != 1
 
 
 def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = False) -> Document:
@@ -90,8 +97,10 @@ def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = F
     if not is_prompt:
         known = (*VERDICTS, *ROW_WEIGHTS) if messages else ROW_WEIGHTS[2:]
         marks = [name for name in known if name in fields and name != plain_name(data.label)]
-        is_all_read = bool(messages) and spoken <= set(content["unlearnt"])
-        if is_all_read or not all(is_learnt(name, fields[name]) for name in marks):
+        content["weight"] = math.prod(weight_of(name, fields[name]) for name in marks)
+        if spoken and data.turns == "last":
+            content["unlearnt"] = (*content["unlearnt"], *range(max(spoken)))
+        if not content["weight"] or (messages and spoken <= set(content["unlearnt"])):
             raise Unlearnt
     if data.id and not is_prompt:
         _named(fields, data.id, "data.id")
@@ -151,7 +160,7 @@ def _content(fields: dict[str, Any], data: DataSettings, is_prompt: bool) -> dic
         fields, main or first(TEXTS) or (PROMPTS if is_prompt else TEXTS)[0], "data.text"
     )
     if isinstance(value, list):
-        last = fields_of(value[-1]) if value else {}
+        last = fields_of([*with_results_apart(value[-1:])][-1]) if value else {}
         is_asked = message_of(last)[0]["role"] != "assistant" if last else False
         if is_asked and first(RESPONSES):  # the messages are then its prompt
             return _dialogue(value, _turns(fields[first(RESPONSES)], "assistant"), fields)
@@ -180,9 +189,11 @@ def _dialogue(prompt: list[Any], response: list[Any], fields: dict[str, Any]) ->
     """Nothing in `prompt` is learnt."""
     if name := next((name for name in UNREAD if fields.get(name)), ""):
         raise BadRow(f"it holds {name}, which is not read (list it in data.ignore, or remove it)")
-    read = list(map(message_of, [*prompt, *response]))
+    prompt = list(with_results_apart(prompt))
+    read = list(map(message_of, [*prompt, *with_results_apart(response)]))
     messages, given = [message for message, _ in read], len(prompt)
-    marked = [at for at, (_, is_wanted) in enumerate(read) if not is_wanted and at >= given]
+    marked = [at for at, (_, weight) in enumerate(read) if not weight and at >= given]
+    weights = {at: it for at, (_, it) in enumerate(read) if it not in (0, 1) and at >= given}
     unlearnt = [*range(given), *marked]
     if reasoning := next((fields[name] for name in REASONINGS if fields.get(name)), None):
         if not messages or messages[-1]["role"] != "assistant" or REASONING in messages[-1]:
@@ -191,16 +202,19 @@ def _dialogue(prompt: list[Any], response: list[Any], fields: dict[str, Any]) ->
     system = next((text_of(fields[name]) for name in SYSTEMS if fields.get(name)), "")
     if system and messages and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
-        unlearnt = [at + 1 for at in unlearnt]
+        unlearnt, weights = [at + 1 for at in unlearnt], {at + 1: w for at, w in weights.items()}
     elif system and messages and messages[0]["content"].strip() != system.strip():
         raise BadRow("it has two different system prompts")
     options = decoded(fields.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
     options = {name: value for name, value in options.items() if value is not None}
-    if tools := decoded(fields.get("tools") or [], list, "tools"):
+    functions = decoded(fields.get("functions") or [], list, "functions")  # OpenAI's older name
+    tools = decoded(fields.get("tools") or [], list, "tools")
+    if tools := tools + [{"type": "function", "function": each} for each in functions]:
         options["tools"] = tools
     return {
         "messages": tuple(messages),
         "unlearnt": tuple(unlearnt),
+        "weights": weights,
         "marked_turns": len(marked),
         "options": options,
     }

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from tpuflow.data.formats.contract import BadRow, plain_name
@@ -28,20 +29,31 @@ UNREAD = (
     "function_calls",
     "tools",
 )
+MAX_WEIGHT = 1000
+_PARTS = dict.fromkeys(("text", "input_text", "output_text"), "text")
+_PARTS |= dict.fromkeys(("thinking", "reasoning"), "reasoning")
+_PARTS |= dict.fromkeys(("tool_use", "tool_call"), "call")
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 
-def message_of(turn: Any) -> tuple[Message, bool]:
-    """Return it, and false if it is a response that is marked as not to be learnt."""
+def message_of(turn: Any) -> tuple[Message, float]:
+    """Return it and its weight, which is 0 for a response that is marked as not to be learnt."""
     fields = fields_of(turn)
     if name := next((name for name in UNREAD if fields.get(name)), ""):
         raise BadRow(f"one of its messages holds {name}, which is not read (remove it)")
     role, said = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     calls = fields.get("tool_calls") or [fields[name] for name in fields.keys() & {"function_call"}]
+    thoughts = [text_of(fields[name]) for name in REASONINGS if fields.get(name)][:1]
     if not isinstance(role, str) or (said is None and not calls):
         raise BadRow("one of its messages lacks a role or content")
+    is_result = ROLES.get(plain_name(role), plain_name(role)) == "tool"
+    if is_result and isinstance(said, dict | list) and not _are_parts(said):
+        said = json.dumps(said, ensure_ascii=False, default=str)
     if isinstance(said, list):
-        said = "".join(text_of(p.get("text") if isinstance(p, dict) else p) for p in said)
+        parts = [(_kind_of(part), part) for part in said]
+        said = "".join(_text_in(part) for kind, part in parts if kind == "text")
+        thoughts += [_text_in(part) for kind, part in parts if kind == "reasoning"]
+        calls = calls or [part for kind, part in parts if kind == "call"]
     role = ROLES.get(plain_name(role), plain_name(role))
     message: Message = {"role": role, "content": text_of("" if said is None else said)}
     if role in ("function_call", "tool_call"):
@@ -50,26 +62,42 @@ def message_of(turn: Any) -> tuple[Message, bool]:
     if calls:
         calls = decoded(calls, list | dict, "tool_calls")
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
-    if reasoning := next((fields[name] for name in REASONINGS if fields.get(name)), None):
-        message[REASONING] = text_of(reasoning)
+    if thoughts:
+        message[REASONING] = "".join(thoughts)
     message |= {name: text_of(fields[name]) for name in ("name", "tool_call_id") if name in fields}
-    marks = [is_learnt(name, fields[name]) for name in MARKS if name in fields]
+    weight = math.prod(weight_of(name, fields[name]) for name in MARKS if name in fields)
     if message["role"] != "assistant" and fields.get("train") is True:
         raise BadRow(f"its {role} message has train: true, but only responses are learnt")
-    return message, message["role"] != "assistant" or all(marks)
+    return message, weight if message["role"] == "assistant" else 1
 
 
-def is_learnt(name: str, mark: Any) -> bool:
+def with_results_apart(turns: list[Any]) -> Iterator[Any]:
+    """Anthropic's format has the results of tools as parts of the user's message."""
+    for turn in turns:
+        parts = turn.get("content") if isinstance(turn, dict) else None
+        if not isinstance(parts, list) or not any(map(_is_result, parts)):
+            yield turn
+            continue
+        for part in filter(_is_result, parts):
+            said = part.get("content") or ""
+            yield {"role": "tool", "content": said, "tool_call_id": part.get("tool_use_id")}
+        if rest := [part for part in parts if not _is_result(part)]:
+            yield turn | {"content": rest}
+
+
+def weight_of(name: str, mark: Any) -> float:
     try:
         weight = float(_TRUTHS.get(str(mark).strip().lower(), mark))
     except (TypeError, ValueError):
         weight = math.nan
-    if weight not in (0, 1):
+    is_weight = "weight" in name
+    if not (0 <= weight <= MAX_WEIGHT if is_weight else weight in (0, 1)):
+        known = f"from 0 to {MAX_WEIGHT:,}" if is_weight else "true and false, or 1 and 0"
         raise BadRow(
-            f"its {name} is {mark!r:.40}, and only true and false, or 1 and 0, are honoured (if it "
-            "is no weight, remove it, or list a row's own field in data.ignore)"
+            f"its {name} is {mark!r:.40}, and only {known} are honoured (if it is no weight, "
+            "remove it, or list a row's own field in data.ignore)"
         )
-    return bool(weight)
+    return weight
 
 
 def decoded(value: Any, kind: Any, name: str) -> Any:
@@ -94,11 +122,40 @@ def text_of(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def _are_parts(content: Any) -> bool:
+    kinds = (*_PARTS, "image", "image_url")
+    listed = content if isinstance(content, list) else []
+    return any(isinstance(part, dict) and part.get("type") in kinds for part in listed)
+
+
+def _is_result(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_result"
+
+
+def _kind_of(part: Any) -> str:
+    fields = fields_of(part)
+    if (kind := str(fields.get("type", "text"))) not in _PARTS:
+        raise BadRow(
+            f"one of its messages holds a part of the type {kind!r:.40}, which is not read"
+        )
+    if name := next((n for n in MARKS if n in fields and weight_of(n, fields[n]) != 1), ""):
+        raise BadRow(f"a part of a message has its own {name} (put that on the message)")
+    return _PARTS[kind]
+
+
+def _text_in(part: Any) -> str:
+    if not isinstance(part, dict):
+        return text_of(part)
+    fields = fields_of(part)
+    return text_of(next((fields[name] for name in ("text", *REASONINGS) if name in fields), None))
+
+
 def _call(given: Any) -> dict[str, Any]:
     """OpenAI's format has the arguments as text, and templates expect an object."""
     call = decoded(given, dict, "tool call")
-    function = decoded(call.get("function", call), dict, "tool call")
-    arguments = decoded(function.get("arguments") or {}, dict, "tool call's arguments")
+    function = decoded(call.get("function") or call, dict, "tool call")
+    given = next(filter(None, map(function.get, ("arguments", "parameters", "input"))), {})
+    arguments = decoded(given, dict, "tool call's arguments")
     named = {"id": call["id"]} if call.get("id") else {}
     function = {"name": text_of(function.get("name")), "arguments": arguments}
     return named | {"type": "function", "function": function}

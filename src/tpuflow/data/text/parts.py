@@ -48,7 +48,7 @@ def contents(request: Request, divided: Divided, row: Schema) -> Contents:
         kept = kept_schema(request, survey(request, [s for part in every for s in part]))
     sample = [part[0] for part in every[:: len(every) // 3 + 1]]
     first = None if request.predicting else _first_document(request, roles, sample)
-    how = data.text, data.label, data.id, data.ignore, request.reading, roles
+    how = data.text, data.label, data.id, data.ignore, data.turns, request.reading, roles
     if are_prompts:
         parts = parts_of(divided, how, functools.partial(_prompts, request, row, kept))
     else:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from tpuflow.core.schema import Schema
+from tpuflow.core.schema import TEXT, Schema
 from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.sources.contract import Facts, Row, join_facts
 from tpuflow.data.splitting.keys import Keys, Place
@@ -21,6 +21,7 @@ BATCH_CHARACTERS = 2**20  # tokenised together, on every core
 BATCHES_AHEAD = 3
 
 PLACED_AT_ONCE = 256
+WEIGHTED = "(weighted)"  # the fact that some documents or turns have a weight other than 0 and 1
 
 Placed = tuple[str, Document]
 
@@ -41,6 +42,10 @@ def packed_rows(
             if isinstance(cut, TooLong) or (isinstance(cut, Pieces) and cut.is_truncated):
                 for name, tokens in cut.lengths.items():
                     join_facts(facts, needs(name, tokens))
+            if document.is_weighted and row.inputs[TEXT].kind != "tokens":
+                cut = BadRow("it has a weight other than 0 and 1, which only a decoder honours")
+            elif document.is_weighted:
+                facts[WEIGHTED] = {}
             if isinstance(cut, BadRow):
                 yield Row(document.id, None, error=str(cut))
             else:

@@ -18,9 +18,10 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.schema import Column, Kind, Preprocessing
 from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.splitting.keys import Key
-from tpuflow.data.text.chat import Chat, Span
+from tpuflow.data.text.chat import Chat, Turn
 from tpuflow.data.text.documents import Document
 from tpuflow.data.text.messages import Message
+from tpuflow.data.text.templates import Span
 from tpuflow.data.text.tokenizer_files import (
     BEGIN,
     CONFIG_FILE,
@@ -28,15 +29,17 @@ from tpuflow.data.text.tokenizer_files import (
     GENERATION_FILE,
     TOKENIZER_FILE,
 )
+from tpuflow.models.answer_metrics import Said
 
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re| ))|(?<= ') ")  # as `transformers` has it
 _MARKUP = re.compile(r"<[|\uff5c].*[|\uff5c]>|<\w*(end|eo[st])\w*>")
+_REASONING_END = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 USUAL_MASKS = ("[MASK]", "<mask>")
 
 
 class Tokens(NamedTuple):
     ids: np.ndarray
-    learnt: np.ndarray
+    weights: np.ndarray  # of each one's loss, or 0
     straddles: bool = False  # whether one token holds the prompt's last space and more
 
 
@@ -134,7 +137,7 @@ class Tokenizer:
         for document, ids in zip(documents, map(self._begun_once, encoded), strict=True):
             is_open = not document.is_cut_short and ids[-1:].tolist() != [self._end]
             ids = np.concatenate([ids, [self._end]] if is_open else [ids], dtype=np.int32)
-            results.append(Tokens(ids, np.ones(len(ids), bool)))
+            results.append(Tokens(ids, np.full(len(ids), document.weight, np.float32)))
         return results
 
     def dialogue(self, document: Document) -> Tokens:
@@ -145,10 +148,10 @@ class Tokenizer:
                 "data.tokenizer: its chat template ends no answer with a special token, so the "
                 "tuned model could never stop. End the assistant's turns with {{ eos_token }}."
             )
-        text, spans = self._chat.write(document)
+        text, turns = self._chat.write(document)
         found = self._inner.encode(text, add_special_tokens=False)
-        learnt = self._within(text, found.ids, found.offsets, spans)
-        return Tokens(np.array(found.ids, np.int32), learnt)
+        weights = self._within(text, found.ids, found.offsets, turns)
+        return Tokens(np.array(found.ids, np.int32), weights * document.weight)
 
     def _pair(self, document: Document) -> Tokens:
         if document.options or any(len(message) > 2 for message in document.messages):
@@ -162,7 +165,8 @@ class Tokenizer:
         learnt[-1], ids = True, self._begun_once(ids)
         # By the tokens and not by the offsets, which some tokenizers trim of spaces.
         asked = self._opening(prompt) if prompt.endswith(" ") else []
-        return Tokens(ids, learnt[len(learnt) - len(ids) :], ids[: len(asked)].tolist() != asked)
+        weights = learnt[len(learnt) - len(ids) :] * np.float32(document.weight)
+        return Tokens(ids, weights, ids[: len(asked)].tolist() != asked)
 
     def prompt(self, document: Document, heals: bool = False) -> list[int]:
         """The tokens that, in training, come before the response."""
@@ -187,6 +191,46 @@ class Tokenizer:
         if self._config.get("clean_up_tokenization_spaces") and not is_exact:
             return _LOOSE_SPACE.sub("", text)
         return text
+
+    def spelled(self, tokens: Sequence[int]) -> str:
+        """With the special tokens."""
+        return self._inner.decode(list(tokens), skip_special_tokens=False)
+
+    def said(self, tokens: Sequence[int]) -> Said:
+        """Take an answer apart."""
+        text = self.spelled(tokens)
+        final = _REASONING_END.split(text)[-1]
+        call = self._call_opening.search(final)
+        return Said(
+            text, self._markup.sub("", final).strip(), final[call.start() :] if call else ""
+        )
+
+    @functools.cached_property
+    def _markup(self) -> re.Pattern[str]:
+        return re.compile("|".join(re.escape(self.name_of(token)) for token in self._special))
+
+    @functools.cached_property
+    def _call_opening(self) -> re.Pattern[str]:
+        """What the chat template writes before a call of a tool, or else the call's own JSON."""
+        name = "probed_tool"
+        call = {"id": "a" * 9, "type": "function", "function": {"name": name, "arguments": {}}}
+        turns = (
+            {"role": "user", "content": "A"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        )
+        opening = ""
+        with contextlib.suppress(BadRow, IndexError):
+            text, spans = self._chat.write(Document("", Key(), messages=turns))
+            before = _REASONING_END.split(text[spans[0].start :].partition(name)[0])[-1]
+            opening = before.partition("{")[0].strip().partition("\n")[0]
+        return re.compile(re.escape(opening) or r'\{\s*"(name|arguments|parameters)"\s*:')
+
+    def stripped(self, tokens: list[int]) -> list[int]:
+        """Without the white space at their end."""
+        stop = len(tokens)
+        while stop and not self.spelled(tokens[stop - 1 : stop]).strip():
+            stop -= 1
+        return tokens[:stop]
 
     def end_tokens(self, model: Preprocessing) -> list[int]:
         """Those that the published model stops at, and those that training has taught."""
@@ -219,8 +263,10 @@ class Tokenizer:
             with contextlib.suppress(BadRow):  # which its rows then say for themselves
                 text, spans = self._chat.write(Document("", Key(), messages=tuple(messages)))
                 found = self._inner.encode(text, add_special_tokens=False)
-                learnt = self._within(text, found.ids, found.offsets, spans[:1])
-                ends += [found.ids[at] for at in np.flatnonzero(learnt)[-1:]]
+                learnt = np.array(found.ids)[
+                    self._within(text, found.ids, found.offsets, spans[:1]) > 0
+                ]
+                ends += self.stripped(learnt.tolist())[-1:]
         if ends and ends[0] not in self._special:
             return []
         return list(dict.fromkeys(end for end in ends if end in self._special)) or [self._end]
@@ -238,20 +284,27 @@ class Tokenizer:
         return Chat(self._config)
 
     def _within(
-        self, text: str, ids: list[int], offsets: list[Span], spans: list[Span]
+        self, text: str, ids: list[int], offsets: list[Span], turns: list[Turn]
     ) -> np.ndarray:
-        """Mark the tokens of each span, and the one that ends its turn, so the model can stop."""
+        """Weigh the tokens of each turn, and the one that ends it, so that the model can stop.
+        A line break after that is learnt too, as in TRL."""
         starts, stops = np.array(offsets).reshape(-1, 2).T
-        learnt = np.zeros(len(ids), bool)
-        for start, stop in spans:
-            for after in np.flatnonzero(starts >= stop):
-                if ids[after] in self._special:
-                    stop = stops[after]
-                    break
-                if text[starts[after] : stops[after]].strip():
-                    break
-            learnt |= (stops > start) & (starts < stop)
-        return learnt
+        weights = np.zeros(len(ids), np.float32)
+        for start, stop, reach, weight in turns:
+            own = [ids[at] for at in np.flatnonzero((stops > start) & (starts < reach))]
+            rest = (ids[at] for at in np.flatnonzero((starts >= stop) & (starts < reach)))
+            is_closing = all(it in self._special or not self.spelled([it]).strip() for it in rest)
+            if is_closing and self._special.intersection(self.stripped(own)[-1:]):
+                stop = reach
+            else:
+                for after in np.flatnonzero(starts >= stop):
+                    if ids[after] in self._special:
+                        stop = stops[after] + text.startswith("\n", stops[after])
+                        break
+                    if text[starts[after] : stops[after]].strip():
+                        break
+            weights[(stops > start) & (starts < stop)] = weight
+        return weights
 
 
 def source_of(document: Document) -> str:

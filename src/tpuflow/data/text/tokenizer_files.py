@@ -1,30 +1,41 @@
 """Brings a tokenizer into storage, as a folder that `transformers` loads too."""
 
 import hashlib
+import io
 import json
 import posixpath
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
 
 from tpuflow.config import hub
-from tpuflow.config.locations import BYTES, HUB, PROTEIN
+from tpuflow.config.locations import BYTES, CHATML, HUB, PROTEIN
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
+from tpuflow.data.text.chat import Chat, templates_in
+from tpuflow.data.text.templates import CHATML_TEMPLATE, with_defaults
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 GENERATION_FILE = "generation_config.json"
 BEGIN, END = "<|begin|>", "<|end|>"  # of `bytes`, where they are 256 and 257
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", END, "[SEP]")
 RESIDUES = "ACDEFGHIKLMNPQRSTVWYBOUXZ"  # the twenty usual, the rare, and the undecided
+MAX_TEMPLATE_BYTES = 2**20
 _KEY = "data.tokenizer"
 
 
-def store_tokenizer(location: str, layout: Layout) -> str:
-    """Return the fingerprint of a built-in one, `hf:NAME`, a `tokenizer.json`, or its folder."""
+def store_tokenizer(
+    location: str, layout: Layout, template: str = "", variables: Mapping[str, Any] | None = None
+) -> str:
+    """Return the fingerprint of a built-in one, `hf:NAME`, a `tokenizer.json`, or its folder.
+
+    `template` and `variables` are `data.chat_template` and `data.chat_template_kwargs`.
+    """
     if location.startswith(HUB):
         content, config, generation = _read(hub.describe(_KEY, location)[0], location)
     elif location == BYTES:
@@ -38,6 +49,16 @@ def store_tokenizer(location: str, layout: Layout) -> str:
     else:
         content, config, generation = _read(location, location)
     config = _completed(config, content, location)
+    templates = _named_templates(template, content) if template else templates_in(config)
+    if variables and not templates:
+        raise InputError("data.chat_template_kwargs: there is no template. Set data.chat_template.")
+    templates = {
+        name: with_defaults(it, variables) if variables else it for name, it in templates.items()
+    }
+    if len(templates) > 1:
+        config["chat_template"] = [{"name": name, "template": it} for name, it in templates.items()]
+    elif templates or "chat_template" in config:
+        config["chat_template"] = templates.get("default")
     used = [config.get(key) for key in ("bos_token", "eos_token", "chat_template")]
     also = [config.get("mask_token"), bool(config.get("clean_up_tokenization_spaces"))]
     name = fingerprint(
@@ -76,22 +97,79 @@ def _keep(layout: Layout, name: str, files: dict[str, bytes]) -> None:
             storage.write(uri, content)
 
 
+def _named_templates(named: str, content: bytes) -> dict[str, str]:
+    key = "data.chat_template"
+    if named == CHATML:
+        if tokenizers.Tokenizer.from_buffer(content).token_to_id("<|im_end|>") is None:
+            raise InputError(f"{key}: chatml needs the token <|im_end|>. Name a Jinja file.")
+        return {"default": CHATML_TEMPLATE}
+    if storage.is_file(named) if not named.startswith(HUB) else False:
+        found = {"default": _text_of(named)}
+    else:
+        found = templates_in(
+            _config_in(hub.describe(key, named)[0] if named.startswith(HUB) else named)
+        )
+    if not any("messages" in source for source in found.values()):
+        raise InputError(
+            f"{key}: there is no chat template in {named!r:.200}. Name a Jinja file, a tokenizer's "
+            "folder, hf:OWNER/NAME or chatml."
+        )
+    Chat({"chat_template": found["default"]})  # which refuses one that does not parse
+    return found
+
+
+def _text_of(uri: str) -> str:
+    with storage.open_file(uri) as file:
+        content = file.read(MAX_TEMPLATE_BYTES + 1)
+    try:
+        if len(content) <= MAX_TEMPLATE_BYTES:
+            return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        pass
+    raise InputError(f"data.chat_template: {uri} is not UTF-8 text of up to 1 MB. Save it so.")
+
+
+def _config_in(folder: str) -> dict[str, Any]:
+    config = read_object(_KEY, storage.join(folder, "special_tokens_map.json"))
+    config |= read_object(_KEY, storage.join(folder, CONFIG_FILE))
+    files = {"default": "chat_template.jinja", "tool_use": hub.TOOL_TEMPLATE}
+    uris = {name: storage.join(folder, file) for name, file in files.items()}
+    if storage.is_file(uris["default"]):
+        config["chat_template"] = [
+            {"name": name, "template": _text_of(uri)}
+            for name, uri in uris.items()
+            if storage.is_file(uri)
+        ]
+    return config
+
+
+def _of_word_pieces(uri: str, config: Mapping[str, Any]) -> bytes:
+    """The first models of BERT's kind were published with their vocabulary alone."""
+    with storage.local_copy(uri) as path:
+        built = tokenizers.BertWordPieceTokenizer(
+            path,
+            lowercase=config.get("do_lower_case", True),
+            strip_accents=config.get("strip_accents"),
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        )
+    return built.to_str().encode()
+
+
 def _read(path: str, named: str) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
     file = path if storage.is_file(path) else storage.join(path, TOKENIZER_FILE)
+    folder = posixpath.dirname(file)
+    config, words = _config_in(folder), storage.join(folder, "vocab.txt")
     if not storage.is_file(file):
+        is_bert = re.fullmatch(
+            "(Distil)?BertTokenizer(Fast)?", config.get("tokenizer_class") or "BertTokenizer"
+        )
+        if is_bert and storage.is_file(words) and b"[CLS]" in storage.read(words):
+            return _of_word_pieces(words, config), config, {}
         raise InputError(
             f"{_KEY}: there is no {TOKENIZER_FILE} at {named}. Name such a file, a folder with "
             "one, hf:NAME, bytes or protein."
         )
-
-    def beside(name: str) -> str:
-        return storage.join(posixpath.dirname(file), name)
-
-    config = read_object(_KEY, beside("special_tokens_map.json"))
-    config |= read_object(_KEY, beside(CONFIG_FILE))
-    if storage.is_file(beside("chat_template.jinja")):
-        config["chat_template"] = storage.read(beside("chat_template.jinja")).decode("utf-8-sig")
-    return storage.read(file), config, read_object(_KEY, beside(GENERATION_FILE))
+    return storage.read(file), config, read_object(_KEY, storage.join(folder, GENERATION_FILE))
 
 
 def _completed(given: dict[str, Any], content: bytes, named: str) -> dict[str, Any]:
@@ -107,9 +185,6 @@ def _completed(given: dict[str, Any], content: bytes, named: str) -> dict[str, A
         for key, value in given.items()
         if key != "auto_map"  # which names code that does not come along
     }
-    if isinstance(named_templates := config.get("chat_template"), list):
-        by_name = {entry.get("name"): entry.get("template") for entry in named_templates}
-        config["chat_template"] = by_name.get("default")
     ends = [end for end in (config.get("eos_token"), *USUAL_ENDS) if isinstance(end, str)]
     end = next((end for end in ends if tokenizer.token_to_id(end) is not None), None)
     if not end:

@@ -1,0 +1,142 @@
+"""Has a model answer each learnt turn of a split, and scores that against what the data says."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from tpuflow.config.settings import PredictSettings
+from tpuflow.core import progress
+from tpuflow.core.mixing import splitmix
+from tpuflow.core.schema import KEY, TARGET
+from tpuflow.data.blocks import Blocks
+from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.data.text.unpacking import unpacked
+from tpuflow.engine import hosts
+from tpuflow.engine.network import Network, Weights
+from tpuflow.inference.folds import FOLD, lots
+from tpuflow.inference.prompting import Prompted
+from tpuflow.inference.scores import Scored
+from tpuflow.models import answer_metrics
+from tpuflow.runs.artifacts import Run
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.diagnosis import Answer
+
+SHOWN, SHOWN_CHARACTERS = 12, 600
+ROWS_A_DEVICE, ROWS_READ = 64, 256
+
+
+class Question(NamedTuple):
+    lot: tuple[float, str, int]  # which orders them alike, however they are packed
+    fold: int
+    prompt: list[int]
+    reference: list[int]
+
+
+class Answered(NamedTuple):
+    values: dict[str, list[tuple[int, float]]]  # by metric, each turn's fold and value
+    shown: tuple[Answer, ...]
+
+    def metrics(self, without: int = -1) -> dict[str, float]:
+        kept = {name: [v for fold, v in it if fold != without] for name, it in self.values.items()}
+        return {name: float(np.mean(values)) for name, values in kept.items() if values}
+
+    def added_to(self, scored: Scored) -> Scored:
+        metrics = scored.measures.metrics | self.metrics()
+        return Scored(
+            measures=scored.measures.model_copy(update={"metrics": metrics}),
+            without={fold: found | self.metrics(fold) for fold, found in scored.without.items()},
+        )
+
+
+class Answerer:
+    """Greedily, from the very tokens that come before each turn in the data."""
+
+    def __init__(
+        self, run: Run, network: Network, dataset: Dataset, split: str, documents: int
+    ) -> None:
+        settings, self._split = run.settings, split
+        self._tokenizer = Tokenizer(run.layout, dataset.preprocessing.row.tokenizer)
+        self._ends = set(self._tokenizer.end_tokens(network.spec.preprocessing))
+        metrics = answer_metrics.asked(settings).items()
+        self._measures = {name: answer_metrics.measure_of(metric) for name, metric in metrics}
+        self._questions = list(
+            self._asked(Blocks(run.layout, dataset.splits[split]), dataset, documents)
+        )
+        # With less room, no answer could equal its reference.
+        needed = max((len(it.reference) + 1 for it in self._questions), default=0)
+        predict = PredictSettings(
+            max_new_tokens=max(settings.predict.max_new_tokens, *hosts.largest(np.array([needed]))),
+            batch_size=settings.predict.batch_size or ROWS_A_DEVICE * network.mesh.size,
+        )
+        self._prompted = Prompted(settings.model_copy(update={"predict": predict}), network)
+
+    def answered(self, weights: Weights, may_replace: bool) -> Answered:
+        """Every host must call it, and gets the results of all."""
+        self._prompted.take(weights, may_replace)
+        questions, tokenizer = self._questions, self._tokenizer
+        meter = progress.Progress(f"answering {self._split} turns", len(questions))
+        keys = np.zeros((len(questions), 2), np.uint32)
+        outputs = self._prompted.outputs([it.prompt for it in questions], keys, meter.advance)
+        self._prompted.take({}, may_replace=False)  # so that it keeps no weights alive
+        values, shown = {name: list[tuple[int, float]]() for name in self._measures}, []
+        for at, question in enumerate(questions):
+            answer = tokenizer.said(
+                self._ended(outputs["tokens"][at, : outputs["count"][at]].tolist())
+            )
+            reference, prompt = (
+                tokenizer.said(question.reference),
+                tokenizer.spelled(question.prompt),
+            )
+            for name, measure in self._measures.items():
+                if (value := measure(answer, reference, prompt)) is not None:
+                    values[name].append((question.fold, float(value)))
+            texts = [it.text[:SHOWN_CHARACTERS] for it in (reference, answer)]
+            shown.append((question.lot, prompt[-SHOWN_CHARACTERS:], *texts))
+        own = json.dumps([values, sorted(shown)[:SHOWN]]).encode()
+        each = list(map(json.loads, hosts.gathered(own)))
+        values = {name: [pair for found, _ in each for pair in found[name]] for name in values}
+        for name in (name for name, found in values.items() if not found):
+            progress.warn(f"evaluate.metrics: no turn of the {self._split} split counts for {name}")
+        first = sorted(it for _, some in each for it in some)[:SHOWN]
+        return Answered(
+            values,
+            tuple(Answer(id=lot[1], prompt=p, reference=r, answer=a) for lot, p, r, a in first),
+        )
+
+    def _asked(self, blocks: Blocks, dataset: Dataset, documents: int) -> Iterator[Question]:
+        """This host's. Of too many documents, the same sample for every model."""
+        row, share = dataset.preprocessing.row, documents / dataset.source_rows(self._split)
+        if share < 1:
+            progress.note(f"Answers are scored on about {documents:,} {self._split} documents")
+        each = -(-blocks.rows // jax.process_count())
+        start = each * jax.process_index()
+        for rows in blocks.batches(start, min(blocks.rows, start + each), ROWS_READ):
+            drawn = [
+                splitmix(np.array(keys, np.uint64) ^ np.uint64(1)) / 2**64
+                for keys in rows[KEY].to_pylist()
+            ]
+            kept = [at for at, found in enumerate(drawn) if found.min() < share]
+            rows, drawn = rows.take(np.array(kept, int)), [drawn[at] for at in kept]
+            folds = lots(rows, dataset)[FOLD]
+            for found in unpacked(rows, row):
+                if (lot := float(drawn[found.row][found.number - 1])) >= share:
+                    continue
+                for first, stop, weight in found.spans():
+                    whole, reference = (
+                        found.tokens[first:stop],
+                        self._ended(found.tokens[first:stop]),
+                    )
+                    is_cut = found.fills_row and stop == len(found.tokens) and whole == reference
+                    is_text = first == 1 and TARGET not in row.inputs
+                    if weight and not is_cut and not is_text:
+                        fold = int(folds[found.row, found.number])
+                        yield Question(
+                            (lot, found.id, first), fold, found.tokens[:first], reference
+                        )
+
+    def _ended(self, tokens: list[int]) -> list[int]:
+        return list(itertools.takewhile(lambda token: token not in self._ends, tokens))

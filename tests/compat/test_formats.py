@@ -10,7 +10,7 @@ import pytest
 import tpuflow
 from support.command import ROOT
 from support.runs import whole_run
-from support.samples import MODELS, SAMPLES, manifest_kinds, settings_of, stored_manifests
+from support.samples import ADAPTED, MODELS, SAMPLES, manifest_kinds, settings_of, stored_manifests
 from tpuflow.core.layout import Layout
 from tpuflow.inference import ledger
 from tpuflow.preflight.resolution import resolve
@@ -79,6 +79,21 @@ def test_a_moved_storage_predicts_as_it_did_and_its_run_goes_on(sample, name, tm
         run_id=name,
     )
     assert (longer.resumed_from_step, longer.steps["prepare"]) == (2, "reused")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sample", RELEASES[1:], ids=lambda path: path.name)
+def test_adapters_on_a_stored_base_score_as_they_did_and_train_on(sample, tmp_path):
+    folder = shutil.copytree(sample, tmp_path / "moved")
+    before = pq.read_table(folder / "storage/predictions/adapted").to_pydict()
+    [model] = folder.glob("storage/models/text/adapted-*")
+    found = tpuflow.load_model(model, {"predict.output": "score"}).predict(
+        folder / "data/text.jsonl"
+    )
+    scores = dict(zip(*found.select(["id", "score"]).to_pydict().values(), strict=True))
+    assert [scores[name] for name in before["id"]] == pytest.approx(before["score"], 1e-5)
+    longer = whole_run(settings_of(folder, "text", *ADAPTED, "train.steps=3"), run_id="adapted")
+    assert longer.resumed_from_step == 2 and len(list(folder.glob("storage/bases/*/arrays*"))) == 1
 
 
 @every_release

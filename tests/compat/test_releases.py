@@ -50,6 +50,22 @@ def test_a_vit_with_unstacked_layers_trains_on_with_its_optimizer(name, tmp_path
     assert scores == pytest.approx(unbroken["scores"], abs=1e-4)
 
 
+@pytest.mark.full
+def test_lora_with_its_base_in_each_checkpoint_scores_and_trains_on(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/releases/0.1.0/lora", tmp_path / "moved")
+    unbroken, source = json.loads((folder / "unbroken.json").read_text()), folder / "sums.jsonl"
+    summary = whole_run(
+        settings_for(source, folder / "storage", *unbroken["changes"]), run_id="lora"
+    )
+    assert summary.resumed_from_step == 2
+    stored = tpuflow.load_model(folder / "model", {"predict.output": "score"}).predict(source)
+    for found in (stored, pq.read_table(summary.predictions)):
+        scores = dict(zip(*found.select(["id", "score"]).to_pydict().values(), strict=True))
+        assert {it: scores[it] for it in unbroken["scores"]} == pytest.approx(
+            unbroken["scores"], 1e-4
+        )
+
+
 def test_a_vit_with_unstacked_layers_predicts_as_it_did():
     expected = json.loads((VIT / "unbroken.json").read_text())["adamw"]["scores"]
     found = tpuflow.load_model(VIT / "model").predict(VIT / "photos").to_pydict()

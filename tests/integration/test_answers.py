@@ -20,7 +20,10 @@ from tpuflow.models.answer_metrics import METRICS
 SENTENCES = st.lists(
     st.sampled_from(["the", "The", "cat,", "sat", "on", "a_mat", "42.", "\n"])
 ).map(" ".join)
-OWN = "def as_long(answer, reference, prompt):\n    return len(answer) == len(reference) and 'user' in prompt\n"
+OWN = """
+def as_long(answer, reference, prompt):
+    return len(answer) == len(reference) and "user" in prompt
+"""
 
 
 @pytest.fixture(scope="module")

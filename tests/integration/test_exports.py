@@ -22,10 +22,10 @@ TEXTS = [
 LONG = pytest.mark.long
 
 
-def assert_close(ours, theirs, name):
+def assert_close(ours, theirs, name, rtol=0):
     print(f"{name}: within {np.abs(np.asarray(ours) - np.asarray(theirs)).max():.1e}")
     assert np.ptp(np.asarray(theirs)) > 0.01
-    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=rtol)
 
 
 def loaded(kind, folder):
@@ -138,7 +138,7 @@ def test_a_published_masked_model_has_its_logits_in_and_out(tmp_path, name):
     assert transformers.AutoTokenizer.from_pretrained(out)(TEXTS[1]).input_ids == tokens[0].tolist()
     for place in (name, out):
         theirs = transformers.AutoModelForMaskedLM.from_pretrained(place, dtype=torch.float64)
-        assert_close(ours, theirs(tokens).logits.detach(), place)
+        assert_close(ours, theirs(tokens).logits.detach(), place, 1e-6)  # XLM-R's reach 100
 
 
 def test_a_classifier_that_was_published_with_only_its_vocabulary_predicts():

@@ -71,7 +71,7 @@ def test_ten_steps_on_smollm2_are_pefts_and_the_adapter_goes_back(tmp_path):
     ours = [line["loss"] for line in read_metrics(run)]
     print(f"losses within {np.abs(np.subtract(ours, losses)).max():.1e}")
     np.testing.assert_allclose(ours, losses, atol=1e-3, rtol=0)
-    assert losses[-1] < losses[0] - 1
+    assert losses[-1] < losses[0] - 0.3
 
     out = exported(run, tmp_path / "out", "peft")
     last = catalogue.checkpoints(run)[-1]

@@ -123,7 +123,7 @@ def exported(run, out, as_format, model=""):
 
 
 def outputs_of(ours, theirs, files, rows):
-    """From raw rows on both sides: log-probabilities of the classes, values, or losses of responses."""
+    """From raw rows on both sides: log-probabilities, values, or the losses of responses."""
     import torch
     import transformers
 

@@ -30,6 +30,9 @@ MODELS = {
     ),
     "ratings": ("model.name=dlrm", "model.options={width: 2, hidden: 2}"),
 }
+# LoRA on the champion of `text`, which it does not replace.
+ADAPTED = ("model={init_from: champion, lora: {rank: 2, base: int4}}", "promote.threshold=0")
+ADAPTED += ("predict={batch_size: 4}", "train.learning_rate=0.1")
 
 
 def settings_of(folder, name, *changes):
@@ -80,6 +83,15 @@ def write_sample(folder):
             shutil.rmtree(folder / "storage/runs" / name / passing)
         for passing in ("report.html", ".lock"):
             (folder / "storage/runs" / name / passing).unlink()
+    write_adapted(folder)
+
+
+def write_adapted(folder):
+    whole_run(settings_of(folder, "text", *ADAPTED), run_id="adapted")
+    for passing in ("tensorboard", "jobs"):
+        shutil.rmtree(folder / "storage/runs/adapted" / passing)
+    for passing in ("report.html", ".lock"):
+        (folder / "storage/runs/adapted" / passing).unlink()
     shutil.rmtree(folder / "storage/results")
 
 

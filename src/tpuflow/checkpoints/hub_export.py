@@ -2,6 +2,8 @@
 
 import itertools
 
+import numpy as np
+
 from tpuflow.checkpoints import safetensors
 from tpuflow.checkpoints.hub_files import write_companions, write_json
 from tpuflow.checkpoints.stored_weights import head_config, open_weights, plain_task
@@ -34,6 +36,9 @@ def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> No
                     {names: shape} if isinstance(names, str) else dict.fromkeys(names, shape[1:])
                 )
                 pieces.append(stored.merged(weight))
+        for name in [name for name in shapes if name.endswith(".running_var")]:
+            shapes[name.replace("running_var", "num_batches_tracked")] = ()  # or it is missed
+            pieces.append(iter([np.zeros(1)]))
         shapes = {terms.full_name(config, name): shape for name, shape in shapes.items()}
         safetensors.write_tensors(target, shapes, dtype, itertools.chain(*pieces))
     described = write_companions(spec, tokenizer, target) | described

@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
 from tpuflow.checkpoints.chunks import Chunks, open_chunks
 from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.models import catalogue, hub_mapping
-from tpuflow.models.contracts import Calibration
+from tpuflow.models.contracts import MASK, Calibration
 from tpuflow.models.layers import lora
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.registry import Model
@@ -85,4 +86,7 @@ def _head_changes(spec: ModelSpec) -> tuple[np.ndarray, np.ndarray]:
     if target := spec.preprocessing.target:
         return np.array(target.deviation), np.array(target.mean)
     calibration = spec.calibration or Calibration()
-    return np.array(calibration.scale), np.array(calibration.shift)
+    task, scale = spec.make_task(), np.array(calibration.scale)
+    # A task may add to what the model gives, as `tag` does each tag's prior.
+    added = task.checked(jnp.zeros((1, task.signature.outputs)), {MASK: np.ones(1)})[0]
+    return scale, scale * np.asarray(added) + np.array(calibration.shift)

@@ -18,7 +18,6 @@ from tpuflow.planner.workload import Workload
 from tpuflow.runs.plan import Alternative, Estimate, Plan, Program
 
 SLICES_COMPILED = 3
-LEAST_WEIGHT_BYTES = 2
 
 
 def make_plan(
@@ -167,7 +166,7 @@ def _later_programs(selection: Selection, compiler: Compiler, predicts: bool) ->
         slice_, workload = job.hardware, selection.workload
         answer = compiler.ask(program, job, workload) if selection.answer else None
         if not answer:
-            weights = LEAST_WEIGHT_BYTES * workload.parameters * slice_.slices / slice_.devices
+            weights = workload.least_bytes * slice_.slices / slice_.devices
             if weights <= capacity.room(slice_):
                 continue
             answer = Answer(fits=False, bytes=int(weights))

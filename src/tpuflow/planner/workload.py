@@ -63,6 +63,9 @@ class Workload:
         self.share = functools.cache(self._share)
         one = MeshShape(1, 1, 1)
         self.parameters = int(sum(self.share(one)[:2]) + self.table_share(one))
+        # That its weights take to predict with: in bfloat16, unless they are held in less.
+        _, frozen, frozen_bytes, _ = self.share(one)
+        self.least_bytes = 2 * self.parameters - max(0, 2 * frozen - frozen_bytes)
         state = Optimizer(network, train or TrainSettings()).shapes().get("optimizer", {}).values()
         total = sum(like.size * like.dtype.itemsize for like in state)
         self.optimizer_bytes = total / max(1, self.share(one).trained)  # for each trained weight

@@ -20,7 +20,7 @@ from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.data.text.tokenizer_files import store_tokenizer
 
 pytestmark = pytest.mark.full
-# What each has a place for. TRL keeps every one as published, and again with the learnt spans tagged.
+# What each has a place for. TRL keeps each as published, and again with the learnt spans tagged.
 TEMPLATES = {
     "smollm2": "",
     "llama3": "",
@@ -74,8 +74,6 @@ def tokenizers_for(name):
 
 
 def theirs(name, template, row, **options):
-    import datetime
-
     messages = [
         {
             "thinking" if (name, key) == ("gptoss", "reasoning_content") else key: it[key]
@@ -83,9 +81,9 @@ def theirs(name, template, row, **options):
         }
         for it in row["messages"]
     ]
-    options |= {"strftime_now": datetime.date(2024, 7, 26).strftime, "return_dict": True}
+    source = source_of(template).replace('strftime_now("%Y-%m-%d")', '"2024-07-26"')
     return tokenizers_for(name)[1].apply_chat_template(
-        messages, row.get("tools"), chat_template=source_of(template), **options
+        messages, row.get("tools"), chat_template=source, return_dict=True, **options
     )
 
 
@@ -124,7 +122,7 @@ def test_random_conversations_have_their_tokens_and_masks(name):
         for template in (f"{name}_training", name):
             ours = tokenizers_for(template)[0].dialogue(document)
             assert ours.ids.tolist() == theirs(name, template, row)["input_ids"]
-            # TRL's copy of some writes earlier turns otherwise, and so has no mask for these tokens.
+            # TRL's copy of some writes earlier turns otherwise, and so has no mask for these.
             if ours.ids.tolist() == trl["input_ids"]:
                 assert ours.weights.tolist() == trl["assistant_masks"]
                 compared.append(template)

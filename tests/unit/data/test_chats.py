@@ -4,6 +4,8 @@ import json
 
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tokenizers
 from scipy.special import log_softmax
@@ -175,7 +177,7 @@ def test_a_tuned_model_and_its_export_stop_at_the_token_that_training_taught(tmp
     chats = [{"messages": [ASKED | {"content": str(n)}, ANSWER]} for n in range(200)]
     source = write_jsonl(tmp_path / "a.jsonl", chats)
     changes = (*DECODER, f"data.tokenizer={tmp_path}/tokens", "train.learning_rate=0.02")
-    changes += ("train.steps=20", "checkpoint.every_steps=20")
+    changes += ("train.steps=40", "checkpoint.every_steps=40")
     summary = whole_run(settings_for(source, tmp_path / "storage", *changes))
     found = tpuflow.load_model(summary.model, {"predict.max_new_tokens": 8}).predict(chats[:2])
     assert (
@@ -253,3 +255,11 @@ def test_the_loss_weighs_each_turn_and_row(tmp_path):
     found = jax.jit(lambda w: mean_gradients(network, w, batch, jax.random.key(0), 1)[0])(weights)
     assert found["loss"] == pytest.approx(np.average(losses, weights=[1] * 3 + [8] * 3), 1e-5)
     assert found["loss"] != pytest.approx(losses.mean(), 1e-4)
+
+
+def test_calls_from_parquet_have_only_their_own_arguments(tmp_path):
+    calls = [{"name": "f", "arguments": {name: 1}} for name in "xy"]
+    rows = [{"messages": [ASKED, ANSWER | {"tool_calls": [call]}]} for call in calls]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    found = shown(tmp_path, [], f"data.source={tmp_path}/a.parquet")["rows"]
+    assert [row["learnt"] for row in found] == [[f"a{json.dumps(it)}<|im_end|>\n"] for it in calls]

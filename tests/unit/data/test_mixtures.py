@@ -90,21 +90,21 @@ def test_held_out_files_are_their_split_wherever_they_lie_and_however_they_are_c
         tmp_path / "data", tmp_path / "s", f"data.splits.test={tmp_path / place}"
     )
     ids = ids_by_split(run, dataset)
-    assert {name.partition(":")[0] for name in ids["test"]} == {
-        "train.csv",
-        "test.jsonl",
-        "rows.csv",
-    }
-    assert sorted(rows_of(run, dataset, "test")["label"].to_pylist()) == ["n"] * 9 + ["y"] * 8
-    assert all(name.startswith("rows.csv") for name in ids["train"] + ids["validation"])
-    assert len(ids["train"]) + len(ids["validation"]) == 99  # a copy has followed its test row
+    # The first of test.jsonl is a copy of a row that is trained on.
+    assert ids["test"] == [f"test.jsonl:{n}" for n in range(2, 7)] + [
+        f"train.csv:{n}" for n in range(1, 11)
+    ]
+    assert sorted(rows_of(run, dataset, "test")["label"].to_pylist()) == ["n"] * 7 + ["y"] * 8
+    assert sorted(ids["train"] + ids["validation"]) == sorted(
+        f"rows.csv:{n}" for n in range(1, 101)
+    )
 
 
 def test_held_out_photos_have_the_size_of_the_others(photos, tmp_path):
-    changes = f"data.splits.validation={write_photos(tmp_path / 'more', 130)}", "data.image_size=4"
+    changes = (f"data.splits.validation={write_photos(tmp_path / 'more', 9, side=20, seed=1)}",)
     run, dataset = prepared_run(photos, tmp_path / "s", *changes)
     assert set(rows_of(run, dataset, "validation")["label"].to_pylist()) == {"red", "green", "blue"}
-    assert dataset.preprocessing.row.inputs["image"].shape == (4, 4, 3)
+    assert dataset.preprocessing.row.inputs["image"].shape == (8, 8, 3)
 
 
 @pytest.mark.parametrize(

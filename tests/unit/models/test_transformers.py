@@ -125,23 +125,25 @@ def test_the_fine_tuning_example_exports_what_transformers_loads(tmp_path):
     import transformers
 
     config = ROOT / "examples/finetune.yaml"
-    changes = (f"storage={tmp_path}", "train.steps=3", "data.length=96", "promote.threshold=")
+    changes = (f"storage={tmp_path}", "train.epochs=0.01", "data.length=96", "promote.threshold=")
     changes += ("data.validation_share=0", "data.test_share=0.02")
     result = dict(whole_run(load_settings(config, changes)))
-    out = result_of("export", config, tmp_path / "out", *sets(*changes))["uri"]
+    assert result["metrics"].keys() >= {"exact_match", "rougeL"}
+    options = ("--model", result["model"], "--dtype", "float32", *sets(*changes))
+    out = result_of("export", config, tmp_path / "out", *options)["uri"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     first = pq.read_table(result["predictions"]).to_pylist()[0]
     lines = (ROOT / "examples/data/requests.jsonl").read_text().splitlines()
     row = json.loads(lines[int(first["id"].partition(":")[2]) - 1])
     turns = [{"role": "user", "content": row["prompt"]}]
     turns += [{"role": "assistant", "content": row["response"]}]
-    ids = np.array([tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"][:-1]])
+    ids = np.array([tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"]])
     theirs = their_logits(out, ids)
     tuned = load_model(open_model(result["model"]), mesh_of(Settings(name="x")), "float32")
     assert_close(logits_of(*tuned, ids), theirs, "SmolLM2, tuned")
     assert np.abs(theirs - their_logits(SMOL, ids)).max() > 0.5
     count = first["tokens"]
-    assert tokenizer.decode(ids[0, -count:]) == row["response"] + "<|im_end|>"
+    assert tokenizer.decode(ids[0, -count:]) == row["response"] + "<|im_end|>\n"
     loss = torch.nn.functional.cross_entropy(
         torch.tensor(theirs[0, -count - 1 : -1]), torch.tensor(ids[0, -count:])
     )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tpuflow.data.formats.contract import BadRow, plain_name
+from tpuflow.data.formats.contract import BadRow, Batch, plain_name
 
 Message = dict[str, Any]  # with the keys that `transformers` gives a chat template
 
@@ -109,6 +109,17 @@ def decoded(value: Any, kind: Any, name: str) -> Any:
     if not isinstance(value, kind):
         raise BadRow(f"its {name} is not JSON of the usual shape")
     return value
+
+
+def records_of(batch: Batch) -> list[Any]:
+    """Parquet gives every tool and call the fields of all others, as nulls that nobody wrote."""
+
+    def without_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_nulls(it) for key, it in value.items() if it is not None}
+        return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+    return batch.records() if isinstance(batch.content, list) else without_nulls(batch.records())
 
 
 def fields_of(record: Any) -> dict[str, Any]:

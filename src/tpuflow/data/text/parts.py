@@ -27,7 +27,7 @@ from tpuflow.data.table.kept import kept_schema
 from tpuflow.data.table.roles import NONE, Roles, roles_of, told_by
 from tpuflow.data.table.survey import survey
 from tpuflow.data.text.documents import Document, Unlearnt, document_of
-from tpuflow.data.text.messages import fields_of
+from tpuflow.data.text.messages import fields_of, records_of
 from tpuflow.data.text.passages import passages
 from tpuflow.data.text.prompts import prompt_rows
 from tpuflow.data.text.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ _OF_TABLES = ("input", "categories")
 def contents(request: Request, divided: Divided, row: Schema) -> Contents:
     data = request.data
     request.refuse_unused("is for tables, and text is read as it stands", "missing", *_OF_TABLES)
-    request.refuse_roles("is for tables and images. To weigh texts, repeat them.", "weight")
+    request.refuse_roles("is for tables and images. Call the field sample_weight.", "weight")
     named = [name for name in map(plain_name, (data.group, data.time)) if name not in ("", NONE)]
     roles = roles_of(request, named, not {"validation", "test"} <= divided.keys())
     every = [part for parts in divided.values() for part in parts]
@@ -98,7 +98,7 @@ def _documents(
         yield from passages(records.plain_text, input_split.name)
         return
     for batch in records.batches:
-        found, errors, facts = batch.records(), dict(batch.errors), Facts()
+        found, errors, facts = records_of(batch), dict(batch.errors), Facts()
         fields = list(map(fields_of, found)) if roles.columns else []
         told = list(told_by(roles, fields, errors, facts))
         if facts:

@@ -11,6 +11,7 @@ from tpuflow.data.sources.contract import Facts, Rows
 from tpuflow.data.splitting.keys import Key, Keys
 from tpuflow.data.table.kept import kept_columns
 from tpuflow.data.text.documents import document_of, id_of
+from tpuflow.data.text.messages import records_of
 from tpuflow.data.text.tokenizer import Tokenizer
 
 
@@ -25,7 +26,7 @@ def prompt_rows(
     count, errors, facts = len(batch), dict(batch.errors), Facts()
     ids, labels = list[str](), list[str | None]([None] * count)
     prompts = list[np.ndarray | None]([None] * count)
-    for at, record in enumerate(batch.records()):
+    for at, record in enumerate(records_of(batch)):
         ids.append(id_of(record, data) or f"{path}:{batch.first + at}")
         try:
             if at not in errors:

@@ -37,8 +37,8 @@ class Optimizer:
         train = train if params else train.model_copy(update={"optimizer_options": {}})
         adamw = functools.partial(optax.adamw, b2=task_entry(network.spec.task).adam_beta2)
         make = user_code.find(train.optimizer, KEY) if is_custom else adamw
-        options = _offered(make, network, train) | _options(make, train)
         with user_code.blamed(KEY, f"calling {train.optimizer}"):
+            options = _offered(make, network, train) | _options(make, train)
             self._optax = make(lambda step: learning_rate(train, step), **options)
         if not isinstance(self._optax, optax.GradientTransformation):
             raise InputError(
@@ -110,7 +110,7 @@ def _offered(make: Callable[..., Any], network: Network, train: TrainSettings) -
 
 
 def _options(make: Callable[..., Any], train: TrainSettings) -> dict[str, Any]:
-    _, *taken = inspect.signature(make).parameters.values()
+    taken = list(inspect.signature(make).parameters.values())[1:]
     names = [
         it.name for it in taken if it.name not in ("weight_decay", "mask", "weight_decay_mask")
     ]

@@ -43,6 +43,6 @@ def test_the_report_opens_cleanly_and_names_stay_text(tmp_path):
 
 @pytest.mark.parametrize("values", [[0.0], [3e-7, 1e-7], [1e9 / (n + 1) for n in range(100_000)]])
 def test_any_curve_fits_its_frame(values):
-    chart = charts.line_chart("x", range(1, len(values) + 1), values)
+    chart = charts.line_chart("x", {"": list(zip(range(1, len(values) + 1), values, strict=True))})
     assert 0 < len(chart.lines[""]) <= charts.MAX_POINTS
     assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y in chart.lines[""])

@@ -176,8 +176,8 @@ def test_a_tuned_model_and_its_export_stop_at_the_token_that_training_taught(tmp
     write_tokenizer(tmp_path / "tokens")
     chats = [{"messages": [ASKED | {"content": str(n)}, ANSWER]} for n in range(200)]
     source = write_jsonl(tmp_path / "a.jsonl", chats)
-    changes = (*DECODER, f"data.tokenizer={tmp_path}/tokens", "train.learning_rate=0.02")
-    changes += ("train.steps=40", "checkpoint.every_steps=40")
+    changes = (*DECODER, f"data.tokenizer={tmp_path}/tokens", "train.learning_rate=0.01")
+    changes += ("train.steps=60", "checkpoint.every_steps=60")
     summary = whole_run(settings_for(source, tmp_path / "storage", *changes))
     found = tpuflow.load_model(summary.model, {"predict.max_new_tokens": 8}).predict(chats[:2])
     assert (

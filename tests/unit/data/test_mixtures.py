@@ -74,7 +74,10 @@ def test_a_mixture_resumes_exactly_and_has_a_validation_loss_for_each_source(tmp
 
 
 def table(first, stop):
-    return [{"x": n, "kind": "ab"[n % 2], "label": "yn"[n % 2]} for n in range(first, stop)]
+    return [
+        {"x": 7 ** (n / 31), "y": 5 ** (-n / 43), "kind": "ab"[n % 2], "label": "yn"[n % 2]}
+        for n in range(first, stop)
+    ]
 
 
 @pytest.mark.parametrize("place", ["data/later", "apart"])

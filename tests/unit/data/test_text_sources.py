@@ -79,12 +79,12 @@ def test_every_way_to_save_a_file_gives_the_same_tokens(tmp_path, name, content)
                 ]
             },
             (),
-            "one$two$",
+            "one$\ntwo$\n",
         ),
         (
             {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
             (),
-            "b$",
+            "b$\n",
         ),
     ],
 )
@@ -101,17 +101,17 @@ def test_a_template_that_rewrites_messages_still_shows_where_they_are():
     template = (
         "{% for m in messages %}<{{ m.role }}>"
         "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}"
-        "{%- generation %}{{ m.content.split('</think>')[-1] | trim }}{% endgeneration %}</>"
+        "{{ m.content.split('</think>')[-1] | trim }}</>"
         "{% endfor %}"
     )
     said = ["hi", "<think>hm</think> hello ", "hi", "hi"]
     messages = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(said)]
     messages = Document("", Key(), messages=tuple(messages))
     text, spans = Chat({"chat_template": template}).write(messages)
-    assert [text[start:stop] for start, stop in spans] == ["hello", "hi"]
+    assert [text[start:stop] for start, stop, *_ in spans] == ["hello", "hi"]
     assert spans[1][1] == len(text) - len("</>")
     prompting = Chat({"chat_template": template + "{{ '<assistant>' if add_generation_prompt }}"})
-    assert text[slice(*prompting.write(messages)[1][1])] == "<think></think>hi"
+    assert text[slice(*prompting.write(messages)[1][1][:2])] == "<think></think>hi"
 
 
 @pytest.mark.parametrize(
@@ -144,8 +144,8 @@ def test_packing_keeps_every_pair_of_neighbours_once_and_adds_none(sizes, length
     )
     for number, size in enumerate(sizes):
         ids = 100 * number + np.arange(size)
-        document, tokens = Document(str(number), Key(), "x"), Tokens(ids, np.ones(size, bool))
-        rows += packer.add(document, of_next_tokens(document, tokens, length))
+        document, tokens = Document(str(number), Key(), "x"), Tokens(ids, np.ones(size, "f4"))
+        rows += packer.add(document, of_next_tokens(document, tokens, length, 3))
         expected += ids[:-1].tolist()
     planes = np.stack([row.inputs["text"] for row in [*rows, *packer.finish()]])
     tokens, targets, segments = planes.swapaxes(0, 1)

@@ -129,7 +129,9 @@ class Tokenizer:
         texts = [document.text for document in documents]
         if self._name == BYTES and not any(BEGIN in text or END in text for text in texts):
             # A hundred times as fast as through the library
-            encoded = [np.append(256, np.frombuffer(text.encode(), np.uint8)) for text in texts]
+            encoded = [
+                np.append(np.int32(256), np.frombuffer(text.encode(), np.uint8)) for text in texts
+            ]
         else:
             found = self._inner.encode_batch_fast(texts)
             encoded = [np.fromiter(it.ids, np.int32, len(it)) for it in found]

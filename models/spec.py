@@ -98,8 +98,6 @@ def model_config(
             "lora_targets": targets_in(lora.targets),
             "lora_base": held if lora.base == "auto" else lora.base,
         }
-    elif given := sorted(lora.model_dump(exclude_defaults=True)):
-        raise InputError(f"model.lora.{given[0]}: needs model.lora.rank. Set that, such as to 16.")
     return validate(config, options, "model.options.")
 
 

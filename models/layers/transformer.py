@@ -174,8 +174,10 @@ class Layer:
 
     def _frozen(self, x: jax.Array, name: str) -> jax.Array:
         def times(x: jax.Array, weight: Any, scales: jax.Array | None) -> jax.Array:
-            if scales is not None:
-                weight = quantized_weights.dequantized(weight, scales)
+            if scales is not None:  # gathered while it is small, and then widened
+                axes = self.block.matrices()[name].axes
+                gathered = (self.runtime.constrain(it, *axes) for it in (weight, scales))
+                weight = quantized_weights.dequantized(*gathered)
             return self.runtime.matmul(x, weight)
 
         weight, scales = self.weights[name], self.weights.get(name + SCALES)

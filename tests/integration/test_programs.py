@@ -10,10 +10,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from support import hlo, programs
 from support.families import FAMILIES, family
-from support.runs import changed, prepared_run
+from support.runs import changed, prepared_run, settings_for
 from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.parallel import sharding
+from tpuflow.preflight.sketching import sketch_run
 
 # With so many rows, any activation is far larger than all the weights of these small models.
 LARGE_BATCH = ("accelerator=v5e-8", "train.batch_size=4096", "train.remat=full")
@@ -90,6 +91,21 @@ def test_a_decoder_does_two_flops_for_each_weight_and_token(prepared):
     weights = 4 * width * width + 3 * width * hidden + vocabulary * width
     settings, tokens = changed(run, "train.batch_size=2048").settings, 2048 // 8 * 32
     assert programs.counted("evaluate", settings, spec)["flops"] == 2 * weights * tokens
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("base", "bytes_each"), [("bfloat16", 2), ("int4", 0.625)])
+def test_lora_passes_twice_over_each_weight_and_gathers_it_as_it_is_held(
+    tmp_path, base, bytes_each
+):
+    changes = ("model={name: decoder, size: llama3-8b}", f"model.lora={{rank: 16, base: {base}}}")
+    changes += ("accelerator=v6e-8", "data.length=2048", "train.batch_size=8", "train.remat=none")
+    program = "train", *sketch_run(settings_for("synthetic", tmp_path, *changes))
+    assert "tpu_custom_call" in programs.lowered(*program).as_text()
+    counts, layers, table = programs.counted(*program), 6.98e9, 0.525e9
+    print(counts)
+    assert counts["flops"] == pytest.approx(2 * 2 * (layers + table) * 2048, rel=0.015)
+    assert 1e3 * cost(counts)[1] < 1.1 * (2 * bytes_each * layers + 2 * table)
 
 
 @pytest.mark.full

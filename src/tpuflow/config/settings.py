@@ -106,7 +106,7 @@ class SplitSettings(Record):
         return {split: it for split, it in held_out.items() if "/" in it}
 
 
-class Ingredient(Record):
+class MixtureEntry(Record):
     source: Annotated[Source, Field(min_length=1)]
     weight: Annotated[float, Field(gt=0, le=1e12)] = 1
 
@@ -114,7 +114,7 @@ class Ingredient(Record):
 class DataSettings(Record):
     source: Source = ""
     """Files, folders or globs, [by date](dates.md); `tfds:NAME`; `synthetic`; `module:Class`."""
-    mixture: Annotated[tuple[Ingredient, ...], Field(max_length=256), BeforeValidator(typed)] = ()
+    mixture: Annotated[tuple[MixtureEntry, ...], Field(max_length=256), BeforeValidator(typed)] = ()
     """In place of that, [a list](fine-tuning.md#mixtures) of `{source, weight}`."""
     input: Names = ()
     """The columns or TFDS features to learn from. By default, all that are fit."""

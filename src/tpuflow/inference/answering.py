@@ -23,13 +23,13 @@ from tpuflow.inference.scores import Scored
 from tpuflow.models import answer_metrics
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
-from tpuflow.runs.diagnosis import Answer
+from tpuflow.runs.diagnosis import ShownAnswer
 
 SHOWN, SHOWN_CHARACTERS = 12, 600
 ROWS_A_DEVICE, ROWS_READ = 64, 256
 
 
-class Question(NamedTuple):
+class AskedTurn(NamedTuple):
     lot: tuple[float, str, int]  # which orders them alike, however they are packed
     fold: int
     prompt: list[int]
@@ -38,7 +38,7 @@ class Question(NamedTuple):
 
 class Answered(NamedTuple):
     values: dict[str, list[tuple[int, float]]]  # by metric, each turn's fold and value
-    shown: tuple[Answer, ...]
+    shown: tuple[ShownAnswer, ...]
 
     def metrics(self, without: int = -1) -> dict[str, float]:
         kept = {name: [v for fold, v in it if fold != without] for name, it in self.values.items()}
@@ -52,7 +52,7 @@ class Answered(NamedTuple):
         )
 
 
-class Answerer:
+class AnswerScorer:
     """Greedily, from the very tokens that come before each turn in the data."""
 
     def __init__(
@@ -104,10 +104,12 @@ class Answerer:
         first = sorted(it for _, some in each for it in some)[:SHOWN]
         return Answered(
             values,
-            tuple(Answer(id=lot[1], prompt=p, reference=r, answer=a) for lot, p, r, a in first),
+            tuple(
+                ShownAnswer(id=lot[1], prompt=p, reference=r, answer=a) for lot, p, r, a in first
+            ),
         )
 
-    def _asked(self, blocks: Blocks, dataset: Dataset, documents: int) -> Iterator[Question]:
+    def _asked(self, blocks: Blocks, dataset: Dataset, documents: int) -> Iterator[AskedTurn]:
         """This host's. Of too many documents, the same sample for every model."""
         row, share = dataset.preprocessing.row, documents / dataset.source_rows(self._split)
         if share < 1:
@@ -134,7 +136,7 @@ class Answerer:
                     is_text = first == 1 and TARGET not in row.inputs
                     if weight and not is_cut and not is_text:
                         fold = int(folds[found.row, found.number])
-                        yield Question(
+                        yield AskedTurn(
                             (lot, found.id, first), fold, found.tokens[:first], reference
                         )
 

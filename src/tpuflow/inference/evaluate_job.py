@@ -9,7 +9,7 @@ from tpuflow.checkpoints.pretrained.loading import starting_weights
 from tpuflow.checkpoints.pretrained.staging import shares_head
 from tpuflow.engine import hosts
 from tpuflow.engine.network import Network, Weights
-from tpuflow.inference.answering import Answerer
+from tpuflow.inference.answering import AnswerScorer
 from tpuflow.inference.scorer import Scorer
 from tpuflow.inference.scores import Score, score_uri
 from tpuflow.models import answer_metrics
@@ -85,7 +85,7 @@ def _score(
     scorer = Scorer(network, run.settings, run.layout, dataset, diagnoses)
     scored, guesses, diagnosis = scorer.score(weights)
     if answer_metrics.asked(run.settings):
-        answerer = Answerer(run, network, dataset, "test", run.settings.evaluate.max_documents)
+        answerer = AnswerScorer(run, network, dataset, "test", run.settings.evaluate.max_documents)
         answered = answerer.answered(weights, may_replace=True)
         scored = answered.added_to(scored)
         diagnosis = diagnosis.model_copy(update={"answers": answered.shown})

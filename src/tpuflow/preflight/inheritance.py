@@ -5,7 +5,6 @@ from typing import NamedTuple
 from tpuflow.checkpoints.pretrained.finding import find_pretrained
 from tpuflow.checkpoints.pretrained.peft_adapter import lora_settings
 from tpuflow.config import hub, locations, sources
-from tpuflow.config.lora import LoraSettings
 from tpuflow.config.settings import FINE_TUNING_RATE, MAX_LENGTH, NEW_MODEL_RATE, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage, user_code
@@ -48,6 +47,9 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
     if pretrained and pretrained.adapter:
         model = model.model_copy(update={"lora": lora_settings(model.lora, pretrained.adapter)})
     settings = settings.model_copy(update={"model": model}).with_derived_defaults(rate)
+    idle = [] if model.lora.rank or begun else sorted(model.lora.model_dump(exclude_defaults=True))
+    if idle and "model.lora.rank" not in settings.sweep.space:
+        raise InputError(f"model.lora.{idle[0]}: needs model.lora.rank. Set that, such as to 16.")
     if pretrained and model.name not in ("", pretrained.model):
         raise InputError(f"model.name: model.init_from is a {pretrained.model}. Remove the name.")
     if pretrained and not model.lora.rank and settings.train.peak_rate >= HARSH_RATE:
@@ -79,7 +81,7 @@ def for_training(settings: Settings, begun: Run | None) -> Inheritance:
         or is_own
         or model.size
         or model.options
-        or model.lora != LoraSettings()
+        or model.lora.rank
     ):
         config = model_config(
             settings.model, pretrained.options if pretrained else None

@@ -16,7 +16,7 @@ from tpuflow.core.ownership import Owned
 from tpuflow.core.schema import Framing
 from tpuflow.models.contracts import Measures
 from tpuflow.runs.dataset import Card
-from tpuflow.runs.diagnosis import Answer, Diagnosis
+from tpuflow.runs.diagnosis import Diagnosis, ShownAnswer
 from tpuflow.runs.plan import Plan
 from tpuflow.runs.statistics import Shift
 
@@ -207,7 +207,7 @@ class Evaluated(Outcome):
     baseline_name: str = ""
     metric: str = ""  # that it is judged by
     diagnosis: Diagnosis = Diagnosis()
-    first_answers: tuple[Answer, ...] = ()  # of the starting model
+    first_answers: tuple[ShownAnswer, ...] = ()  # of the starting model
 
 
 class Verdict(Outcome):

@@ -10,7 +10,7 @@ class Slice(Record):
     metrics: dict[str, float]
 
 
-class Answer(Record):
+class ShownAnswer(Record):
     id: str
     prompt: str  # its end
     reference: str
@@ -23,4 +23,4 @@ class Diagnosis(Record):
     worst: tuple[dict[str, str], ...] = ()  # rows, as predictions show them
     # By column, how each metric changes when its values are shuffled.
     shuffled: dict[str, dict[str, float]] = {}
-    answers: tuple[Answer, ...] = ()  # the same few for every model
+    answers: tuple[ShownAnswer, ...] = ()  # the same few for every model

@@ -4,7 +4,7 @@ from tpuflow.core import progress
 from tpuflow.core.manifests import Manifest
 from tpuflow.runs import claims, notices, tracking
 from tpuflow.runs.artifacts import Run, Status, Trial
-from tpuflow.runs.diagnosis import Answer, Slice
+from tpuflow.runs.diagnosis import ShownAnswer, Slice
 from tpuflow.runs.warnings import warnings_of
 
 
@@ -23,7 +23,7 @@ class Summary(Manifest):
     by_label: dict[str, dict[str, float]] = {}  # the metrics of each class, tag or target
     slices: tuple[Slice, ...] = ()
     worst: tuple[dict[str, str], ...] = ()
-    answers: tuple[Answer, ...] = ()
+    answers: tuple[ShownAnswer, ...] = ()
     importance: dict[str, float] = {}  # how much `metric` suffers when a column is shuffled
     epochs: float | None = None
     defaults: dict[str, str] = {}  # the settings that followed from the data

@@ -8,7 +8,7 @@ from tpuflow.core import progress
 from tpuflow.data.blocks import Blocks
 from tpuflow.engine import hosts
 from tpuflow.engine.network import Network, Weights
-from tpuflow.inference.answering import Answerer
+from tpuflow.inference.answering import AnswerScorer
 from tpuflow.inference.evaluator import Evaluator
 from tpuflow.models import answer_metrics
 from tpuflow.models.catalogue import judged_metric
@@ -41,7 +41,7 @@ class Validator:
         self._answerer = None
         if is_judged and self._blocks.rows:
             documents = min(MAX_ANSWERED, run.settings.evaluate.max_documents)
-            self._answerer = Answerer(run, network, dataset, "validation", documents)
+            self._answerer = AnswerScorer(run, network, dataset, "validation", documents)
         best = best_of(checkpoints(run), run.settings) if last else None
         self._best = best and merit(best.validation or {}, best.spec, run.settings)
         self.stale = last.stale if last else 0

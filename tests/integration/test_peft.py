@@ -128,6 +128,7 @@ def test_an_adapter_predicts_as_in_peft_and_is_trained_on_and_goes_back(tmp_path
     uri = whole_run(settings).model
     out = exported(settings, tmp_path / "out", "peft", uri)
     head = json.loads((out / "head_config.json").read_text()) if family != "t5" else {}
+    head |= {"id2label": {n: name for name, n in head["label2id"].items()}} if head else {}
     again = peft.PeftModel.from_pretrained(kind.from_pretrained(origin, **head), out)
     ours, trained = outputs_of(uri, again, out, rows)
     np.testing.assert_allclose(ours, trained, atol=1e-4, rtol=0)

@@ -41,7 +41,7 @@ def write_adapter(model: Model, tokenizer: str, target: str, dtype: str, lineage
     )
     write_companions(spec, tokenizer, target)
     if head:
-        write_json(target, peft_adapter.HEAD_FILE, head)
+        write_json(target, peft_adapter.HEAD_FILE, head | {"ignore_mismatched_sizes": True})
     modules = sorted({name.partition(".lora_")[0] for name in tensors if ".lora_" in name})
     ends = sorted({module.rpartition(".")[2] for module in modules})
     name, _, revision = lineage.init_from.removeprefix(locations.HUB).rpartition("@")

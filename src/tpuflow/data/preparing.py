@@ -300,6 +300,10 @@ def first_parts(
         return [found for some in alike.values() for found in some[:count]]
 
     contents, _, totals = _drafted(order, first)
+    for text in _of_rows_left_out(totals):
+        progress.warn(text)
+    if (rejected := totals.sums["rejected"]) > len(totals.named):
+        progress.warn(f"{rejected:,} rows are rejected, and only the first are named")
     return contents.row, totals.splits, totals.named
 
 

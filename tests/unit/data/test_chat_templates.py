@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tpuflow.config import hub
 from tpuflow.config.settings import DataSettings
 from tpuflow.core.layout import Layout
+from tpuflow.core.schema import Preprocessing, Schema
 from tpuflow.data.text.documents import document_of
 from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.data.text.tokenizer_files import store_tokenizer
@@ -161,3 +162,17 @@ def test_a_call_is_told_from_the_words_around_it(name):
     others = said("Oslo", preamble), said("Rome"), said("", "Oslo")
     assert [tool_call(it, oslo, "") for it in others] == [1, 0, 0]
     assert tool_call(oslo, said("", "No need."), "") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("gptoss", {"<|return|>", "<|call|>"}),
+        ("glm4moe_training", {"<|user|>", "<|observation|>"}),
+        ("phi3_5", {"<|end|>"}),
+    ],
+)
+def test_a_model_stops_after_an_answer_or_a_call_and_not_after_its_reasoning(name, ends):
+    tokenizer = tokenizers_for(name)[0]
+    found = tokenizer.end_tokens(Preprocessing(row=Schema(inputs={}), classes=()))
+    assert set(map(tokenizer.name_of, found)) == {*ends, "</s>"}

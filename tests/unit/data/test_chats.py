@@ -263,3 +263,56 @@ def test_calls_from_parquet_have_only_their_own_arguments(tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     found = shown(tmp_path, [], f"data.source={tmp_path}/a.parquet")["rows"]
     assert [row["learnt"] for row in found] == [[f"a{json.dumps(it)}<|im_end|>\n"] for it in calls]
+
+
+def test_rows_that_datasets_has_saved_are_as_they_were_written(tmp_path):
+    def tool(**properties):
+        return {"name": "f", "parameters": {"properties": properties}}
+
+    def row(tools, arguments):
+        call = {"tool_calls": [{"name": "f", "arguments": arguments}]}
+        return {"tools": tools, "messages": [ASKED, ANSWER | call]}
+
+    clean = row([tool(x={"type": "number"})], {"x": 1})
+    write_jsonl(
+        tmp_path / "data/padded.jsonl",
+        [row([tool(x={"type": "number"}, y=None)], {"x": 1, "y": None})],
+    )
+    texts = {name: pa.array(map(json.dumps, clean[name])).cast(pa.json_()) for name in clean}
+    lists = {name: pa.ListArray.from_arrays([0, len(it)], it) for name, it in texts.items()}
+    pq.write_table(pa.table(lists), tmp_path / "data/typed.parquet")
+    write_jsonl(tmp_path / "data/clean.jsonl", [clean])
+    found = shown(tmp_path, [], f"data.source={tmp_path}/data", "data.chat_template=chatml")["rows"]
+    assert [row["text"] for row in found] == [found[0]["text"]] * 3 and "null" not in found[0][
+        "text"
+    ]
+
+
+def test_results_follow_their_calls_where_the_template_shows_no_ids(tmp_path):
+    calls = [{"id": name, "name": name, "args": {"n": 1}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in "gf"]
+    last = ANSWER | {
+        "thinking_blocks": [{"type": "thinking", "thinking": "hm"}, {"data": "secret"}]
+    }
+    row = {
+        "system": [{"type": "text", "text": "s"}],
+        "messages": [ASKED, {"role": "ai", "tool_calls": calls}, *results, last],
+    }
+    said = "".join(json.dumps({"name": name, "arguments": {"n": 1}}) for name in "fg")
+    assert shown(tmp_path, [row])["rows"][0]["text"] == turns(
+        ("system", "s"),
+        ("user", "q"),
+        ("assistant", said),
+        ("tool", "of f"),
+        ("tool", "of g"),
+        ("assistant", "(hm)a"),
+    )
+
+
+def test_chats_that_share_only_a_greeting_are_no_copies(tmp_path):
+    greeting = ANSWER | {"content": "Welcome to our help desk. " * 9, "weight": 0}
+    chats = [{"messages": [greeting, ASKED | {"content": str(n)}, ANSWER]} for n in range(100)]
+    _, dataset = prepared_run(
+        write_jsonl(tmp_path / "a.jsonl", chats), tmp_path / "s", *DECODER, "data.length=300"
+    )
+    assert 3 < dataset.source_rows("test") < 20

@@ -75,13 +75,15 @@ def _span_of(
     template: Template, text: str, messages: list[Message], options: Mapping[str, Any], at: int
 ) -> tuple[int, int, int] | None:
     """Templates trim and rewrite messages, so one is found by what changes without it."""
-    earlier, so_far = messages[:at], ""
+    earlier, reach = messages[:at], 0
     prompt = template.render(earlier, options, True) if at else ""
     is_prompted = bool(at) and text.startswith(prompt)
     has_header = is_prompted and prompt != template.render(earlier, options)
-    with contextlib.suppress(BadRow):
-        so_far = template.render(messages[: at + 1], options)
-    reach = len(so_far) * text.startswith(so_far)
+    unreasoned = {key: it for key, it in messages[at].items() if key not in _REASONING_NAMES}
+    for last in (messages[at], unreasoned)[: 1 + (unreasoned != messages[at])]:
+        with contextlib.suppress(BadRow):
+            so_far = template.render([*earlier, last], options)
+            reach = reach or len(so_far) * text.startswith(so_far)
     if is_prompted and "tool_calls" in messages[at] and messages[at + 1 :] and reach > len(prompt):
         return len(prompt), reach, reach  # what follows a call may depend on it, so it must stay
     marked = [*earlier, {"role": "assistant", "content": _MARK}, *messages[at + 1 :]]
@@ -101,6 +103,8 @@ def _translated(template: Template, document: Document) -> list[Message]:
     if unknown := sorted(document.options.keys() - template.words):
         raise BadRow(f"it has {unknown[0]!r:.40}, {_NO_PLACE}")
     messages = [dict(message) for message in document.messages]
+    if "tool_call_id" not in template.words:
+        _order_results(messages)
     marked, marks = [dict(message) for message in messages], dict[str, tuple[int, str]]()
 
     def mark(at: int, what: str) -> str:
@@ -126,6 +130,16 @@ def _translated(template: Template, document: Document) -> list[Message]:
         if template.fields.isdisjoint(_REASONING_NAMES):
             del messages[at][name]
     return [_message(template, message) for message in messages]
+
+
+def _order_results(messages: list[Message]) -> None:
+    """Where a template shows no ids, only its place tells which call a result belongs to."""
+    for at, message in enumerate(messages):
+        ids = [call.get("id") for call in message.get("tool_calls", ())]
+        results = messages[at + 1 : at + 1 + len(ids)]
+        if all(it["role"] == "tool" and it.get("tool_call_id", "") in ids for it in results):
+            results.sort(key=lambda it: ids.index(it["tool_call_id"]))
+            messages[at + 1 : at + 1 + len(ids)] = results
 
 
 def _message(template: Template, message: Message) -> Message:

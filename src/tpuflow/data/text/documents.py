@@ -20,6 +20,7 @@ from tpuflow.data.text.messages import (
     weight_of,
     with_results_apart,
 )
+from tpuflow.data.text.records import is_padded, without_nulls
 
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "input")
@@ -78,6 +79,7 @@ def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = F
     fields = fields_of({data.text or TEXTS[0]: record} if isinstance(record, str) else record)
     for name in data.ignore:
         fields.pop(plain_name(name), None)
+    fields = without_nulls(fields) if is_padded(fields.get("tools")) else fields
     content = _content(fields, data, is_prompt)
     try:
         key = _key(content)
@@ -85,7 +87,7 @@ def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = F
         raise BadRow("it holds half of a surrogate pair, which is no character") from None
     messages = content.get("messages", ())
     if is_prompt and messages and messages[-1]["role"] == "assistant":
-        content |= {"messages": messages[:-1], "answer": messages[-1]["content"] or None}
+        content |= {"messages": messages[:-1], "answer": _label_of(messages[-1])}
     role, lack = ("user", "prompt") if is_prompt else ("assistant", "response to learn")
     spoken = {
         at
@@ -109,6 +111,14 @@ def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = F
     return Document(place, key, **content)
 
 
+def _label_of(response: Message) -> str | None:
+    calls = (
+        json.dumps(it["function"], ensure_ascii=False, default=str)
+        for it in response.get("tool_calls", ())
+    )
+    return "\n".join(filter(None, (response["content"], *calls))) or None
+
+
 def _key(content: dict[str, Any]) -> Key:
     """Conversations that go on from one long opening are copies, as when each turn is a row."""
     if "text" in content:
@@ -118,6 +128,8 @@ def _key(content: dict[str, Any]) -> Key:
     for message in content["messages"]:
         opening.append({"role": message["role"], "content": message["content"]})
         size += len(message["content"]) * (message["role"] != "system")
+        # A greeting before the user has spoken tells nothing.
+        size *= any(it["role"] == "user" for it in opening)
         if size >= TELLING_CHARACTERS and message["role"] == "assistant":
             break
     spelled = {"messages": opening} | {k: content[k] for k in content.keys() & {"joint"}}
@@ -160,6 +172,10 @@ def _content(fields: dict[str, Any], data: DataSettings, is_prompt: bool) -> dic
         fields, main or first(TEXTS) or (PROMPTS if is_prompt else TEXTS)[0], "data.text"
     )
     if isinstance(value, list):
+        if fields.get("context"):
+            raise BadRow(
+                "it holds context, which no message has (put it in one, or in data.ignore)"
+            )
         last = fields_of([*with_results_apart(value[-1:])][-1]) if value else {}
         is_asked = message_of(last)[0]["role"] != "assistant" if last else False
         if is_asked and first(RESPONSES):  # the messages are then its prompt
@@ -199,7 +215,8 @@ def _dialogue(prompt: list[Any], response: list[Any], fields: dict[str, Any]) ->
         if not messages or messages[-1]["role"] != "assistant" or REASONING in messages[-1]:
             raise BadRow("its reasoning belongs to no response")
         messages[-1][REASONING] = text_of(reasoning)
-    system = next((text_of(fields[name]) for name in SYSTEMS if fields.get(name)), "")
+    said = next((fields[name] for name in SYSTEMS if fields.get(name)), "")
+    system = message_of({"role": "system", "content": said})[0]["content"]
     if system and messages and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
         unlearnt, weights = [at + 1 for at in unlearnt], {at + 1: w for at, w in weights.items()}

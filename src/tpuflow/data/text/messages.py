@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tpuflow.data.formats.contract import BadRow, Batch, plain_name
+from tpuflow.data.formats.contract import BadRow, plain_name
 
 Message = dict[str, Any]  # with the keys that `transformers` gives a chat template
 
-ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant")
+ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
 REASONING = "reasoning_content"
 REASONINGS = (REASONING, "reasoning", "thinking")
@@ -44,6 +44,11 @@ def message_of(turn: Any) -> tuple[Message, float]:
     role, said = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     calls = fields.get("tool_calls") or [fields[name] for name in fields.keys() & {"function_call"}]
     thoughts = [text_of(fields[name]) for name in REASONINGS if fields.get(name)][:1]
+    for name in () if thoughts else fields.keys() & {"reasoning_details", "thinking_blocks"}:
+        blocks = map(fields_of, decoded(fields[name], list, name))  # some are encrypted
+        thoughts = [
+            text_of(it[n]) for it in blocks for n in ("text", "thinking", "summary") if it.get(n)
+        ]
     if not isinstance(role, str) or (said is None and not calls):
         raise BadRow("one of its messages lacks a role or content")
     is_result = ROLES.get(plain_name(role), plain_name(role)) == "tool"
@@ -111,17 +116,6 @@ def decoded(value: Any, kind: Any, name: str) -> Any:
     return value
 
 
-def records_of(batch: Batch) -> list[Any]:
-    """Parquet gives every tool and call the fields of all others, as nulls that nobody wrote."""
-
-    def without_nulls(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: without_nulls(it) for key, it in value.items() if it is not None}
-        return list(map(without_nulls, value)) if isinstance(value, list) else value
-
-    return batch.records() if isinstance(batch.content, list) else without_nulls(batch.records())
-
-
 def fields_of(record: Any) -> dict[str, Any]:
     items = record.items() if isinstance(record, dict) else ()
     return {plain_name(key): value for key, value in items if _is_given(value)}
@@ -165,7 +159,7 @@ def _call(given: Any) -> dict[str, Any]:
     """OpenAI's format has the arguments as text, and templates expect an object."""
     call = decoded(given, dict, "tool call")
     function = decoded(call.get("function") or call, dict, "tool call")
-    given = next(filter(None, map(function.get, ("arguments", "parameters", "input"))), {})
+    given = next(filter(None, map(function.get, ("arguments", "parameters", "input", "args"))), {})
     arguments = decoded(given, dict, "tool call's arguments")
     named = {"id": call["id"]} if call.get("id") else {}
     function = {"name": text_of(function.get("name")), "arguments": arguments}

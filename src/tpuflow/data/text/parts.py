@@ -27,9 +27,10 @@ from tpuflow.data.table.kept import kept_schema
 from tpuflow.data.table.roles import NONE, Roles, roles_of, told_by
 from tpuflow.data.table.survey import survey
 from tpuflow.data.text.documents import Document, Unlearnt, document_of
-from tpuflow.data.text.messages import fields_of, records_of
+from tpuflow.data.text.messages import fields_of
 from tpuflow.data.text.passages import passages
 from tpuflow.data.text.prompts import prompt_rows
+from tpuflow.data.text.records import records_of
 from tpuflow.data.text.tokenizer import Tokenizer
 
 HOPELESS_ROWS = 1000

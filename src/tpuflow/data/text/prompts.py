@@ -11,7 +11,7 @@ from tpuflow.data.sources.contract import Facts, Rows
 from tpuflow.data.splitting.keys import Key, Keys
 from tpuflow.data.table.kept import kept_columns
 from tpuflow.data.text.documents import document_of, id_of
-from tpuflow.data.text.messages import records_of
+from tpuflow.data.text.records import records_of
 from tpuflow.data.text.tokenizer import Tokenizer
 
 

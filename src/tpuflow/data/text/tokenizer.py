@@ -20,7 +20,7 @@ from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.splitting.keys import Key
 from tpuflow.data.text.chat import Chat, Turn
 from tpuflow.data.text.documents import Document
-from tpuflow.data.text.messages import Message
+from tpuflow.data.text.messages import REASONING, Message
 from tpuflow.data.text.templates import Span
 from tpuflow.data.text.tokenizer_files import (
     BEGIN,
@@ -34,6 +34,10 @@ from tpuflow.models.answer_metrics import Said
 _LOOSE_SPACE = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re| ))|(?<= ') ")  # as `transformers` has it
 _MARKUP = re.compile(r"<[|\uff5c].*[|\uff5c]>|<\w*(end|eo[st])\w*>")
 _REASONING_END = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+# Turns to try a chat template with.
+_TOOL, _ANSWER = "probed_tool", {"role": "assistant", "content": "A"}
+_FUNCTION = {"id": "a" * 9, "type": "function", "function": {"name": _TOOL, "arguments": {}}}
+_CALL = {"role": "assistant", "content": "", "tool_calls": [_FUNCTION]}
 USUAL_MASKS = ("[MASK]", "<mask>")
 
 
@@ -214,17 +218,8 @@ class Tokenizer:
     @functools.cached_property
     def _call_opening(self) -> re.Pattern[str]:
         """What the chat template writes before a call of a tool, or else the call's own JSON."""
-        name = "probed_tool"
-        call = {"id": "a" * 9, "type": "function", "function": {"name": name, "arguments": {}}}
-        turns = (
-            {"role": "user", "content": "A"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        )
-        opening = ""
-        with contextlib.suppress(BadRow, IndexError):
-            text, spans = self._chat.write(Document("", Key(), messages=turns))
-            before = _REASONING_END.split(text[spans[0].start :].partition(name)[0])[-1]
-            opening = before.partition("{")[0].strip().partition("\n")[0]
+        before = _REASONING_END.split(self.spelled(self._answer(_CALL)).partition(_TOOL)[0])[-1]
+        opening = before.partition("{")[0].strip().partition("\n")[0]
         return re.compile(re.escape(opening) or r'\{\s*"(name|arguments|parameters)"\s*:')
 
     def stripped(self, tokens: list[int]) -> list[int]:
@@ -241,7 +236,7 @@ class Tokenizer:
         if not model.is_published or end_ids is None:
             ends.append(self._end)
         if not model.is_published and self.has_template:
-            ends += self.turn_ends
+            ends += self._taught_ends
         return sorted({end for end in ends if isinstance(end, int)})
 
     def single_tokens(self, texts: Sequence[str]) -> list[int]:
@@ -259,19 +254,29 @@ class Tokenizer:
     def turn_ends(self) -> list[int]:
         """The tokens with which the chat template closes an answer. None, unless it closes the
         last. Some close the earlier ones with another."""
-        turns = [{"role": role, "content": "A"} for role in ("user", "assistant")]
-        ends = []
-        for messages in (turns, turns * 2):
-            with contextlib.suppress(BadRow):  # which its rows then say for themselves
-                text, spans = self._chat.write(Document("", Key(), messages=tuple(messages)))
-                found = self._inner.encode(text, add_special_tokens=False)
-                learnt = np.array(found.ids)[
-                    self._within(text, found.ids, found.offsets, spans[:1]) > 0
-                ]
-                ends += self.stripped(learnt.tolist())[-1:]
+        ends = [end for earlier in (0, 1) for end in self._answer(_ANSWER, earlier)[-1:]]
         if ends and ends[0] not in self._special:
             return []
         return list(dict.fromkeys(end for end in ends if end in self._special)) or [self._end]
+
+    @functools.cached_property
+    def _taught_ends(self) -> list[int]:
+        """A call may end with a token of its own. One that also ends reasoning is no end."""
+        words = self._answer(_ANSWER | {REASONING: "A"})
+        while words and (words[-1] in self._special or not self.spelled(words[-1:]).strip()):
+            words.pop()
+        ends = [*self.turn_ends, *self._special.intersection(self._answer(_CALL)[-1:])]
+        return [end for end in ends if end not in words]
+
+    def _answer(self, message: Message, later_turns: int = 0) -> list[int]:
+        """The tokens that are learnt of it, or none if the template has no place for it."""
+        turns = ({"role": "user", "content": "A"}, message) * (1 + later_turns)
+        with contextlib.suppress(BadRow):  # which its rows then say for themselves
+            text, spans = self._chat.write(Document("", Key(), messages=turns))
+            found = self._inner.encode(text, add_special_tokens=False)
+            weights = self._within(text, found.ids, found.offsets, spans[:1])
+            return self.stripped(np.array(found.ids)[weights > 0].tolist())
+        return []
 
     def _opening(self, text: str) -> list[int]:
         ids = self._begun_once(np.array(self._inner.encode(text).ids, np.int32)).tolist()

@@ -75,15 +75,9 @@ def _span_of(
     template: Template, text: str, messages: list[Message], options: Mapping[str, Any], at: int
 ) -> tuple[int, int, int] | None:
     """Templates trim and rewrite messages, so one is found by what changes without it."""
-    earlier, reach = messages[:at], 0
-    prompt = template.render(earlier, options, True) if at else ""
-    is_prompted = bool(at) and text.startswith(prompt)
-    has_header = is_prompted and prompt != template.render(earlier, options)
-    unreasoned = {key: it for key, it in messages[at].items() if key not in _REASONING_NAMES}
-    for last in (messages[at], unreasoned)[: 1 + (unreasoned != messages[at])]:
-        with contextlib.suppress(BadRow):
-            so_far = template.render([*earlier, last], options)
-            reach = reach or len(so_far) * text.startswith(so_far)
+    earlier, prompt = messages[:at], _leading(template, text, messages[:at], options, True)
+    is_prompted, reach = bool(prompt), len(_leading(template, text, messages[: at + 1], options))
+    has_header = is_prompted and prompt != _leading(template, text, earlier, options)
     if is_prompted and "tool_calls" in messages[at] and messages[at + 1 :] and reach > len(prompt):
         return len(prompt), reach, reach  # what follows a call may depend on it, so it must stay
     marked = [*earlier, {"role": "assistant", "content": _MARK}, *messages[at + 1 :]]
@@ -94,6 +88,23 @@ def _span_of(
         start = min(start, len(prompt))
     stop = len(text) - _shared_start(text[start:][::-1], after[::-1])
     return (start, stop, max(stop, reach)) if found else None
+
+
+def _leading(
+    template: Template,
+    text: str,
+    messages: list[Message],
+    options: Mapping[str, Any],
+    is_prompt: bool = False,
+) -> str:
+    """Return the start of `text` that these first messages give, if they give one. Later turns
+    may have made the template drop their reasoning."""
+    bare = [{key: it[key] for key in it if key not in _REASONING_NAMES} for it in messages]
+    for each in (messages, bare)[: bool(messages) + (bare != messages)]:
+        with contextlib.suppress(BadRow):
+            if text.startswith(found := template.render(each, options, is_prompt)):
+                return found
+    return ""
 
 
 def _translated(template: Template, document: Document) -> list[Message]:

@@ -35,7 +35,7 @@ def test_the_report_opens_cleanly_and_names_stay_text(tmp_path):
     assert not console
     assert not re.search(r"<script|<img|/<b>", page)
     assert "<th>&lt;script&gt;</th>" in page and "<th>{{ 7*7 }}</th>" in page
-    assert page.count("<svg") == 5 and result["reason"] in page
+    assert page.count("<svg") == 7 and result["reason"] in page
 
     (tmp_path / "broken.html").write_text("<script>missing()</script>")
     assert open_in_chromium(tmp_path / "broken.html", tmp_path / "profile")[1]

@@ -112,9 +112,9 @@ def test_smollm2_has_the_logits_and_the_chat_tokens_of_transformers(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
     [(tokens, targets)] = pieces_of(run, dataset, "test").values()
-    assert tokens == ids[:-1]  # the last, a line break, is neither read nor learnt
+    assert tokens == ids[:-1]  # the last, a line break, is only a target
     learnt = tokenizer.decode([target for target in targets if target >= 0])
-    assert learnt.replace("\n ", " ") == "It is 4. ✓<|im_end|>\n Eight.\n<|im_end|>\n"
+    assert learnt.replace("\n ", " ") == "It is 4. ✓<|im_end|> Eight.\n<|im_end|>\n"
     ids = np.array([ids])
     assert_close(logits_of(*imported(run, dataset), ids), their_logits(SMOL, ids), "SmolLM2")
 

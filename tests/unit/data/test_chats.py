@@ -62,6 +62,11 @@ def turns(*pairs):
             turns(("user", "q"), ("assistant", "old"), ("user", "q"), ("assistant", "a")),
             ["a"],
         ),
+        (
+            {"messages": [ASKED, ANSWER | {"role": "Assistant:"}]},
+            turns(("user", "q"), ("assistant", "a")),
+            ["a"],
+        ),
         ({"messages": [ASKED], "completion": "a"}, turns(("user", "q"), ("assistant", "a")), ["a"]),
         (
             {"messages": [{"role": "developer", "content": "d"}, ASKED, ANSWER]},

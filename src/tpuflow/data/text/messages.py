@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,15 +52,15 @@ def message_of(turn: Any) -> tuple[Message, float]:
         ]
     if not isinstance(role, str) or (said is None and not calls):
         raise BadRow("one of its messages lacks a role or content")
-    is_result = ROLES.get(plain_name(role), plain_name(role)) == "tool"
-    if is_result and isinstance(said, dict | list) and not _are_parts(said):
+    role = plain_name(unicodedata.normalize("NFKC", role)).strip(".: ")
+    role = ROLES.get(role, role)
+    if role == "tool" and isinstance(said, dict | list) and not _are_parts(said):
         said = json.dumps(said, ensure_ascii=False, default=str)
     if isinstance(said, list):
         parts = [(_kind_of(part), part) for part in said]
         said = "".join(_text_in(part) for kind, part in parts if kind == "text")
         thoughts += [_text_in(part) for kind, part in parts if kind == "reasoning"]
         calls = calls or [part for kind, part in parts if kind == "call"]
-    role = ROLES.get(plain_name(role), plain_name(role))
     message: Message = {"role": role, "content": text_of("" if said is None else said)}
     if role in ("function_call", "tool_call"):
         calls = decoded(message["content"], list | dict, "function_call")

@@ -72,6 +72,10 @@ class Network:
                 name, {weight: other.axes[weight] for weight in other.own_shapes}
             )
 
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit`, for every program that runs this model."""
+        return jax.jit(function, **options)
+
     def initial_weights(self, seed: int, given: Weights | None = None) -> Weights:
         """Trace this under `jax.jit`, so that each device creates only its own share."""
         made = self.weights_of(self._build(seed))

@@ -1,30 +1,15 @@
 """Reads a prepared dataset's shards, a block at a time."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from tpuflow.core import parquet_file, storage
-from tpuflow.core.errors import TpuflowError
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import permutation
+from tpuflow.data.prefetch import read_ahead
+from tpuflow.data.shard_reader import ShardReader
 from tpuflow.runs.dataset import READERS, Shard
-
-
-@contextlib.contextmanager
-def _opened(uri: str) -> Iterator[pq.ParquetFile]:
-    try:
-        with storage.open_file(uri) as file:
-            yield parquet_file.opened(file)
-    except (OSError, pa.ArrowInvalid) as error:
-        raise TpuflowError(
-            f"Cannot read the prepared shard {uri}: {error}. If it is damaged, running again "
-            "prepares it anew."
-        ) from None
 
 
 class Blocks:
@@ -38,35 +23,27 @@ class Blocks:
         self.sizes = np.concatenate([np.zeros(0, np.int64), *sizes])
         self._starts = np.concatenate([[0], np.cumsum(self.sizes)])
         self.rows = int(self._starts[-1])
+        self._reader = ShardReader()
 
     def read(self, block: int, columns: list[str] | None = None) -> pa.Table:
         shard = int(np.searchsorted(self._first, block, side="right")) - 1
-        with _opened(self._uris[shard]) as parquet:
-            group = int(block - self._first[shard])
-            return parquet.read_row_group(group, columns, use_threads=False)
+        return self._reader.read(self._uris[shard], int(block - self._first[shard]), columns)
 
     def by_shard(self, columns: list[str]) -> Iterator[pa.Table]:
         """For a few small columns of every row, which would take far longer block by block."""
-
-        def read(uri: str) -> pa.Table:
-            with _opened(uri) as parquet:
-                return parquet.read(columns, use_threads=False)
-
-        with ThreadPoolExecutor(READERS) as pool:
-            for start in range(0, len(self._uris), READERS):
-                yield from pool.map(read, self._uris[start : start + READERS])
+        return read_ahead(lambda uri: self._reader.read(uri, None, columns), self._uris, READERS)
 
     def has(self, column: str) -> bool:
-        with _opened(self._uris[0]) as parquet:
-            return column in parquet.schema_arrow.names
+        return column in self._reader.column_names(self._uris[0])
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[pa.Table]:
         """Yield the rows from `start` to `stop` in order, `size` at a time."""
-        block = int(np.searchsorted(self._starts, start, side="right")) - 1
+        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
+        blocks = range(first, last + 1) if start < stop else range(0)
         held: pa.Table | None = None
-        while start < stop:
-            rows = self.read(block).slice(start - self._starts[block], stop - start)
-            start, block = start + len(rows), block + 1
+        for block, whole in zip(blocks, read_ahead(self.read, blocks), strict=True):
+            rows = whole.slice(start - self._starts[block], stop - start)
+            start += len(rows)
             held = rows if held is None else pa.concat_tables([held, rows])
             while len(held) >= size:
                 yield held.slice(0, size)
@@ -96,6 +73,5 @@ class Sample(Blocks):
         return rows.take(np.sort(permutation(len(rows), block)[: self.sizes[block]]))
 
     def whole(self, columns: list[str] | None) -> pa.Table:
-        with ThreadPoolExecutor(READERS) as pool:
-            blocks = pool.map(lambda block: self.read(block, columns), range(len(self.sizes)))
-            return pa.concat_tables(blocks)
+        blocks = range(len(self.sizes))
+        return pa.concat_tables(read_ahead(lambda block: self.read(block, columns), blocks))

@@ -1,12 +1,15 @@
-"""Does work ahead, in a thread: the next batches while the devices are at this one."""
+"""Does work ahead, in threads: the next batches while the devices are at this one."""
 
 import collections
+import itertools
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 DEPTH = 4
+REQUESTS = 32  # in flight: at 30 ms for each block of 2 MiB, they bring up to 2 GB a second
 
 
 def prefetch(items: Iterable[Item]) -> Generator[Item, None, None]:
@@ -19,6 +22,22 @@ def prefetch(items: Iterable[Item]) -> Generator[Item, None, None]:
             yield item
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(
+    read: Callable[[Item], Result], items: Iterable[Item], depth: int = REQUESTS
+) -> Generator[Result, None, None]:
+    """Like `map`, with `depth` calls at a time, and never more results than that waiting."""
+    pool = ThreadPoolExecutor(depth, "read-ahead")
+    try:
+        begun = (pool.submit(read, item) for item in items)
+        ahead = collections.deque(itertools.islice(begun, depth))
+        while ahead:
+            result = ahead.popleft().result()
+            ahead.extend(itertools.islice(begun, 1))
+            yield result
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def in_background(work: Callable[[], Item]) -> Callable[[], Item]:

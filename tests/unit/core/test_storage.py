@@ -56,6 +56,15 @@ def test_files_and_folders_behave_the_same(root):
 
 
 @everywhere
+def test_a_range_is_a_slice_of_the_file(root):
+    storage.write(uri := f"{root}/file", content := bytes(range(200)))
+    for start, stop in ((0, 1), (4, 90), (150, 999), (150, None), (-8, None), (-999, None)):
+        assert storage.read_range(uri, start, stop) == content[start:stop]
+    with pytest.raises(FileNotFoundError):
+        storage.read_range(f"{root}/none", -8)
+
+
+@everywhere
 def test_line_endings_at_the_end_of_a_file_are_kept(root):
     for content in (b"a\r", b"a\n", b"a\r\n", b"\r\n\r"):
         storage.write(f"{root}/a", content)

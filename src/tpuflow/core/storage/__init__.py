@@ -88,6 +88,10 @@ def read(uri: str) -> bytes:
     return _store(uri).read(uri)
 
 
+def read_range(uri: str, start: int, stop: int | None = None) -> bytes:
+    return _store(uri).read_range(uri, start, stop)
+
+
 def write(uri: str, content: bytes | BinaryIO) -> None:
     _store(uri).write(uri, io.BytesIO(content) if isinstance(content, bytes) else content)
 

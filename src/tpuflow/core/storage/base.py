@@ -31,6 +31,9 @@ class Store(Protocol):
 
     def read(self, uri: str) -> bytes: ...
 
+    def read_range(self, uri: str, start: int, stop: int | None) -> bytes:
+        """Read a slice in one request. With no `stop`, a negative `start` counts from the end."""
+
     def write(self, uri: str, content: BinaryIO) -> None:
         """Store a file so that readers see all of it or none."""
 

@@ -45,6 +45,11 @@ class Bucket:
         with _as_os_error(uri):
             return self._files.cat_file(uri)
 
+    def read_range(self, uri: str, start: int, stop: int | None) -> bytes:
+        with _as_os_error(uri):
+            content = self._files.cat_file(uri, start=start, end=stop)
+        return content[start:] if start < 0 else content  # a server may answer that with all of it
+
     def write(self, uri: str, content: BinaryIO) -> None:
         with _as_os_error(uri):
             first = content.read(CHUNK_BYTES)

@@ -36,6 +36,12 @@ class Folder:
         except NotADirectoryError:  # which a bucket cannot tell from a missing file
             raise FileNotFoundError(errno.ENOENT, "No such file", uri) from None
 
+    def read_range(self, uri: str, start: int, stop: int | None) -> bytes:
+        with open(uri, "rb") as file:
+            span = range(os.fstat(file.fileno()).st_size)[start:stop]
+            file.seek(span.start)
+            return file.read(len(span))
+
     def write(self, uri: str, content: BinaryIO) -> None:
         with _draft(uri, content) as draft:
             os.replace(draft, uri)

@@ -45,6 +45,9 @@ class Memory:
             raise FileNotFoundError(errno.ENOENT, "No such file", uri)
         return _files(uri)[uri]
 
+    def read_range(self, uri: str, start: int, stop: int | None) -> bytes:
+        return self.read(uri)[start:stop]
+
     def write(self, uri: str, content: BinaryIO) -> None:
         _files(uri)[uri] = content.read()
 

@@ -5,13 +5,16 @@ from s3fs import S3FileSystem
 from tpuflow.core.storage.base import Retention
 from tpuflow.core.storage.bucket import Bucket
 
+CONNECTIONS = 64  # the client's own 10 would make the threads that read ahead take turns
+
 
 class S3(Bucket):
     VERSION_FIELD = "ETag"
 
     def __init__(self) -> None:
         # No cache of listings, because other hosts write too.
-        super().__init__(S3FileSystem(use_listings_cache=False))
+        pool = {"max_pool_connections": CONNECTIONS}
+        super().__init__(S3FileSystem(use_listings_cache=False, config_kwargs=pool))
 
     def retention(self, uri: str) -> Retention | None:
         found = self._files.call_s3("get_bucket_versioning", Bucket=self._files.split_path(uri)[0])

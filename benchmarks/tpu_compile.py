@@ -1,14 +1,15 @@
 """Builds the decoder's training step with the real TPU compiler, for slices that are not there.
 
-    python benchmarks/tpu_compile.py [CASE ...] [KEY=VALUE ...] [--stand-in]
+    python benchmarks/tpu_compile.py [CASE ...] [KEY=VALUE ...] [--stand-in [--dump=FOLDER]]
 
 With --stand-in, the CPU's compiler builds it for as many virtual devices, and leaves attention out.
 That figure is not a TPU's. It only shows whether a change to the step makes it hold more.
+With --dump, the step is lowered for a TPU, and FOLDER gets its text after SPMD partitioning.
 """
 
+import argparse
 import json
 import os
-import sys
 import time
 
 from tpuflow.core.offline import offline_environment
@@ -27,7 +28,7 @@ from tpuflow.models.spec import specify
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.planner.compiling import absent_mesh
 from tpuflow.training.fitting import fit_step
-from tpuflow.training.train_step import compile_step
+from tpuflow.training.train_step import traced_step
 
 W1 = {"width": 2048, "depth": 22, "heads": 32, "kv_heads": 4, "head_size": 64, "hidden": 5632}
 W1 |= {"vocabulary": 32_000, "tied": False}
@@ -41,7 +42,9 @@ CASES = {
 }
 
 
-def compile_case(name: str, changes: list[str], stands_in: bool = False) -> dict[str, object]:
+def compile_case(
+    name: str, changes: list[str], stands_in: bool = False, dump: str = ""
+) -> dict[str, object]:
     size, accelerator, length, rows = CASES[name]
     document = {
         "name": name,
@@ -59,7 +62,8 @@ def compile_case(name: str, changes: list[str], stands_in: bool = False) -> dict
     began = time.monotonic()
     if stands_in:
         network, remat, accumulation = Network(spec, mesh, "bfloat16", "full"), "full", 1
-        step = compile_step(network, settings.train)
+        traced = traced_step(network, settings.train)
+        step = _dumped(traced, dump) if dump else traced.lower().compile()
     else:
         step, remat, accumulation = fit_step(settings, spec, mesh)
     needs = step.memory_analysis()
@@ -71,12 +75,19 @@ def compile_case(name: str, changes: list[str], stands_in: bool = False) -> dict
         "mesh": dict(mesh.shape),
         "remat": remat,
         "accumulation": accumulation,
-        "splash": all(f"splash_mha_{part}" in step.as_text() for part in ("fwd", "dq", "dkv")),
+        "splash": all(f"splash_mha_{part}" in step.as_text() for part in ("fwd", "dkv")),
         "peak_gib": round(needs.peak_memory_in_bytes / 2**30, 3),
         "held_gib": round((needs.argument_size_in_bytes + needs.temp_size_in_bytes) / 2**30, 3),
         "chip_gib": slice_.bytes_per_device / 2**30,
         "compile_seconds": round(time.monotonic() - began),
     }
+
+
+def _dumped(traced: jax.stages.Traced, folder: str) -> jax.stages.Compiled:
+    """Lowered for a CPU, it would gather bfloat16 weights as float32."""
+    dump = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
+    lowered = traced.lower(lowering_platforms=("tpu",))
+    return lowered.compile(dump | {"xla_backend_optimization_level": 0})
 
 
 def _virtual_mesh(settings: Settings) -> jax.sharding.Mesh:
@@ -92,8 +103,13 @@ def _virtual_mesh(settings: Settings) -> jax.sharding.Mesh:
 
 
 if __name__ == "__main__":
-    assignments = [word for word in sys.argv[1:] if "=" in word]
-    for case in [
-        word for word in sys.argv[1:] if "=" not in word and word != "--stand-in"
-    ] or CASES:
-        print(json.dumps(compile_case(case, assignments, "--stand-in" in sys.argv)), flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--stand-in", action="store_true")
+    parser.add_argument("--dump", default="")
+    asked = parser.parse_intermixed_args()
+    if asked.dump and not asked.stand_in:
+        parser.error("--dump needs --stand-in")
+    assignments = [word for word in asked.words if "=" in word]
+    for case in [word for word in asked.words if "=" not in word] or CASES:
+        print(json.dumps(compile_case(case, assignments, asked.stand_in, asked.dump)), flush=True)

@@ -32,6 +32,9 @@ class Values(NamedTuple):
         return self.whole + self.split / ways
 
 
+NO_VALUES = Values()
+
+
 @dataclass(frozen=True)
 class CostModel:
     matmuls: tuple[Matmul, ...]
@@ -43,3 +46,4 @@ class CostModel:
     looked_up: float = 0  # values that a row takes from embedding tables
     tensor_ways: tuple[int, ...] = (1,)  # that are worth trying
     is_rough: bool = False  # so that only the compiler can call a case hopeless
+    offloaded: Values = NO_VALUES  # that the policy `offload` keeps in the host's memory

@@ -17,6 +17,9 @@ KEPT = {
     "qkv": (attention.SAVED_NAME, "query", "key", "value"),
     "projections": (attention.SAVED_NAME, "query", "key", "value", "out", "gate", "up"),
 }
+# This one keeps what `qkv` does, but in the host's memory, and each layer's input there too.
+OFFLOAD, LAYER_INPUT = "offload", "layer_input"
+OFFLOADED = (LAYER_INPUT, *KEPT["qkv"])
 
 
 @dataclass(frozen=True)
@@ -68,4 +71,13 @@ class Runtime:
     def rematerialized(self, layer: Callable[..., Any], remat: Any = jax.checkpoint) -> Any:
         if self.remat == "none":
             return layer
-        return remat(layer, policy=jax.checkpoint_policies.save_only_these_names(*KEPT[self.remat]))
+        policies = jax.checkpoint_policies
+        if self.remat != OFFLOAD:
+            return remat(layer, policy=policies.save_only_these_names(*KEPT[self.remat]))
+        to_host = policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=(),
+            names_which_can_be_offloaded=OFFLOADED,
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
+        return remat(layer, policy=to_host)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from tpuflow.models.cost import CostModel, Matmul, Values
 from tpuflow.models.layers.logits import MAX_PIECE
 from tpuflow.models.layers.transformer import LANE
-from tpuflow.models.runtime import KEPT
+from tpuflow.models.runtime import KEPT, OFFLOAD
 from tpuflow.parallel.attention import SAVED_NAME
+from tpuflow.parallel.tuning import TUNING
 
 if TYPE_CHECKING:
     from tpuflow.models.decoder.config import DecoderConfig
@@ -18,7 +19,9 @@ LIVE_LOGITS = 3
 # With no rematerialisation, each layer keeps this many beyond its projections.
 MORE_STREAM, MORE_HIDDEN = 2.6, 6.9
 GATHERED_LAYER, GATHERED_TABLE = 0.6, 0.35
-POLICIES = ("none", *reversed(KEPT))
+POLICIES = ("none", *reversed(KEPT), OFFLOAD)
+STAGED_LAYERS = 2  # whose offloaded values are on the device: one in use, and one on its way
+_NAMES = KEPT | {OFFLOAD: KEPT["qkv"]}
 
 
 def cost_model_of(config: "DecoderConfig", length: int) -> CostModel:
@@ -29,9 +32,9 @@ def cost_model_of(config: "DecoderConfig", length: int) -> CostModel:
         name: Values(m.shape[0]) if m.axes[0] == "embed" else Values(split=m.shape[0])
         for name, m in matrices.items()
     }
-    kept, working = {}, {}
+    kept, working, partial_sums = {}, {}, _fused_blocks(config, length) * queries
     for policy in POLICIES:
-        names = KEPT.get(policy, KEPT["projections"])
+        names = _NAMES.get(policy, KEPT["projections"])
         whole, split = (
             width + sum(saved[n].whole for n in names),
             sum(saved[n].split for n in names),
@@ -39,9 +42,13 @@ def cost_model_of(config: "DecoderConfig", length: int) -> CostModel:
         if policy == "none":
             whole, split = whole + MORE_STREAM * width, split + MORE_HIDDEN * hidden
         kept[policy] = Values(length * config.depth * whole, length * config.depth * split)
-        in_layer = LIVE_QUERIES * queries + LIVE_HIDDEN * hidden * ("up" not in names)
+        in_layer = LIVE_QUERIES * queries + max(
+            partial_sums, LIVE_HIDDEN * hidden * ("up" not in names)
+        )
         in_head = LIVE_LOGITS * min(config.vocabulary, MAX_PIECE)
         working[policy] = Values(length * LIVE_STREAM * width, length * max(in_layer, in_head))
+    offloaded = kept[OFFLOAD]
+    kept[OFFLOAD] = Values(*(min(1, STAGED_LAYERS / config.depth) * it for it in offloaded))
     layer = sum(math.prod(matrix.shape) for matrix in matrices.values())
     table = 0 if config.lora else config.vocabulary * width
     return CostModel(
@@ -51,7 +58,17 @@ def cost_model_of(config: "DecoderConfig", length: int) -> CostModel:
         gathered=GATHERED_LAYER * layer + GATHERED_TABLE * table,
         exchanged=2 * config.depth * length * width,
         tensor_ways=tuple(w for w in (1, 2, 4, 8, 16) if config.heads % w == hidden % w == 0),
+        offloaded=offloaded,
     )
+
+
+def _fused_blocks(config: "DecoderConfig", length: int) -> int:
+    """The most copies of the queries' gradient that splash attention makes on any chip."""
+    assert config.head_size
+    each = (
+        it.blocks(length, config.window, config.head_size, 2) for it in TUNING.values() if it.block
+    )
+    return max(blocks.number * blocks.is_fused for blocks in each)
 
 
 def _matmuls(config: "DecoderConfig", length: int) -> tuple[Matmul, ...]:
@@ -61,7 +78,7 @@ def _matmuls(config: "DecoderConfig", length: int) -> tuple[Matmul, ...]:
 
     def redone(name: str) -> tuple[str, ...]:
         # Nothing in a layer's backward pass needs what `down` gives.
-        return tuple(policy for policy, kept in KEPT.items() if name not in (*kept, "down"))
+        return tuple(policy for policy, kept in _NAMES.items() if name not in (*kept, "down"))
 
     for name, ((outputs, inputs), *_) in config.block.matrices().items():
         base = Matmul(length, inputs, outputs, depth, backward=backward, redone=redone(name))

@@ -16,7 +16,7 @@ from tpuflow.core.schema import TEXT
 from tpuflow.models.contracts import Signature
 from tpuflow.models.layers import rope
 from tpuflow.models.layers.lora import LORA_IN, LORA_OUT, SCALES, Lora
-from tpuflow.models.runtime import Runtime
+from tpuflow.models.runtime import LAYER_INPUT, Runtime
 from tpuflow.parallel import quantized_weights
 from tpuflow.parallel.sharding import STACKED
 
@@ -135,6 +135,7 @@ class Layer:
         self, x: jax.Array, attend: Callable[..., Any], rotation: rope.Rotation | None = None
     ) -> tuple[jax.Array, Any]:
         """`attend` gives its result, and something that is passed on."""
+        x = checkpoint_name(x, LAYER_INPUT)
         normed = self._before(x, "attention")
         query, key, value = (self.heads(normed, name) for name in ("query", "key", "value"))
         if self.block.qk_norm:

@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from support import hlo
@@ -15,6 +16,9 @@ from tpuflow.planner.compiling import traced_program
 
 # JAX's name for each chip, and the cores of one device.
 DEVICES = {
+    "v2": ("TPU v2", 1),
+    "v3": ("TPU v3", 1),
+    "v4": ("TPU v4", 2),
     "v5e": ("TPU v5 lite", 1),
     "v5p": ("TPU v5", 2),
     "v6e": ("TPU v6 lite", 1),
@@ -22,18 +26,30 @@ DEVICES = {
 }
 
 
-def lowered(program, settings, spec):
-    """What JAX would hand to the TPU compiler, with its Mosaic kernels."""
-    shape, device = settings.mesh_shape, DEVICES[settings.hardware.chip.name]
-    mesh = AbstractMesh(
-        tuple(shape.values()),
-        tuple(shape),
-        (AxisType.Auto,) * len(shape),
-        abstract_device=AbstractDevice(*device, "tpu"),
-    )
+def abstract_mesh(chip, shape):
+    device = AbstractDevice(*DEVICES[chip], "tpu")
+    types = (AxisType.Auto,) * len(shape)
+    return AbstractMesh(tuple(shape.values()), tuple(shape), types, abstract_device=device)
+
+
+def staged(program, settings, spec):
+    """The traced program, and what JAX would hand to the TPU compiler, with its Mosaic kernels."""
+    mesh = abstract_mesh(settings.hardware.chip.name, settings.mesh_shape)
     with jax.sharding.use_abstract_mesh(mesh):
         traced = traced_program(Question(program=program, settings=settings, spec=spec), mesh)
-        return traced.lower(lowering_platforms=("tpu",))
+        return traced, traced.lower(lowering_platforms=("tpu",))
+
+
+def lowered(program, settings, spec):
+    return staged(program, settings, spec)[1]
+
+
+def equations(jaxpr):
+    """Also those within loops, calls and kernels."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def counted(program, settings, spec):

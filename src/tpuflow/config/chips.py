@@ -42,6 +42,9 @@ class Chip:
     torus: int = 0  # dimensions of the interconnect
     most_per_host: int = 8
     pci_id: str = ""
+    kinds: tuple[str, ...] = ()  # JAX's names for a TPU
+    host_gb: int = 48  # its share of the host's memory. No host has less
+    host_link_gb_per_s: int = 16  # in each direction
 
 
 _FIRST_REGIONS = "us-central1 europe-west4 asia-east1"
@@ -52,24 +55,30 @@ _V6E_REGIONS = (
 _CHIPS = (
     Chip("v2", "tpu", 16, Speed(46, 0.70, 128, 716, 496, 25, 221),
          vertex=OnVertex("cloud-tpu", "TPU_V2", 256, regions=_FIRST_REGIONS),
-         usable_gib=7.48, devices=2, cores=2, largest_slice=256, torus=2, most_per_host=4),
+         usable_gib=7.48, devices=2, cores=2, largest_slice=256, torus=2, most_per_host=4,
+         kinds=("TPU v2",)),
     Chip("v3", "tpu", 32, Speed(123, 0.70, 128, 900, 656, 25, 220), "tpu-v3-slice",
          OnVertex("cloud-tpu", "TPU_V3", 1024, regions=_FIRST_REGIONS), pci_id="0x0027",
-         usable_gib=15.48, devices=2, cores=2, largest_slice=1024, torus=2, most_per_host=4),
+         usable_gib=15.48, devices=2, cores=2, largest_slice=1024, torus=2, most_per_host=4,
+         kinds=("TPU v3",)),
     Chip("v4", "tpu", 32, Speed(275, 0.705, 128, 1200, 600, 50, 170), "tpu-v4-podslice",
-         usable_gib=30.75, cores=2, largest_slice=4096, torus=3, most_per_host=4, pci_id="0x005e"),
+         usable_gib=30.75, cores=2, largest_slice=4096, torus=3, most_per_host=4, pci_id="0x005e",
+         kinds=("TPU v4",), host_gb=100),
     Chip("v5e", "tpu", 16, Speed(197, 0.755, 128, 819, 400, 25, 66), "tpu-v5-lite-podslice",
          OnVertex("ct5lp-hightpu-{chips}t", largest_slice=256, regions=_V5E_REGIONS),
-         usable_gib=15.75, largest_slice=256, torus=2, pci_id="0x0063"),
+         usable_gib=15.75, largest_slice=256, torus=2, pci_id="0x0063",
+         kinds=("TPU v5 lite", "TPU v5e")),
     Chip("v5p", "tpu", 95, Speed(459, 0.76, 128, 2765, 1200, 50, 331), "tpu-v5p-slice",
-         usable_gib=95.73, cores=2, largest_slice=6144, torus=3, most_per_host=4, pci_id="0x0062"),
+         usable_gib=95.73, cores=2, largest_slice=6144, torus=3, most_per_host=4, pci_id="0x0062",
+         kinds=("TPU v5", "TPU v5p"), host_gb=112),
     Chip("v6e", "tpu", 32, Speed(918, 0.60, 256, 1638, 800, 100, 153), "tpu-v6e-slice",
          OnVertex("ct6e-standard-{chips}t", largest_slice=256, regions=_V6E_REGIONS),
-         usable_gib=31.24, largest_slice=256, torus=2, pci_id="0x006f"),
+         usable_gib=31.24, largest_slice=256, torus=2, pci_id="0x006f",
+         kinds=("TPU v6 lite", "TPU v6e"), host_gb=176, host_link_gb_per_s=32),
     Chip("tpu7x", "tpu", 192, Speed(2307, 0.60, 256, 7380, 1200, 100, 1000), "tpu7x",
          OnVertex("tpu7x-standard-{chips}t", largest_slice=1024, regions="us-central1"),
          usable_gib=94.74, devices=2, cores=2, largest_slice=9216, torus=3, most_per_host=4,
-         pci_id="0x0076"),
+         pci_id="0x0076", kinds=("TPU7x",), host_gb=240),
     Chip("l4", "gpu", 24, Speed(121, 0.55, 16, 300, 32, 12.5, 72), "nvidia-l4",
          OnVertex("g2-standard-{cpus}", "NVIDIA_L4")),
     Chip("a100", "gpu", 40, Speed(312, 0.70, 16, 1555, 600, 12.5, 400), "nvidia-tesla-a100",

@@ -277,8 +277,8 @@ class TrainSettings(Record):
     quantize: Quantize = "none"
     """Of the layers' matrix products, for `decoder`, `bert` and `t5`."""
     mesh: MeshSettings = MeshSettings()
-    remat: Literal["auto", "none", "projections", "qkv", "attention", "full"] = "auto"
-    """What each layer keeps for the backward pass."""
+    remat: Literal["auto", "none", "projections", "qkv", "attention", "full", "offload"] = "auto"
+    """[What each layer keeps](language.md#memory) for the backward pass."""
     accumulation: Count | None = None
     """Parts to do each batch in. By default `auto`."""
     augment: Annotated[str, BeforeValidator(_augmentations, str | list[str])] = "auto"

@@ -19,10 +19,11 @@ from tpuflow.models.contracts import MASK, VECTORS, Arrays
 from tpuflow.models.layers.embedding_table import Table
 from tpuflow.models.layers.lora import SCALES, is_adapter, lora_of
 from tpuflow.models.layers.transformer import quantized_layers
-from tpuflow.models.runtime import Runtime
+from tpuflow.models.runtime import OFFLOAD, Runtime
 from tpuflow.models.spec import ModelSpec
 from tpuflow.models.tasks.base import Task
 from tpuflow.parallel import embedding_tables, int8, sharding
+from tpuflow.parallel.compiler_options import options_for
 from tpuflow.parallel.kernels import kernels_for
 
 Weights = dict[str, Any]
@@ -73,8 +74,20 @@ class Network:
             )
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.jit`, for every program that runs this model."""
-        return jax.jit(function, **options)
+        """`jax.jit`, for every program that runs this model, with the chip's compiler options.
+
+        Like any function with such options, the result cannot be called within another.
+        """
+
+        @functools.wraps(function)
+        def in_float32(*args: Any, **kwargs: Any) -> Any:
+            # By default a TPU rounds float32 operands to bfloat16, and a GPU to TensorFloat-32.
+            with jax.default_matmul_precision("highest"):
+                return function(*args, **kwargs)
+
+        tuned = options_for(self.mesh, self.runtime.remat == OFFLOAD)
+        options["compiler_options"] = tuned | (options.get("compiler_options") or {})
+        return jax.jit(in_float32 if self._dtype == jnp.float32 else function, **options)
 
     def initial_weights(self, seed: int, given: Weights | None = None) -> Weights:
         """Trace this under `jax.jit`, so that each device creates only its own share."""

@@ -56,7 +56,7 @@ class Pass:
             batch = network.with_vectors(weights, batch) | {CATALOGUE: catalogue}
             return compute(lambda: network.bind(weights), batch)
 
-        self._compute = jax.jit(results, out_shardings=Results(sharding.replicated(mesh), rows))  # type: ignore[arg-type]
+        self._compute = network.jit(results, out_shardings=Results(sharding.replicated(mesh), rows))  # type: ignore[arg-type]
 
     def traced(self) -> jax.stages.Traced:
         """The program, from shapes alone. The mesh's devices need not exist."""

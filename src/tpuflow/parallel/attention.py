@@ -15,10 +15,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
 from tpuflow.parallel.sharding import BATCH_AXES
+from tpuflow.parallel.tuning import UNTUNED, Tuning
 
 Kernel = Callable[..., jax.Array]  # as `plain`
 SAVED_NAME = "attention"  # for rematerialisation policies that keep the result
-SPLASH_BLOCKS = (512, 256, 128)
+CHUNK = 128  # queries that `chunked` scores at once
 
 
 def plain(
@@ -31,6 +32,28 @@ def plain(
 ) -> jax.Array:
     mask = visible(segments, window, causal)
     return checkpoint_name(jax.nn.dot_product_attention(query, key, value, mask=mask), SAVED_NAME)
+
+
+def chunked(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segments: jax.Array,
+    window: int | None,
+    causal: bool = True,
+) -> jax.Array:
+    """As `plain`, but a few queries at a time, so that memory grows only as the length does."""
+    length = query.shape[1]
+    if length <= CHUNK:
+        return plain(query, key, value, segments, window, causal)
+
+    def attend(places: jax.Array) -> jax.Array:
+        mask = visible(segments, window, causal, places)
+        return jax.nn.dot_product_attention(query[:, places], key, value, mask=mask)
+
+    places = jnp.arange(length + -length % CHUNK).clip(max=length - 1).reshape(-1, CHUNK)
+    mixed = jax.lax.map(jax.checkpoint(attend, prevent_cse=False), places).swapaxes(0, 1)
+    return checkpoint_name(mixed.reshape(len(query), -1, *query.shape[2:])[:, :length], SAVED_NAME)
 
 
 def fused(
@@ -59,21 +82,30 @@ def splash(
     segments: jax.Array,
     window: int | None,
     causal: bool = True,
-    interpret: bool = False,
+    tuning: Tuning = UNTUNED,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as kernels
 
+    from tpuflow.parallel.splash_masks import mask_for
+
     _, length, heads, size = query.shape
-    missing = -length % SPLASH_BLOCKS[-1]  # added at the end, where no real token looks
-    square = (length + missing,) * 2
-    block = next(block for block in SPLASH_BLOCKS if square[0] % block == 0)
-    mask = kernels.LocalMask(square, (window - 1, 0), 0) if window else kernels.CausalMask(square)
-    blocks = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
+    count, block, compute, is_fused = tuning.blocks(length, window, size, query.dtype.itemsize)
+    missing = count * block - length  # added at the end, where no real token looks
     kernel = kernels.make_splash_mha_single_device(
-        kernels.MultiHeadMask([mask if causal else kernels.FullMask(square)] * heads),
-        block_sizes=kernels.BlockSizes(**dict.fromkeys(blocks, block)),  # type: ignore[arg-type]
+        kernels.MultiHeadMask([mask_for(count * block, window, causal)] * heads),
+        block_sizes=kernels.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_kv_compute=compute,
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_kv_dkv_compute=compute,
+            # This kernel scores all its keys at once.
+            block_q_dq=None if is_fused else block,
+            block_kv_dq=None if is_fused else compute,
+            use_fused_bwd_kernel=is_fused,
+        ),
         residual_checkpoint_name=SAVED_NAME,
-        interpret=interpret,
     )
     query, key, value = (
         jnp.pad(array.swapaxes(1, 2), ((0, 0), (0, 0), (0, missing), (0, 0)))
@@ -135,8 +167,14 @@ def decode_attention(
     return (mixed + shares[..., -1:] * value.swapaxes(1, 2)).reshape(query.shape)
 
 
-def visible(segments: jax.Array, window: int | None, causal: bool) -> jax.Array:
+def visible(
+    segments: jax.Array, window: int | None, causal: bool, queries: jax.Array | None = None
+) -> jax.Array:
+    """Return (rows, 1, queries, keys), for the queries at some places or else at all."""
     places = jnp.arange(segments.shape[1])
-    behind = places[:, None] - places
+    own, behind = (
+        (segments, places) if queries is None else (jnp.take(segments, queries, 1), queries)
+    )
+    behind = behind[:, None] - places
     near = (behind >= 0) & (behind < (window or len(places))) if causal else True
-    return ((segments[:, :, None] == segments[:, None, :]) & near)[:, None]
+    return ((own[:, :, None] == segments[:, None, :]) & near)[:, None]

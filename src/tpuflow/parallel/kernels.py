@@ -1,13 +1,16 @@
 """The table of kernels: how each kind of device computes what the models ask for."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from jax.sharding import Mesh
 
 from tpuflow.parallel import attention, cpu, matmul
+from tpuflow.parallel.compiler_options import vmem_kib
 from tpuflow.parallel.sharding import platform_of
+from tpuflow.parallel.tuning import Tuning, tuning_for
 
 
 def _on_every_token(
@@ -44,4 +47,12 @@ KERNELS = {
 
 def kernels_for(mesh: Mesh) -> Kernels:
     platform = platform_of(mesh)
+    if platform == "tpu":
+        return _tuned(tuning_for(mesh)._replace(vmem_kib=vmem_kib(mesh)))
     return KERNELS["one cpu" if (platform, mesh.size) == ("cpu", 1) else platform]
+
+
+@functools.cache  # so that runtimes for one chip are equal
+def _tuned(tuning: Tuning) -> Kernels:
+    splash = functools.partial(KERNELS["tpu"].attend, tuning=tuning)
+    return replace(KERNELS["tpu"], attend=splash if tuning.block else attention.chunked)

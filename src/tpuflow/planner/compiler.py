@@ -16,6 +16,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.models.spec import ModelSpec
+from tpuflow.parallel.compiler_options import FLAG_VARIABLES
 from tpuflow.planner.workload import Workload
 from tpuflow.runs import reuse
 from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
@@ -39,6 +40,7 @@ class Answer(Manifest):
     fits: bool
     bytes: int = 0  # on each device, at the peak
     fault: str = ""  # a refusal that is not for want of memory
+    notes: tuple[str, ...] = ()  # on the tuned options that it refused
 
 
 class Compiler:
@@ -49,7 +51,7 @@ class Compiler:
             self.version = importlib.metadata.version("libtpu")
         except importlib.metadata.PackageNotFoundError:
             self.trouble = "libtpu is not installed; on x86 Linux the extra `tpu` has it"
-        self._code = code_fingerprint()
+        self._code, self._noted = code_fingerprint(), set[str]()
 
     def ask(self, program: ProgramName, settings: Settings, workload: Workload) -> Answer | None:
         """Return nothing where the compiler cannot say."""
@@ -65,7 +67,7 @@ class Compiler:
         return answer
 
     def _toolchain(self) -> object:
-        flags = [os.environ.get(name) for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS")]
+        flags = [os.environ.get(name) for name in FLAG_VARIABLES]
         return self._code, self.version, flags
 
     def _compile(self, question: Question) -> Answer | None:
@@ -109,6 +111,9 @@ class Compiler:
             if not (answer := Answer.find(answered)):
                 self.trouble = _why(status, Path(log).read_text(errors="replace"))
                 progress.warn(f"going on without the compiler: {self.trouble}")
+        for note in sorted(set(answer.notes if answer else ()) - self._noted):
+            self._noted.add(note)
+            progress.note(note)
         return answer
 
 

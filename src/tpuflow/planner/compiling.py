@@ -11,11 +11,12 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from tpuflow.config.settings import Settings
-from tpuflow.core import lifeline
+from tpuflow.core import lifeline, progress
 from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.engine.network import Network
 from tpuflow.inference.evaluator import Evaluator
 from tpuflow.inference.predictor import answerer
+from tpuflow.parallel.compiler_options import refusals
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.planner.compiler import Answer, Question
 from tpuflow.training.train_step import traced_step
@@ -63,4 +64,6 @@ def traced_program(question: Question, mesh: Mesh) -> jax.stages.Traced:
 
 if __name__ == "__main__":
     lifeline.follow()
-    answer(Question.read(sys.argv[1])).write(sys.argv[2])
+    progress.mute()  # the planner passes the notes on, once for all its questions
+    answered = answer(Question.read(sys.argv[1]))
+    answered.model_copy(update={"notes": tuple(refusals.values())}).write(sys.argv[2])

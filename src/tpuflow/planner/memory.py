@@ -1,6 +1,7 @@
 """The analytic estimate of a training step's memory on one device."""
 
 from tpuflow.config.settings import Settings
+from tpuflow.models.runtime import OFFLOAD
 from tpuflow.planner.workload import Choice, Workload
 
 STATE = ("weights", "optimizer")  # the kinds that are known exactly
@@ -36,6 +37,12 @@ def memory_by_kind(
         + working
         + rows * choice.accumulation * workload.row_bytes,
     }
+
+
+def offloaded_bytes(workload: Workload, batch_size: int, size: int, choice: Choice) -> float:
+    """What one device has in its host's memory at the end of a microbatch's forward pass."""
+    values = workload.cost_model.offloaded.on_one_of(choice.mesh.tensor)
+    return choice.rows(batch_size) * size * values if choice.remat == OFFLOAD else 0
 
 
 def policy(workload: Workload, remat: str) -> str:

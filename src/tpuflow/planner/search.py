@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tpuflow.config.settings import MeshSettings, Settings
+from tpuflow.models.runtime import OFFLOAD
+from tpuflow.parallel.tuning import TUNING, UNTUNED
 from tpuflow.planner import capacity
 from tpuflow.planner.compiler import Answer, Compiler
-from tpuflow.planner.memory import STATE, memory_by_kind, value_bytes
+from tpuflow.planner.memory import STATE, memory_by_kind, offloaded_bytes, value_bytes
 from tpuflow.planner.speed import Speed, step_speed
 from tpuflow.planner.workload import Choice, MeshShape, Workload
 
@@ -15,7 +17,8 @@ from tpuflow.planner.workload import Choice, MeshShape, Workload
 # squeeze a step in, by recomputing more than it was asked to.
 COMFORTABLE, HOPELESS = 0.93, 1.5
 DOUBTFUL = 1.15
-PLAIN_BONUS = 1.03  # by which anything must beat FSDP without microbatches, to be preferred
+PLAIN_BONUS = 1.03  # by which another mesh, microbatches or offloading must be faster
+HOST_SHARE = 0.75  # of its memory, that offloaded activations may take
 MAX_REFUSALS, LAST_RESORTS = 4, 3
 
 
@@ -104,7 +107,10 @@ def confirm(estimated: Selection, compiler: Compiler) -> Selection:
             None,
         )
 
-    error, leanest = 1.0, sorted(ranked, key=lambda c: c.bytes)[:LAST_RESORTS]
+    error, by_size = 1.0, sorted(ranked, key=lambda c: c.bytes)
+    on_device = [c for c in by_size if c.choice.remat != OFFLOAD]
+    # One does not offload, in case the compiler refuses that as such.
+    leanest = by_size[:LAST_RESORTS] + on_device[:1]
     while True:
         candidate = fastest(error) if len(tried) < MAX_REFUSALS else None
         candidate = candidate or next((c for c in leanest if c.choice not in tried), None)
@@ -131,7 +137,7 @@ def candidates(settings: Settings, workload: Workload) -> list[Candidate]:
     """Every combination that the settings leave open and that may be the best, fastest first."""
     slice_, train, size = settings.hardware, settings.train, value_bytes(settings)
     room, found = capacity.room(slice_), []
-    policies = list(workload.cost_model.kept) if train.remat == "auto" else [train.remat]
+    policies = _policies(settings, workload)
     for mesh in _meshes(settings, workload):
         rows, rest = divmod(train.global_batch, mesh.data * mesh.fsdp)
         counts = [train.accumulation] if train.accumulation else _divisors(rows)
@@ -142,7 +148,7 @@ def candidates(settings: Settings, workload: Workload) -> list[Candidate]:
                 for microbatches in counts
                 if rows % microbatches == 0
             ):
-                fitting.append((choice, memory_by_kind(workload, train.global_batch, size, choice)))
+                fitting.append((choice, _memory(settings, workload, choice)))
                 if sum(fitting[-1][1].values()) < room / 4 and not workload.cost_model.is_rough:
                     break  # more microbatches would only be slower
             found += fitting
@@ -152,15 +158,34 @@ def candidates(settings: Settings, workload: Workload) -> list[Candidate]:
         found = [pair for pair in found if sum(pair[1].values()) <= limit]
 
     def rank(candidate: Candidate) -> float:
-        mesh, _, microbatches = candidate.choice
+        mesh, remat, microbatches = candidate.choice
         is_plain = (mesh.data, mesh.tensor) == (slice_.slices, 1)
-        return candidate.speed.seconds / PLAIN_BONUS ** (is_plain + (microbatches == 1))
+        return candidate.speed.seconds / PLAIN_BONUS ** (
+            is_plain + (microbatches == 1) + (remat != OFFLOAD)
+        )
 
     timed = (
         Candidate(choice, memory, step_speed(workload, slice_, train.global_batch, size, choice))
         for choice, memory in found
     )
     return sorted(timed, key=lambda candidate: (rank(candidate), candidate.bytes))
+
+
+def _policies(settings: Settings, workload: Workload) -> list[str]:
+    if settings.train.remat != "auto":
+        return [settings.train.remat]
+    offloads = TUNING.get(settings.hardware.chip.name, UNTUNED).offloads
+    return [policy for policy in workload.cost_model.kept if offloads or policy != OFFLOAD]
+
+
+def _memory(settings: Settings, workload: Workload, choice: Choice) -> dict[str, float]:
+    """Activations that the host has no room for count against the device."""
+    step = workload, settings.train.global_batch, value_bytes(settings), choice
+    memory, offloaded = memory_by_kind(*step), offloaded_bytes(*step)
+    chip = settings.hardware.chip
+    if settings.on_cpu or offloaded > HOST_SHARE * chip.host_gb * 1e9 / chip.devices:
+        memory["activations"] += offloaded
+    return memory
 
 
 def _meshes(settings: Settings, workload: Workload) -> Iterator[MeshShape]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tpuflow.config.hardware import Accelerator
 from tpuflow.models.cost import Matmul
 from tpuflow.planner.capacity import rates
-from tpuflow.planner.memory import policy
+from tpuflow.planner.memory import offloaded_bytes, policy
 from tpuflow.planner.workload import Choice, Workload
 from tpuflow.runs.plan import Bound
 
@@ -17,6 +17,7 @@ EXPOSED_SHARE = 0.5  # of the tensor axis' sums, which the next product has to w
 UPDATE_BYTES = 32  # that AdamW moves for each weight
 MICROBATCH_SECONDS = 1e-3  # to start a program, and for its collectives to meet
 SUBLANES = 8
+FORWARD_SHARE = 0.3  # of a step with some rematerialisation
 
 
 class Speed(NamedTuple):
@@ -53,7 +54,12 @@ def step_speed(
         "interconnect": beside,
     }
     seconds = sum(time**OVERLAP for time in times.values()) ** (1 / OVERLAP)
-    seconds += exposed + microbatches * MICROBATCH_SECONDS
+    # Copies to the host can hide behind the forward pass, and those back behind the backward pass.
+    host_link = BANDWIDTH_SHARE * slice_.chip.host_link_gb_per_s * 1e9 / slice_.chip.devices
+    copying = microbatches * offloaded_bytes(workload, batch_size, size, choice) / host_link
+    waiting = sum(max(0, copying - share * seconds) for share in (FORWARD_SHARE, 1 - FORWARD_SHARE))
+    seconds += exposed + waiting + microbatches * MICROBATCH_SECONDS
+    times["memory bandwidth"] += waiting
     times["interconnect"] += exposed
     bound = max(times, key=times.__getitem__)
     return Speed(seconds, bound, useful / peak / seconds, 1 - done / padded if padded else 0)

@@ -13,6 +13,7 @@ from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.engine.memory import device_room
 from tpuflow.engine.network import Network
+from tpuflow.models.runtime import OFFLOAD
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel.sharding import platform_of
 from tpuflow.runs.plan import Plan
@@ -47,6 +48,10 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
             )
             excess, refusal = _excess(step, room), ""
         except jax.errors.JaxRuntimeError as error:
+            if (train.remat, remat) == ("auto", OFFLOAD):  # the plan's guess, not the user's wish
+                progress.note(f"Going on without offloading: {' '.join(str(error).split()):.200}")
+                remat = "full"
+                continue
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             excess, refusal = 2, str(error).partition("\n")[0]
@@ -59,7 +64,7 @@ def fit_step(settings: Settings, spec: ModelSpec, mesh: Mesh, plan: Plan | None 
             microbatches = next(
                 (count for count in finer if count >= microbatches * excess), finer[-1]
             )
-        elif train.remat == "auto" and remat != "full":
+        elif train.remat == "auto" and remat not in ("full", OFFLOAD):
             remat = "full"
         elif not refusal:
             return Fitted(step, remat, microbatches)  # tight, but the compiler has not refused it

@@ -37,7 +37,7 @@ def initial_state(
     # The CPU's highest level takes several times as long over random numbers, and gains nothing.
     is_open = jax.default_backend() == "cpu" and _LEVEL not in os.environ.get("XLA_FLAGS", "")
     options = {_LEVEL: 2} if is_open else None
-    state = jax.jit(create, out_shardings=shardings_of(shapes), compiler_options=options)(given)
+    state = network.jit(create, out_shardings=shardings_of(shapes), compiler_options=options)(given)
     return state | {"weights": state["weights"] | given}
 
 
@@ -61,7 +61,9 @@ def traced_step(network: Network, train: TrainSettings) -> jax.stages.Traced:
         return state, logged | figures | {"tokens": network.task.tokens(batch)}
 
     shapes, everywhere = state_shapes(network, train), sharding.replicated(network.mesh)
-    jitted = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings_of(shapes), everywhere))
+    jitted = network.jit(
+        train_step, donate_argnums=0, out_shardings=(shardings_of(shapes), everywhere)
+    )
     step_shape = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
     batch = network.batch_shapes(train.global_batch, sharding.batch_sharding(network.mesh))
     return jitted.trace(shapes, batch, step_shape)

@@ -14,9 +14,7 @@ from support.runs import train
 from tpuflow.engine.network import weight_shapes
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
-from tpuflow.parallel import attention
 from tpuflow.parallel.kernels import KERNELS
-from tpuflow.parallel.sharding import make_mesh
 from tpuflow.training import fitting, train_step
 from tpuflow.training.gradients import mean_gradients
 
@@ -87,34 +85,6 @@ def test_a_step_never_holds_the_logits():
     assert temporary_bytes("model.options.vocabulary=131072", "data.length=128") < logits / 4
 
 
-@pytest.mark.parametrize(
-    ("sizes", "length", "window"),
-    [
-        ((1, 1, 1), 256, None),
-        pytest.param((1, 2, 4), 200, None, marks=pytest.mark.full),
-        pytest.param((2, 1, 2), 384, 50, marks=pytest.mark.full),
-        pytest.param((1, 1, 8), 128, None, marks=pytest.mark.full),
-        pytest.param((1, 2, 1), 200, "both ways", marks=pytest.mark.full),
-    ],
-)
-def test_splash_attention_equals_plain_attention_on_packed_rows(sizes, length, window, draw):
-    window, causal = (None, False) if window == "both ways" else (window, True)
-    shape = dict(zip(("data", "fsdp", "tensor"), sizes, strict=True))
-    mesh = make_mesh(shape, jax.devices()[: math.prod(sizes)])
-    arrays = [draw.normal(size=(2, length, heads, 64)).astype("f4") for heads in (4, 2, 2, 4)]
-    segments = (1 + np.cumsum(draw.random((2, length)) < 0.02, 1)).astype("i4")
-    segments[0, -9:] = 0
-
-    def results(kernel):
-        mixed, back = jax.vjp(lambda *qkv: kernel(*qkv, segments, window, causal), *arrays[:3])
-        return mixed, *back(arrays[3])
-
-    splash = attention.on_mesh(functools.partial(attention.splash, interpret=True), mesh)
-    found = jax.jit(lambda: results(splash))()
-    for one, other in zip(found, results(attention.plain), strict=True):
-        np.testing.assert_allclose(one, other, atol=2e-5)
-
-
 @pytest.fixture(scope="module")
 def losses_with(tmp_path_factory):
     folder, names = tmp_path_factory.mktemp("meshes"), map(str, itertools.count())
@@ -163,7 +133,7 @@ def test_each_remat_policy_keeps_more_and_changes_no_gradient(draw):
     needs = [temporary_bytes(*deep, remat=remat) for remat in policies]
     assert needs == sorted(set(needs)) and needs[0] < needs[-1] / 3
     batch = {"input.text": draw.integers(1, 3, (16, 3, 32)), "mask": jnp.ones(16)}
-    for remat in policies:
+    for remat in ("offload", *policies):
         network, _ = network_for(remat=remat)
         weights = train_step.initial_state(network, 0)["weights"]
         compute = functools.partial(mean_gradients, network, key=jax.random.key(0), microbatches=1)

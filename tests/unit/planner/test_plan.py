@@ -188,7 +188,7 @@ def test_each_alternative_fits_as_it_is_given(llama, no_libtpu):
     for changes in (own, ("accelerator=v5e-8",), ("accelerator=v5e-4", "data.length=2048")):
         settings, spec = llama(*changes)
         plan = make_plan(settings, spec)
-        assert not plan.fits and plan.remat == settings.train.remat.replace("auto", "full")
+        assert not plan.fits and plan.remat == settings.train.remat.replace("auto", "offload")
         for other in plan.alternatives:
             descriptions.add(other.description.split(",")[0].split(" v")[0])
             after = changed(settings, other.changes)
@@ -207,7 +207,7 @@ def test_auto_keeps_the_batch_and_what_the_user_chose(llama, no_libtpu):
     settings, spec = llama()
     free = make_plan(settings, spec)
     assert free.fits and not free.confirmed and "libtpu is not installed" in free.method
-    assert free.mesh == {"data": 1, "fsdp": 16, "tensor": 1} and free.accumulation > 1
+    assert free.mesh == {"data": 1, "fsdp": 16, "tensor": 1} and free.remat == "offload"
     assert planned_settings(settings, free).train.global_batch == 128
     for key, value in {
         "remat": "full",
@@ -217,6 +217,27 @@ def test_auto_keeps_the_batch_and_what_the_user_chose(llama, no_libtpu):
         own = make_plan(changed(settings, {f"train.{key}": value}), spec)
         assert getattr(own, key) == value != getattr(free, key)
         assert own.step_seconds > free.step_seconds
+
+
+@pytest.mark.full
+def test_offloading_trades_the_chips_memory_for_the_hosts_and_for_time(llama, no_libtpu):
+    def planned(remat, *changes):
+        own = f"train.remat={remat}", "train.accumulation=1", "train.mesh.tensor=1"
+        settings, spec = llama(*own, *changes)
+        return search.estimate(settings, Workload(spec))
+
+    # Google's recipe for Llama 3.1 8B on v6e-16, which offloads.
+    recipe = {remat: planned(remat, "train.batch_size=48") for remat in ("offload", "qkv", "full")}
+    assert recipe["offload"].fits and not recipe["qkv"].fits
+    assert recipe["qkv"].hours <= recipe["offload"].hours < recipe["full"].hours
+    # Each token of each layer leaves 2 x (3 x 4,096 + 2 x 1,024) bytes: 7.5 GB a row.
+    narrow = "train.batch_size=64", "accelerator=v5e-64"
+    assert planned("offload", *narrow).candidate.memory["activations"] < 1e9
+    crowded = planned("offload", "train.batch_size=320", "accelerator=v5e-64")  # a host of 48 GB
+    assert not crowded.fits and crowded.candidate.memory["activations"] > 5 * 7.5e9
+    slow = planned("offload", "train.batch_size=128", "accelerator=tpu7x-128")
+    assert slow.candidate.speed.seconds > 2 * 7.5e9 / (16e9 / 2)
+    assert make_plan(*llama("accelerator=v4-32")).remat != "offload"
 
 
 def test_a_model_is_split_where_there_are_fewer_rows_than_devices(llama, no_libtpu):

@@ -60,8 +60,9 @@ def measure(phase: str, folder: Path) -> float:
     Path("/proc/self/clear_refs").write_text("5")
     before, left = resident("VmRSS"), None
     if phase == "save":
-        saver = saving.Saver(run, spec, network.mesh)
-        saver.save(1, state, {"validation": {}})
+        saver = saving.Saver(run, spec, network.mesh, None)
+        saver.save(1, state, 0)
+        saver.amend(state["weights"], {"validation": {}})
         # A step takes over the state's memory, unless a save still holds it.
         doubled = jax.jit(lambda state: jax.tree.map(lambda a: 2 * a, state), donate_argnums=0)
         state = jax.block_until_ready(doubled(state))

@@ -91,6 +91,13 @@ def checksums(groups: Groups) -> dict[str, dict[str, int]]:
         return jax.tree.map(int, jax.device_get(_checksums(groups)))
 
 
+def compile_checksums(like: Groups) -> Callable[[Groups], dict[str, dict[str, int]]]:
+    """Return `checksums` for such arrays, with nothing left to compile."""
+    with compilations.storing():
+        compiled = _checksums.lower(like).compile()
+    return lambda groups: jax.tree.map(int, jax.device_get(compiled(groups)))
+
+
 @jax.jit
 def _checksums(groups: Groups) -> Groups:
     return jax.tree.map(_checksum, groups)

@@ -12,6 +12,8 @@ from jax.experimental import multihost_utils
 
 from tpuflow.core import progress
 
+SPOT_NOTICE_SECONDS = 15  # that GKE leaves a pod, whatever grace period it asks for
+
 _watched = threading.Event()
 
 
@@ -22,7 +24,8 @@ def is_watched() -> bool:
 
 @contextlib.contextmanager
 def watch() -> Iterator[Callable[[], bool]]:
-    """Give a function to call after every step, which says whether to stop there."""
+    """Give a function that says whether to stop. All hosts must call it at the same places, and it
+    turns true for good at the first call that none of them had made when the signal came."""
     with contextlib.ExitStack() as stack:
         _watched.set()
         stack.callback(_watched.clear)
@@ -32,6 +35,11 @@ def watch() -> Iterator[Callable[[], bool]]:
             stack.callback(signal.signal, signal.SIGTERM, before)
         progress.tell_runner("saver", pid=os.getpid())
         stack.callback(progress.tell_runner, "saver gone", pid=os.getpid())
-        # Calls count from 1, not from the step, or JAX would miss a signal before the first.
-        reached = map(multihost_utils.reached_preemption_sync_point, itertools.count(1))
-        yield asked.is_set if alone else reached.__next__
+        calls = itertools.count(1)  # not from the step, or JAX would miss a signal before the first
+
+        def must_leave() -> bool:
+            if not alone and multihost_utils.reached_preemption_sync_point(next(calls)):
+                asked.set()
+            return asked.is_set()
+
+        yield must_leave

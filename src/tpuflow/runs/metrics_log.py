@@ -70,6 +70,7 @@ class MetricsLog:
         if self._events and metrics:
             log_validation(self._run, step, metrics)
             self._events.add(step, {f"validation/{name}": value for name, value in metrics.items()})
+            self._events.flush(".validation")
 
     def flush(self) -> None:
         self._flushed = time.monotonic()

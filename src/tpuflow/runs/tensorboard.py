@@ -14,7 +14,7 @@ from tpuflow.core import storage
 from tpuflow.runs.artifacts import Run
 
 FOLDER = "tensorboard"
-_NAME = re.compile(r"events\.out\.tfevents\.\d+\.step-(\d+)")
+_NAME = re.compile(r"events\.out\.tfevents\.\d+\.step-(\d+)(\.\w+)?")
 
 
 class Events:
@@ -36,9 +36,10 @@ class Events:
         )
         self._held += _record(now + b"\x10" + _varint(step) + _field(5, values))
 
-    def flush(self) -> None:
+    def flush(self, suffix: str = "") -> None:
+        """`suffix` tells a second file of one step from the first."""
         if self._held:
-            name = f"events.out.tfevents.{int(time.time())}.step-{self._first_step:010}"
+            name = f"events.out.tfevents.{int(time.time())}.step-{self._first_step:010}{suffix}"
             storage.write(self._run.uri(FOLDER, name), bytes(self._held))
             self._held.clear()
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import time
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from tpuflow.checkpoints import arrays
-from tpuflow.checkpoints.catalogue import Checkpoint, manifest_uri, steps_done
+from tpuflow.checkpoints.catalogue import Checkpoint, steps_done
 from tpuflow.checkpoints.loading import open_lookups
 from tpuflow.checkpoints.pretrained.loading import given_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
@@ -48,14 +49,17 @@ def train(run: Run, dataset: Dataset, mesh: Mesh) -> Trained:
         checkpoint.step if checkpoint else 0,
         Validator(run, dataset, network, checkpoint),
     )
+    saver = saving.Saver(run, network.spec, mesh, base)
     if checkpoint and checkpoint.validation is None and _is_due(run, start):  # saved in a hurry
-        measured = checkpoint.model_copy(update=validate(start, state["weights"]))
-        hosts.on_leader("logging", lambda: log_validation(run, start, measured.validation or {}))
-        hosts.on_leader("validating", lambda: measured.write(manifest_uri(run, start)))
+        found = validate(start, state["weights"])
+        hosts.on_leader("logging", lambda: log_validation(run, start, found["validation"]))
+        saver.amend(state["weights"], found, checkpoint)
+        hosts.on_leader("validating", saver.wait)
     last = start
     if start < settings.train.total_steps and not validate.is_out_of_patience:
         hosts.on_leader("starting", lambda: record.forget(run))
-        last = _run_steps(run, dataset, network, start, state, validate, fitted(), base)
+        saver.warm_up(state)
+        last = _run_steps(run, dataset, network, start, state, validate, fitted(), saver)
     if last < settings.train.total_steps:
         progress.note(f"Stopped at step {last:,}, after {validate.stale} validations with no gain")
     return Trained(status="ran", execution=run.execution, steps=last, resumed_from_step=start)
@@ -114,7 +118,7 @@ def _run_steps(
     state: arrays.Groups,
     validate: Validator,
     fitted: Fitted,
-    base: Base | None,
+    saver: saving.Saver,
 ) -> int:
     """Return the last step."""
     train = run.settings.train
@@ -128,40 +132,58 @@ def _run_steps(
         progress.note(
             f"To fit in memory, each batch is {microbatches} microbatches, with remat {remat}"
         )
-    saver, profiler = saving.Saver(run, network.spec, network.mesh, base), Profiler(run)
     log = MetricsLog(run, start, writes=hosts.is_leader())
     times = throughput.Throughput(run.settings, network.spec, log.earlier, start)
     monitor = Monitor(train, log, times, start)
-    clock = SaveClock(run.settings.checkpoint.every_minutes, start)
+    clock, profiler = SaveClock(run.settings.checkpoint.every_minutes, start), Profiler(run)
 
-    def save(step: int, is_measured: bool) -> None:
+    def save(step: int) -> None:
         monitor.catch_up()
+        with times.timing(throughput.CHECKPOINT):
+            log.flush()  # first, so that no saved step is missing from it
+            saver.save(step, state, validate.stale)
+        is_measured = _is_due(run, step) and not is_leaving(step)
         with times.timing(throughput.VALIDATION):
             found = validate(step, state["weights"]) if is_measured else {}
         with times.timing(throughput.CHECKPOINT):
             log.add_validation(step, found.get("validation", {}))
-            log.flush()  # first, so that no saved step is missing from it
-            saver.save(step, state, found | {"stale": validate.stale})
+            saver.amend(state["weights"], found)
         clock.restart()
+
+    def is_leaving(step: int) -> bool:
+        return start < step < train.total_steps and must_leave()
+
+    def leave_if_told(step: int) -> None:
+        if not is_leaving(step):
+            return
+        progress.note(
+            f"Told to stop, so saving step {step:,}. If that is cut short, the run goes on from "
+            "the last whole checkpoint."
+        )
+        if saver.step != step:
+            save(step)
+        saver.wait()
+        profiler.after(step, state, is_last=True)
+        hosts.barrier("saved to leave")
+        progress.note(f"Saved step {step:,}")
+        raise Interrupted(f"Training was told to stop, and saved step {step:,}.")
 
     with contextlib.ExitStack() as stack:
         must_leave = stack.enter_context(interruption.watch())
         batches = stack.enter_context(contextlib.closing(prefetch(map(placement.put, rows))))
         for step, batch in enumerate(times.waiting_for(batches), start + 1):
+            leave_if_told(step - 1)  # while it saved, validated or waited for the batch
             profiler.before(step, state)
+            dispatched = time.monotonic()
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
                 state, metrics = train_step(state, batch, np.int32(step - 1))
             monitor.add(step, metrics)
+            monitor.wait_if_long(dispatched)
             saver.check()
-            due, leaving = _is_due(run, step), must_leave() and step < train.total_steps
-            profiler.after(step, state, is_last=leaving or step == train.total_steps)
-            if due or leaving or clock.is_due(step, state):
-                save(step, is_measured=due and not leaving)
-            if leaving:
-                saver.wait()
-                hosts.barrier("saved to leave")
-                progress.note(f"Saved step {step:,}")
-                raise Interrupted(f"Training was told to stop, and saved step {step:,}.")
+            leave_if_told(step)
+            profiler.after(step, state, is_last=step == train.total_steps)
+            if _is_due(run, step) or clock.is_due(step, state):
+                save(step)
             if validate.is_out_of_patience:
                 profiler.after(step, state, is_last=True)
                 break

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import time
 
 import jax
 
@@ -13,6 +14,9 @@ from tpuflow.runs.metrics_log import MetricsLog
 from tpuflow.training.throughput import Throughput
 
 LAG = 2
+# Steps that are queued on the devices cannot be called back, and a save must wait for them. Those
+# that take longer than this are dispatched one by one, which idles the devices for only a moment.
+MAX_QUEUED_STEP_SECONDS = 0.25
 
 
 class Monitor:
@@ -22,11 +26,18 @@ class Monitor:
         self._train, self._log, self._throughput = train, log, pace
         self._progress = Progress("step", train.total_steps, resumed_from)
         self._pending: collections.deque[tuple[int, Arrays]] = collections.deque()
+        self._queues = False  # until a step has proved short
 
     def add(self, step: int, metrics: Arrays) -> None:
         self._pending.append((step, metrics))
-        if len(self._pending) > LAG:
+        if len(self._pending) > (LAG if self._queues else 1):
             self._read_next()
+
+    def wait_if_long(self, dispatched: float) -> None:
+        """Wait for the step just added, which was dispatched then, by `time.monotonic`."""
+        if not self._queues:
+            jax.block_until_ready(self._pending[-1])
+            self._queues = time.monotonic() - dispatched < MAX_QUEUED_STEP_SECONDS
 
     def catch_up(self) -> None:
         while self._pending:

@@ -8,6 +8,7 @@ import typer
 
 from tpuflow.cli import options
 from tpuflow.config import targets
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.progress import printable
 from tpuflow.planner import text
@@ -17,6 +18,9 @@ def plan_command(
     config: options.Config,
     confirm: Annotated[
         bool, typer.Option("--confirm", help="Have the compiler check the alternatives too.")
+    ] = False,
+    read_bucket: Annotated[
+        bool, typer.Option("--read-bucket", help="Go by the finished runs in a bucket too.")
     ] = False,
     target: options.Target = "",
     date: options.Date = "",
@@ -33,7 +37,10 @@ def plan_command(
     with contextlib.redirect_stdout(sys.stderr):  # where TFDS would print
         here, spec = sketch_run(settings, date)
         there = here.model_copy(update={"storage": settings.storage})
-        plan = make_plan(there, spec, target, confirms_all=confirm, cache=here.storage)
+        reads = read_bucket or storage.is_local(settings.storage)
+        plan = make_plan(
+            there, spec, target, confirms_all=confirm, cache=here.storage, reads_timings=reads
+        )
     result = plan.model_dump(mode="json")
     if not plan.refusal:
         options.show(result, f"{text.as_text(plan)}\n\n{text.headline(plan)}", as_json)

@@ -454,9 +454,9 @@ class Settings(Record):
     accelerator: str = "cpu-1"
     """Such as `v5e-16`, `cpu-8` or `auto`. By default `run` takes the machine's TPU, if any."""
     max_cost_usd: Positive | None = None
-    """A run whose likely cost is higher does not start."""
+    """A run whose [cautious cost](plan.md#limits) is higher does not start."""
     deadline_hours: Positive | None = None
-    """What `accelerator: auto` must meet. With a named one, missing it is a warning."""
+    """What `accelerator: auto` must [cautiously](plan.md#limits) meet. A named one only warns."""
     prices: Prices = {}
     """Dollars for a chip and an hour, as in `{v5e: 0.9, v6e: {on_demand: 2, spot: 0.5}}`."""
     timezone: str = "UTC"

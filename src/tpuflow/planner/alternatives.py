@@ -12,7 +12,7 @@ from tpuflow.planner import search, slices
 from tpuflow.planner.compiler import Compiler
 from tpuflow.planner.estimate import estimate_of
 from tpuflow.planner.search import Selection
-from tpuflow.planner.workload import Workload
+from tpuflow.planner.workload import Workload, with_length
 from tpuflow.runs.plan import Alternative
 
 SHORTEST, LORA_RANK = 128, 16
@@ -98,13 +98,9 @@ def _shorter_rows(
     inputs = spec.preprocessing.row.inputs
     length = inputs[TEXT].shape[-1] if spec.preprocessing.row.is_packed else 0
     while (length := length // 2) >= SHORTEST:
-        column = inputs[TEXT].model_copy(update={"shape": (inputs[TEXT].shape[0], length)})
-        row = spec.preprocessing.row.model_copy(update={"inputs": inputs | {TEXT: column}})
-        shorter = {"preprocessing": spec.preprocessing.model_copy(update={"row": row})}
         changes = {"data.length": length}
-        found = search.estimate(
-            _changed(settings, changes), Workload(spec.model_copy(update=shorter), settings.train)
-        )
+        shorter = Workload(with_length(spec, length), settings.train, workload.timings)
+        found = search.estimate(_changed(settings, changes), shorter)
         yield _Idea("Shorter rows", changes, found)
         if not found or found.candidate.memory["activations"] < found.candidate.bytes / 100:
             return  # the rows are not what takes the room

@@ -10,12 +10,14 @@ from tpuflow.models.spec import ModelSpec
 from tpuflow.planner import capacity, prices, search, slices
 from tpuflow.planner.advice import advice
 from tpuflow.planner.alternatives import alternatives
+from tpuflow.planner.calibration import cautious_hours, slowdown_of
 from tpuflow.planner.compiler import Answer, Compiler, ProgramName
-from tpuflow.planner.estimate import cost, estimate_of
+from tpuflow.planner.estimate import cautious, estimate_of
 from tpuflow.planner.search import Selection
 from tpuflow.planner.text import amount, gibibytes
 from tpuflow.planner.workload import Workload
 from tpuflow.runs.plan import Alternative, Estimate, Plan, Program
+from tpuflow.runs.timings import timings_of
 
 SLICES_COMPILED = 3
 
@@ -31,12 +33,16 @@ def make_plan(
     steps_done: int = 0,
     job_decides: bool = False,
     cache: str = "",
+    reads_timings: bool = True,
 ) -> Plan:
     """With `confirms_all`, the compiler also checks a hopeless case and the alternatives.
 
     With `job_decides`, what the analytic estimate alone doubts is left for the job to try.
+    With `reads_timings`, the times follow those of the finished runs in `settings.storage`.
     """
-    workload, compiler = Workload(spec, settings.train), Compiler(cache or settings.storage)
+    timings = timings_of(settings, spec) if reads_timings else ()
+    workload = Workload(spec, settings.train, timings)
+    compiler = Compiler(cache or settings.storage)
     is_trained, remarks = steps_done >= settings.train.total_steps, []
     if steps_done and not is_trained:
         left = settings.train.total_steps - steps_done
@@ -83,6 +89,7 @@ def make_plan(
         alternatives=others,
         comparison=tuple(map(estimate_of, compared)),
         prices_dated=prices.price_list()["dated"],
+        basis=_basis(selection, reads_timings),
     )
 
 
@@ -131,20 +138,61 @@ def _chosen(
 
 
 def _objection(settings: Settings, selection: Selection) -> str:
-    name, limit = selection.settings.hardware.name, slices.deadline(settings)
-    if settings.is_open and selection.hours > limit:
+    name, (hours, cost) = selection.settings.hardware.name, cautious(selection)
+    likely = slowdown_of(selection).likely * selection.hours
+    if settings.is_open and (limit := settings.deadline_hours) and hours > limit:
+        parts, is_short = _parts(selection, lambda hours: f"{amount(hours)} hours", limit)
         return (
-            f"deadline_hours: the fastest choice, {name}, would take about "
-            f"{amount(selection.hours)} hours, and the limit is {limit:g}. Raise it, raise "
-            "train.batch_size, or train less."
+            f"deadline_hours: the fastest choice, {name}, may take {amount(hours)} hours, and the "
+            f"limit is {limit:g}. {parts} Raise it"
+            f"{'' if is_short else ', raise train.batch_size, or train less'}."
         )
-    if settings.max_cost_usd and cost(selection) > settings.max_cost_usd:
+    if settings.is_open and likely > (limit := slices.deadline(settings)):
         return (
-            f"max_cost_usd: training on {name} would cost about ${amount(cost(selection))}, and "
-            f"the limit is ${amount(settings.max_cost_usd)}. Raise it, lower train.steps, or "
+            f"launch.max_hours: the fastest choice, {name}, would take about {amount(likely)} "
+            f"hours, and the limit is {limit:g}. Raise it, raise train.batch_size, or train less."
+        )
+    if (limit := settings.max_cost_usd) and cost > limit:
+        rate = cost / hours
+        parts, is_short = _parts(selection, lambda hours: f"${amount(hours * rate)}", limit / rate)
+        return (
+            f"max_cost_usd: training on {name} may cost ${amount(cost)}, and the limit is "
+            f"${amount(limit)}. {parts} Raise it, {'' if is_short else 'lower train.steps, '}or "
             "choose a cheaper accelerator or launch.capacity."
         )
     return ""
+
+
+def _parts(selection: Selection, shown: Callable[[float], str], limit: float) -> tuple[str, bool]:
+    """Say what makes up the cautious figure, and whether the start alone takes `limit` hours."""
+    slowdown, overhead = slowdown_of(selection), cautious_hours(0, selection.settings)
+    why = (
+        "by their measured time and a margin"
+        if slowdown.runs
+        else f"at {slowdown.high:g} times the estimate until a finished run has measured them"
+    )
+    text = f"The steps count as {shown(slowdown.high * selection.hours)}, {why}."
+    if overhead:
+        text += (
+            f" Any job, however short, also counts {60 * overhead:.0f} minutes to start, compile "
+            f"and save, which is {shown(overhead)}."
+        )
+    return text, overhead >= limit
+
+
+def _basis(selection: Selection, has_looked: bool) -> str:
+    slowdown, chip = slowdown_of(selection), selection.settings.hardware.chip.name
+    if runs := slowdown.runs:
+        return (
+            f"Times are calibrated: on {chip}, this model's step measured "
+            f"{amount(slowdown.likely)} times the estimate, in the run{'s' * (len(runs) > 1)} "
+            f"{', '.join(runs)}. Limits go by {amount(slowdown.high)} times, the high end."
+        )
+    why = f"no finished run in storage has timed this model on {chip}"
+    return (
+        f"Limits go by a cautious figure, the high end: {slowdown.high:g} times the estimate of a "
+        f"tuned step, since {why if has_looked else 'the bucket is read only with --read-bucket'}."
+    )
 
 
 def _later_programs(selection: Selection, compiler: Compiler, predicts: bool) -> Iterator[Program]:

@@ -6,11 +6,9 @@ from tpuflow.config import availability, hardware
 from tpuflow.config.chips import Chip
 from tpuflow.config.settings import Settings
 from tpuflow.planner import capacity, search
-from tpuflow.planner.estimate import HIGH, cost
+from tpuflow.planner.estimate import cautious
 from tpuflow.planner.search import Selection
 from tpuflow.planner.workload import MeshShape, Workload
-
-START_HOURS = 0.1  # that every chip of a slice is paid for, before the first step
 
 
 def deadline(settings: Settings) -> float:
@@ -37,18 +35,13 @@ def best_size(
     settings: Settings, workload: Workload, chip: Chip, target: str, too_few: int = 0
 ) -> Selection | None:
     """The cheapest that meets the deadline, or if none does, the fastest."""
-
-    def with_its_start(selection: Selection) -> tuple[float, float]:
-        lateness, price = preference(selection)
-        return lateness, price * (1 + START_HOURS / selection.hours)
-
     found: list[Selection] = []
     for selection in filter(search.is_comfortable, on_each_size(settings, workload, chip, target)):
         if selection.settings.hardware.chips > too_few:
             found.append(selection)
-        if len(found) > 2 and with_its_start(found[-3]) < min(map(with_its_start, found[-2:])):
+        if len(found) > 2 and preference(found[-3]) < min(map(preference, found[-2:])):
             break  # larger ones would only waste more
-    return min(found, key=with_its_start, default=None)
+    return min(found, key=preference, default=None)
 
 
 def best_of_each(
@@ -64,7 +57,6 @@ def best_of_each(
 
 
 def preference(selection: Selection) -> tuple[float, float]:
-    """`launch.max_hours` ends a job, so there the slow end of the range should be in time."""
-    settings = selection.settings
-    aim = settings.deadline_hours or settings.launch.max_hours / HIGH
-    return max(selection.hours, aim), cost(selection)
+    """In time first, and then cheap, both by the cautious figures."""
+    hours, cost = cautious(selection)
+    return max(hours, deadline(selection.settings)), cost

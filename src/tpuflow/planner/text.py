@@ -67,6 +67,10 @@ def sections(plan: Plan) -> list[Section]:
     if plan.comparison:
         rows = [("", "of a chip", "s a step", "hours", "$ on demand", "$ spot", "kWh", "bound by")]
         note = "The cheapest size of each chip that meets any deadline_hours, as estimated."
+        if measured := [o.accelerator for o in plan.comparison if o.measured_runs]:
+            note += (
+                f" Calibrated by finished runs: {', '.join(measured)}. The rest are as if tuned."
+            )
         found.append(
             Section("The same job elsewhere", [*rows, *map(_row, plan.comparison)], [note])
         )
@@ -99,7 +103,8 @@ def _estimates(plan: Plan) -> Section:
     caveat = f"The high ends add {60 * OVERHEAD_HOURS:.0f} minutes to start, compile and save."
     if plan.accelerator.startswith("cpu"):
         caveat = "A CPU's speed is only a guess, and starting is not counted."
-    return Section("Estimates", rows, [f"{note} List prices are of {plan.prices_dated}.", caveat])
+    notes = f"{note} List prices are of {plan.prices_dated}.", plan.basis, caveat
+    return Section("Estimates", rows, list(filter(None, notes)))
 
 
 def _row(o: Estimate) -> tuple[str, ...]:

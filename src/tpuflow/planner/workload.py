@@ -3,14 +3,17 @@
 import collections
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tpuflow.config.settings import TrainSettings
+from tpuflow.core.schema import TEXT
 from tpuflow.engine.network import on_one_cpu
 from tpuflow.models.layers.lora import SCALES
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import sharding
 from tpuflow.planner.tracing import traced_cost_model
+from tpuflow.runs.timings import Timing
 from tpuflow.training.optimizers import Optimizer
 
 
@@ -39,10 +42,21 @@ class Share(NamedTuple):
     converted: float  # of the frozen, those that a step in bfloat16 makes a copy of
 
 
+def with_length(spec: ModelSpec, length: int) -> ModelSpec:
+    """The same model on packed rows of another length."""
+    inputs = spec.preprocessing.row.inputs
+    column = inputs[TEXT].model_copy(update={"shape": (inputs[TEXT].shape[0], length)})
+    row = spec.preprocessing.row.model_copy(update={"inputs": inputs | {TEXT: column}})
+    preprocessing = spec.preprocessing.model_copy(update={"row": row})
+    return spec.model_copy(update={"preprocessing": preprocessing})
+
+
 class Workload:
-    def __init__(self, spec: ModelSpec, train: TrainSettings | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, train: TrainSettings | None = None, timings: Sequence[Timing] = ()
+    ) -> None:
         network = on_one_cpu(spec, "bfloat16", "full")
-        self.spec = spec
+        self.spec, self.timings = spec, timings
         # What a model states of itself leaves out all else that a custom forward pass does.
         stated = spec.make_config().cost_model(network.task.signature)
         is_whole = not network.task.custom.has("forward")

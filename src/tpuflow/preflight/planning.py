@@ -34,8 +34,9 @@ def plan(run: Run, prepared: Prepared) -> Run:
         job_decides=True,
     )
     made.write(run.uri("plan.json"))
-    if run.settings.deadline_hours and made.hours > run.settings.deadline_hours:
-        progress.warn(f"The run will probably miss deadline_hours, {run.settings.deadline_hours:g}")
+    if (deadline := run.settings.deadline_hours) and made.ranges["hours"][1] > deadline:
+        how = "will probably" if made.hours > deadline else "may"
+        progress.warn(f"The run {how} miss deadline_hours, {deadline:g}")
     if overlong := targets.overlong(target, made.ranges["hours"][1]):
         progress.warn(overlong)
     if not run.kind.is_trial:  # whose warnings are the sweep's
@@ -58,7 +59,7 @@ def go_ahead(run: Run) -> None:
         raise InputError(text.refusal(run.plan))
     if target:
         checks.check_for_target(run.settings, run.pipeline, target)
-    for line in (text.headline(run.plan), *run.plan.advice):
+    for line in filter(None, (text.headline(run.plan), run.plan.basis, *run.plan.advice)):
         progress.note(line)
     if not run.plan.confirmed:
         progress.note(run.plan.method)

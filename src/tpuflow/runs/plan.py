@@ -34,7 +34,8 @@ class Estimate(Record):
     energy_kwh: float
     mfu: float
     bound: Bound
-    ranges: dict[str, tuple[float, float]]
+    ranges: dict[str, tuple[float, float]]  # limits go by the high ends
+    measured_runs: tuple[str, ...] = ()  # whose step times these figures follow
 
 
 class Alternative(Estimate):
@@ -65,3 +66,4 @@ class Plan(Estimate, Manifest):
     alternatives: tuple[Alternative, ...]
     comparison: tuple[Estimate, ...]
     prices_dated: str
+    basis: str = ""  # whether the times are measured or cautious, in words

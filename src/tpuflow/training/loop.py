@@ -14,7 +14,7 @@ from tpuflow.checkpoints.loading import open_lookups
 from tpuflow.checkpoints.pretrained.loading import given_weights
 from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.core import progress
-from tpuflow.core.errors import Interrupted
+from tpuflow.core.errors import InputError, Interrupted
 from tpuflow.data.batch_order import BatchOrder, MixedOrder
 from tpuflow.data.batches import host_batches
 from tpuflow.data.blocks import Blocks
@@ -188,4 +188,8 @@ def _run_steps(
                 profiler.after(step, state, is_last=True)
                 break
         saver.wait()
+    is_real = not run.is_rehearsal and jax.default_backend() == run.settings.hardware.platform
+    if is_real and hosts.is_leader():
+        with contextlib.suppress(OSError, InputError):  # later plans are then merely cautious
+            record.record_timing(run, network.spec, start, remat, microbatches)
     return step

@@ -1,11 +1,17 @@
-"""The record that a run's training has reached its last step."""
+"""The record that a run's training has reached its last step, and of how long its steps took."""
+
+import numpy as np
 
 from tpuflow.checkpoints.catalogue import resumable_checkpoints
 from tpuflow.checkpoints.chunks import weights_sha256
+from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.artifacts import Run, Trained
 from tpuflow.runs.bases import find_base
+from tpuflow.runs.metrics_log import read_metrics
+from tpuflow.runs.timings import Timing, add_timing
 
 _FILE = "trained.json"
+MIN_TIMED_STEPS = 10
 
 
 def record(run: Run, trained: Trained) -> None:
@@ -13,6 +19,28 @@ def record(run: Run, trained: Trained) -> None:
     known = finished(run)
     if not known or known.execution != trained.execution:
         trained.write(run.uri(_FILE))
+
+
+def record_timing(run: Run, spec: ModelSpec, start: int, remat: str, accumulation: int) -> None:
+    """For later plans. Steps up to `start` may have run on other chips, and the first ones after it
+    include the warm-up."""
+    settings, shape = run.settings, run.settings.mesh_shape
+    lines = [line for line in read_metrics(run) if line["step"] > start]
+    steps = np.diff([line["step"] for line in lines])
+    if steps.sum() < MIN_TIMED_STEPS:
+        return
+    timing = Timing(
+        run_id=run.run_id,
+        chip=settings.hardware.chip.name,
+        accelerator=settings.hardware.name,
+        batch_size=settings.train.global_batch,
+        length=spec.preprocessing.row.length,
+        mesh=(shape["data"], shape["fsdp"], shape["tensor"]),
+        remat=remat,
+        accumulation=accumulation,
+        step_seconds=np.average([line["step_seconds"] for line in lines[1:]], weights=steps),
+    )
+    add_timing(settings, spec, timing)
 
 
 def hashed(run: Run, trained: Trained) -> Trained:

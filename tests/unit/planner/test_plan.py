@@ -15,8 +15,7 @@ from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.data import preparing as datasets
 from tpuflow.launch.training import train
 from tpuflow.models.spec import specify
-from tpuflow.planner import compiler, search, slices, text
-from tpuflow.planner.estimate import cost
+from tpuflow.planner import compiler, prices, search, slices, text
 from tpuflow.planner.planner import make_plan
 from tpuflow.planner.planner import settings_for as planned_settings
 from tpuflow.planner.prices import price_list
@@ -253,7 +252,7 @@ def test_costs_follow_the_prices_and_a_limit_refuses_the_run(llama, no_libtpu):
         (16 * 2.7 * plan.hours, 16 * 0.7 * plan.hours)
     )
     assert all(low < getattr(plan, key) < high for key, (low, high) in plan.ranges.items())
-    limit = f"max_cost_usd={plan.cost_usd * 0.9}"
+    limit = f"max_cost_usd={plan.cost_usd * 1.9}"
     assert make_plan(*llama("train.steps=3600", limit)).refusal.startswith("max_cost_usd: ")
     for cheaper in ("prices.v6e=2", "launch.capacity=spot"):
         assert not make_plan(*llama("train.steps=3600", limit, cheaper)).refusal
@@ -279,12 +278,15 @@ def test_auto_takes_the_cheapest_slice_that_is_offered_and_in_time(llama, no_lib
         for found in slices.on_each_size(settings, workload, chip, "")
         if search.is_comfortable(found)
     ]
-    for hours in (100, 0.5):
+    for hours in (100, 1):
         plans[hours] = make_plan(changed(settings, {"deadline_hours": hours}), spec)
-        in_time = [found for found in every if found.hours <= hours]
-        best = min(in_time, key=lambda found: cost(found) * (1 + slices.START_HOURS / found.hours))
+        in_time = [found for found in every if 1.9 * found.hours + 0.25 <= hours]
+        best = min(
+            in_time,
+            key=lambda it: (1.9 * it.hours + 0.25) * prices.hourly(it.settings, "on-demand"),
+        )
         assert plans[hours].accelerator == best.settings.accelerator
-    assert plans[0.5].hours < 0.5 < plans[100].hours
+    assert plans[1].ranges["hours"][1] < 1 < plans[100].hours
     cheap_v5p = {"prices.v5p": 0.1, "vertex": {"project": "p", "region": "us-west4"}}
     assert make_plan(changed(settings, cheap_v5p), spec).accelerator.startswith("v5p")
     there = make_plan(changed(settings, cheap_v5p), spec, "vertex")
@@ -388,7 +390,7 @@ def test_a_fault_is_named_and_asked_about_again(llama, monkeypatch):
 
 def test_a_run_that_has_begun_pays_for_the_steps_that_are_left(llama, no_libtpu):
     whole = make_plan(*llama("train.steps=1000"))
-    limited = llama("train.steps=1000", f"max_cost_usd={whole.cost_usd / 2}")
+    limited = llama("train.steps=1000", f"max_cost_usd={whole.cost_usd}")
     assert make_plan(*limited, steps_done=400).refusal
     rest = make_plan(*limited, steps_done=900)
     assert not rest.refusal and rest.cost_usd == pytest.approx(whole.cost_usd / 10)

@@ -119,4 +119,4 @@ def test_a_restart_compiles_neither_the_step_nor_validation(tmp_path):
             set(re.findall(r"cache hit for '(\w+)'", done.stderr.split("on validation")[0]))
         )
         shutil.rmtree(run.uri("checkpoints", "12"))
-    assert hits == [set(), {"jit_train_step", "jit__checksums", "jit__lambda"}]
+    assert hits == [set(), {"jit_train_step", "jit__checksums", "jit_results"}]

@@ -101,7 +101,7 @@ class _Fetched(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         index = bisect.bisect_right(self._starts, self._at) - 1
         content = self._contents[index][self._at - self._starts[index] :][:size]
         if len(content) < size:

@@ -26,6 +26,7 @@ def before_each(patch, owner, name, action):
     patch.setattr(owner, name, lambda *given: (action(*given), original(*given))[1])
 
 
+@pytest.mark.full
 def test_no_step_is_queued_behind_a_long_one(photos, tmp_path, monkeypatch):
     fitted, losses, queued = loop._fitted, [], []
 
@@ -67,6 +68,7 @@ def test_a_notice_during_validation_finds_the_step_saved_and_no_other_runs(
 
 
 @pytest.mark.full
+@pytest.mark.long
 @pytest.mark.parametrize("step", [8, 12])
 def test_a_run_that_dies_in_validation_ends_like_an_unbroken_one(photos, tmp_path, step):
     changes = ("model.name=support.own:Net", "checkpoint.keep=1")

@@ -47,3 +47,4 @@ class CostModel:
     tensor_ways: tuple[int, ...] = (1,)  # that are worth trying
     is_rough: bool = False  # so that only the compiler can call a case hopeless
     offloaded: Values = NO_VALUES  # that the policy `offload` keeps in the host's memory
+    head: Matmul | None = None  # that of `matmuls` which the loss may fuse with its gradient

@@ -51,14 +51,18 @@ def cost_model_of(config: "DecoderConfig", length: int) -> CostModel:
     kept[OFFLOAD] = Values(*(min(1, STAGED_LAYERS / config.depth) * it for it in offloaded))
     layer = sum(math.prod(matrix.shape) for matrix in matrices.values())
     table = 0 if config.lora else config.vocabulary * width
+    head = Matmul(length, width, config.vocabulary, backward=1 if config.lora_rank else 2)
+    if config.vocabulary > MAX_PIECE and not config.lora_rank:
+        head = head._replace(redone=POLICIES)
     return CostModel(
-        matmuls=_matmuls(config, length),
+        matmuls=(*_matmuls(config, length), head),
         kept=kept,
         working=working,
         gathered=GATHERED_LAYER * layer + GATHERED_TABLE * table,
         exchanged=2 * config.depth * length * width,
         tensor_ways=tuple(w for w in (1, 2, 4, 8, 16) if config.heads % w == hidden % w == 0),
         offloaded=offloaded,
+        head=head if head.redone else None,
     )
 
 
@@ -72,7 +76,7 @@ def _fused_blocks(config: "DecoderConfig", length: int) -> int:
 
 
 def _matmuls(config: "DecoderConfig", length: int) -> tuple[Matmul, ...]:
-    assert config.head_size and config.vocabulary
+    assert config.head_size
     depth, rank, matmuls = config.depth, config.lora_rank, []
     backward = 1 if rank else 2  # a frozen weight has no gradient of its own
 
@@ -88,8 +92,6 @@ def _matmuls(config: "DecoderConfig", length: int) -> tuple[Matmul, ...]:
                 base._replace(width=rank, backward=2),
                 base._replace(depth=rank, backward=2),
             ]
-    again = POLICIES if config.vocabulary > MAX_PIECE and not rank else ()
-    matmuls.append(Matmul(length, config.width, config.vocabulary, 1, True, backward, again))
     reach = min(length, config.window or length)
     seen = 1 - reach / length / 2  # of the places within reach, since the mask is causal
     scores = Matmul(length, config.head_size, reach, depth * config.heads * seen, False)

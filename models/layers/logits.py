@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tpuflow.models.layers import fused_loss
 from tpuflow.models.runtime import Runtime
+from tpuflow.parallel.sharding import platform_of
 
 MAX_PIECE = 4096  # tokens of the vocabulary that are scored at once
 
@@ -49,6 +51,23 @@ class Logits:
         scorer = jax.checkpoint(score_piece, prevent_cse=False) if len(pieces) > 1 else score_piece
         totals, picked, highest = jax.lax.map(scorer, (numbers, pieces))
         return picked.sum(0) - jax.nn.logsumexp(totals, 0), picked.sum(0) >= highest.max(0)
+
+    def losses(self, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        """Each token's, for a step that differentiates their sum with these weights."""
+        if not self._fuses(targets):
+            return -self.log_probabilities(targets)
+        return fused_loss.losses(
+            self.runtime, self.hidden, (self.table, self.bias), targets, weights
+        )
+
+    def _fuses(self, targets: jax.Array) -> bool:
+        """One piece and a frozen table take one pass anyway, and one CPU has kernels for pieces."""
+        mesh, vocabulary = self.runtime.mesh, len(self.table)
+        if not mesh or self.is_frozen or vocabulary <= MAX_PIECE or len(targets) % mesh.size:
+            return False
+        if (platform_of(mesh), mesh.size) == ("cpu", 1):
+            return False
+        return fused_loss.has_room(vocabulary, targets.size // mesh.size, mesh.shape["tensor"])
 
     def log_probabilities(self, targets: jax.Array) -> jax.Array:
         """For training. With a frozen table, the gradient is found in the same pass over it."""
@@ -126,3 +145,6 @@ class DenseLogits(NamedTuple):
 
     def log_probabilities(self, targets: jax.Array) -> jax.Array:
         return self.score(targets)[0]
+
+    def losses(self, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        return -self.log_probabilities(targets)

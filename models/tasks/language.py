@@ -20,7 +20,7 @@ from tpuflow.core.schema import (
     Preprocessing,
     input_column,
 )
-from tpuflow.models.contracts import GIVES_NAN, MASK, Arrays, Measures, Signature
+from tpuflow.models.contracts import GIVES_NAN, MASK, SALT, Arrays, Measures, Signature
 from tpuflow.models.layers.logits import DenseLogits, Logits
 from tpuflow.models.tasks.base import Compared, Task
 from tpuflow.models.tasks.inputs import of_tokens
@@ -86,8 +86,10 @@ class Language(Task):
 
     def loss(self, outputs: Any, batch: Arrays) -> tuple[jax.Array, jax.Array]:
         learnt = _learnt(targets := self.targets(batch), batch)
-        losses = jnp.where(learnt, -outputs.log_probabilities(targets.tokens), 0)
-        return losses, learnt.astype(jnp.float32) * targets.weights
+        weights = learnt.astype(jnp.float32) * targets.weights
+        if SALT in batch:  # which it is in training
+            return jnp.where(learnt, outputs.losses(targets.tokens, weights), 0), weights
+        return jnp.where(learnt, -outputs.log_probabilities(targets.tokens), 0), weights
 
     def tally(self, outputs: Any, batch: Arrays) -> Arrays:
         found = self.predict(outputs, batch)

@@ -1,7 +1,6 @@
 """Every program of every family lowers for real chips, and computes and sends what it should."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +17,25 @@ from tpuflow.preflight.sketching import sketch_run
 
 # With so many rows, any activation is far larger than all the weights of these small models.
 LARGE_BATCH = ("accelerator=v5e-8", "train.batch_size=4096", "train.remat=full")
-SLICES = ("v5e-256", "v5p-128", "v6e-16", "tpu7x-64")
+SLICES = ("v4-64", "v5e-256", "v5p-128", "v6e-16", "tpu7x-64")
+VARIANTS = ("remat=full", "precision=float32", "remat=offload", "remat=none", "accumulation=2")
+TRANSFORMERS = ("decoder", "bert", "t5", "vit")
 # On one of eight devices: millions of FLOPs and kilobytes of collectives. The programs are train,
 # evaluate and predict, and for some the one for a predict.source, such as prefill and decode.
+# Where test_theory.py has formulas for the first two, they are left out.
+WITH_FORMULAS = ("decoder", "bert masked", "t5", "dlrm", "gnn")
 BUDGETS = {
     "mlp": [(552, 160), (138, 49.3), (554, 49.2)],
     "cnn": [(130, 22.3), (35.2, 6.49), (35.2, 6.4)],
     "resnet": [(1712, 77.8), (410, 18.5), (410, 18.4)],
     "vit": [(502, 40.2), (132, 12.4), (132, 12.3)],
-    "decoder": [(2114, 240), (638, 88.1), (638, 88.1), (428, 0)],
+    "decoder": [(638, 88.1), (428, 0)],
     "bert classify": [(406, 272), (102, 129), (102, 129)],
-    "bert masked": [(1182, 109), (261, 38.9), (261, 38.9), (201, 0)],
+    "bert masked": [(261, 38.9), (201, 0)],
     "bert contacts": [(1670, 83.2), (515, 28.7), (515, 28.7)],
-    "t5": [(4094, 361), (571, 107), (571, 106), (548, 0)],
-    "dlrm": [(9.81, 543), (2.54, 3015), (0.999, 98.3), (1.57, 3146)],
-    "gnn": [(1402, 78.3), (468, 30.5), (468, 30.5)],
+    "t5": [(571, 106), (548, 0)],
+    "dlrm": [(0.999, 98.3), (1.57, 3146)],
+    "gnn": [(468, 30.5)],
     "decoder, train.mesh.tensor=2": [(2114, 25966), (638, 17657), (638, 17657), (428, 68190)],
 }
 
@@ -60,37 +63,64 @@ def cost(counts):
     return counts["flops"] / 1e6, sum(counts[kind] for kind in hlo.COLLECTIVES) / 1e3
 
 
+def on_every_chip():
+    """Each family takes each variant on another chip."""
+    for first, name in enumerate(FAMILIES):
+        for turn, variant in enumerate(VARIANTS):
+            marks = [pytest.mark.full] * (turn > 0)
+            yield pytest.param(name, SLICES[(first + turn) % len(SLICES)], variant, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "accelerator", "variant"), list(on_every_chip()))
+def test_its_programs_lower_for_a_real_slice(name, accelerator, variant, prepared):
+    changes = f"accelerator={accelerator}", f"train.{variant}"
+    for program, settings, spec in programs_of(*prepared(name), *changes):
+        traced, lowered = programs.staged(program, settings, spec)
+        text, is_prompted = lowered.as_text(), settings.predict.source and name != "dlrm"
+        assert f"mhlo.num_partitions = {settings.hardware.devices} " in text
+        assert ("tpu_custom_call" in text) == name.startswith(("decoder", "bert"))  # splash
+        offloads = (program, variant) == ("train", "remat=offload")
+        assert ("pinned_host" in text) == (offloads and name.startswith(TRANSFORMERS))
+        if variant != "precision=float32":
+            assert "bf16" in text or (name == "dlrm" and program != "train")
+        elif not is_prompted:
+            assert "bf16" not in text and precisions(traced) == {(jax.lax.Precision.HIGHEST,) * 2}
+
+
+def precisions(traced):
+    """Of every matmul and convolution, those within kernels too."""
+    kinds = "dot_general", "conv_general_dilated"
+    found = programs.equations(traced.jaxpr)
+    return {it.params["precision"] for it in found if it.primitive.name in kinds}
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "accelerator"),
+    ("accelerator", "length", "kernels"),
     [
-        *zip(FAMILIES, itertools.cycle(SLICES)),
-        *(pytest.param("decoder", other, marks=pytest.mark.full) for other in SLICES[1:]),
+        ("v3-128", 8200, 0),
+        ("v4-128", 1100, 3),
+        ("v5e-64", 8200, 2),
+        ("v5p-128", 32_768, 3),
+        ("v6e-64", 131_072, 3),
+        ("tpu7x-64", 8192, 2),
     ],
 )
-def test_its_programs_lower_for_a_real_slice(name, accelerator, prepared):
-    for program in programs_of(*prepared(name), f"accelerator={accelerator}"):
-        text = programs.lowered(*program).as_text()
-        assert f"mhlo.num_partitions = {program[1].hardware.devices} " in text
-        assert "bf16" in text or (name == "dlrm" and program[0] != "train")
-        assert ("tpu_custom_call" in text) == name.startswith(("decoder", "bert"))  # splash
+def test_long_rows_of_a_large_decoder_lower(tmp_path, accelerator, length, kernels):
+    changes = ("model={name: decoder, size: llama3-8b}", f"accelerator={accelerator}")
+    changes += (f"data.length={length}", "train.batch_size=128", "train.remat=attention")
+    lowered = programs.lowered("train", *sketch_run(settings_for("synthetic", tmp_path, *changes)))
+    assert lowered.as_text().count("@tpu_custom_call") == kernels
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("case", [*FAMILIES, "decoder, train.mesh.tensor=2"])
 def test_its_programs_keep_to_their_budgets(case, prepared):
     name, *changes = case.split(", ")
-    found = [cost(programs.counted(*each)) for each in programs_of(*prepared(name), *changes)]
+    left = list(programs_of(*prepared(name), *changes))[2 * (case in WITH_FORMULAS) :]
+    found = [cost(programs.counted(*each)) for each in left]
     for (flops, sent), budget in zip(found, BUDGETS[case], strict=True):
         assert flops == pytest.approx(budget[0], rel=0.02) and sent <= 1.05 * budget[1], found
-
-
-@pytest.mark.full
-def test_a_decoder_does_two_flops_for_each_weight_and_token(prepared):
-    run, spec = prepared("decoder")
-    width, hidden, vocabulary = (spec.options[key] for key in ("width", "hidden", "vocabulary"))
-    weights = 4 * width * width + 3 * width * hidden + vocabulary * width
-    settings, tokens = changed(run, "train.batch_size=2048").settings, 2048 // 8 * 32
-    assert programs.counted("evaluate", settings, spec)["flops"] == 2 * weights * tokens
 
 
 @pytest.mark.full
@@ -112,7 +142,7 @@ def test_lora_passes_twice_over_each_weight_and_gathers_it_as_it_is_held(
 def test_a_stray_gather_breaks_the_budget(prepared, monkeypatch):
     run, spec = prepared("decoder")
     monkeypatch.setattr(sharding, "activation_sharding", lambda mesh, *_: sharding.replicated(mesh))
-    assert cost(programs.counted("evaluate", run.settings, spec))[1] > 5 * BUDGETS["decoder"][1][1]
+    assert cost(programs.counted("evaluate", run.settings, spec))[1] > 5 * BUDGETS["decoder"][0][1]
 
 
 def test_the_counts_are_those_of_a_program_worked_out_by_hand():

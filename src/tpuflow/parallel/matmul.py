@@ -13,7 +13,7 @@ def plain(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum("rli,oi->rlo", x, weight)
 
 
-def to_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _to_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum("rli,oi->rlo", x, weight, preferred_element_type=jnp.float32)
 
 
@@ -27,3 +27,11 @@ def with_gradients(forward: Matmul, of_input: Matmul, of_weight: Matmul) -> Matm
     matmul = jax.custom_vjp(forward)
     matmul.defvjp(lambda x, weight: (forward(x, weight), (x, weight)), backward)
     return matmul
+
+
+# Its gradients are in the operands' type, or the weight's would cross the mesh in float32.
+to_float32 = with_gradients(
+    _to_float32,
+    lambda change, weight: change.astype(weight.dtype) @ weight,
+    lambda change, x: jnp.einsum("rlo,rli->oi", change.astype(x.dtype), x),
+)

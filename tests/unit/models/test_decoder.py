@@ -15,6 +15,7 @@ from tpuflow.engine.network import weight_shapes
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
 from tpuflow.parallel.kernels import KERNELS
+from tpuflow.parallel.sharding import make_mesh
 from tpuflow.training import fitting, train_step
 from tpuflow.training.gradients import mean_gradients
 
@@ -83,6 +84,34 @@ def test_scoring_in_pieces_is_cross_entropy_in_value_and_gradient(vocabulary, wh
 def test_a_step_never_holds_the_logits():
     logits = 16 * 128 * 131_072 * 4
     assert temporary_bytes("model.options.vocabulary=131072", "data.length=128") < logits / 4
+
+
+@pytest.mark.full
+def test_the_fused_loss_has_the_gradient_of_optaxs_cross_entropy(draw):
+    runtime = Runtime(make_mesh({"data": 2, "fsdp": 2, "tensor": 1}, jax.devices()[:4]))
+    rows, length, vocabulary = 4, 1031, 4100  # two chunks, with padding
+    given = [
+        draw.normal(size=s).astype("f4") for s in ((rows, length, 8), (vocabulary, 8), vocabulary)
+    ]
+    weights = draw.choice(np.float32([0, 0.5, 2]), (rows, length))
+    targets = np.where(weights > 0, draw.integers(0, vocabulary, weights.shape), -1)
+
+    def ours(hidden, table, bias):
+        return Logits(hidden, table, runtime, bias).losses(targets, weights)
+
+    def theirs(hidden, table, bias):
+        each = optax.softmax_cross_entropy_with_integer_labels
+        return each(hidden @ table.T + bias, targets.clip(0)) * (weights > 0)
+
+    def with_gradients(losses):
+        def mean(*given):
+            return ((each := losses(*given)) * weights).sum() / 100, each
+
+        return jax.jit(jax.grad(mean, (0, 1, 2), has_aux=True))
+
+    assert "shard_map" in str(with_gradients(ours).trace(*given).jaxpr)
+    found, expected = (with_gradients(losses)(*given) for losses in (ours, theirs))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), found, expected)
 
 
 @pytest.fixture(scope="module")

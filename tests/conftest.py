@@ -7,9 +7,8 @@ import pytest
 
 from tpuflow.core.offline import offline_environment
 
-os.environ.update(offline_environment(), JAX_PLATFORMS="cpu")
-# The models are so small that compiling them takes longer than running them.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ.update(offline_environment())
+UNSKIPPED = ("full", "compiler", "kubeflow", "accelerator")
 gc.set_threshold(50_000)  # JAX keeps millions of objects, which each full collection walks
 hypothesis.settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=40
@@ -20,7 +19,23 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
-def pytest_configure():
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    if config.option.markexpr == "accelerator":
+        config.option.numprocesses = 0  # only one process can hold a chip
+    return (yield)
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "accelerator":
+        from support.accelerator import under_test
+
+        if under_test().platform == "cpu":
+            os.environ["JAX_PLATFORMS"] = "cpu"
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        # The models are so small that compiling them takes longer than running them.
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     import jax
 
     jax.config.update("jax_num_cpu_devices", 8)
@@ -39,7 +54,7 @@ def compiled_once(tmp_path_factory):
 def pytest_runtest_makereport(item):
     """What the other tiers need is installed for them, so only the quick tier may skip."""
     report = yield
-    if report.skipped and any(map(item.get_closest_marker, ("full", "compiler", "kubeflow"))):
+    if report.skipped and any(map(item.get_closest_marker, UNSKIPPED)):
         report.outcome = "failed"
     return report
 

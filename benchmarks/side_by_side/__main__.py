@@ -17,6 +17,7 @@ from tpuflow.core.offline import offline_environment
 
 # Each is a module with a function `measure`, which yields figures.
 GROUPS = (
+    "counted",
     "compiled",
     "training",
     "adapting",

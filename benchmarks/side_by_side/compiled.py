@@ -16,7 +16,7 @@ from figures import Bench, Figure
 WORKLOADS = {"W1": "w1", "W2": "8b", "W3": "70b"}  # the cases of tpu_compile.py
 CYCLE_TARGETS = {"W1": "≤ 0.7", "W2": "≤ 0.7", "W3": "≤ 0.95"}
 PUBLISHED = 7243  # tokens/s on each chip, for Llama 3.1 8B on v6e-16 in Google's tpu-recipes
-_SCRIPT = Path(__file__).parents[1] / "tpu_compile.py"
+SCRIPT = Path(__file__).parents[1] / "tpu_compile.py"
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
@@ -35,7 +35,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
 
 def _round(bench: Bench, case: str) -> tuple[tuple[float, float], tuple[float, float]]:
     """The peak and the seconds of each side. Both times include tracing."""
-    ours = _output(_SCRIPT, case, "train.remat=full", "train.accumulation=1")
+    ours = _output(SCRIPT, case, "train.remat=full", "train.accumulation=1")
     rows, length = map(int, ours["tokens"].split(" x "))
     settings = maxtext_peer.shaped_like(ours["options"], rows // ours["mesh"]["fsdp"], length)
     settings |= {"compile_topology": ours["accelerator"], "compile_topology_num_slices": 1}

@@ -26,7 +26,7 @@ class Figure(NamedTuple):
     ours: Sequence[float] = ()
     theirs: Sequence[float] = ()
     target: str = ""  # of the ratio, as in "≤ 0.9"
-    kind: Literal["timing", "compiler", "estimate", "result"] = "timing"
+    kind: Literal["timing", "compiler", "count", "estimate", "result"] = "timing"
     missing: str = ""
 
     def ratios(self) -> list[float]:

@@ -67,13 +67,18 @@ def python_of(environment: Path) -> Path:
 
 
 def lines(
-    environment: Path, program: str, folder: Path, settings: Mapping[str, Any]
+    environment: Path, program: str | tuple[object, ...], folder: Path, settings: Mapping[str, Any]
 ) -> list[tuple[float, str]]:
-    """Run one of its programs. Return what it says, each line with the seconds since its start."""
+    """Run one of its programs, or a script with its first arguments.
+
+    Return what it says, each line with the seconds since its start.
+    """
     python = python_of(environment)
     [base] = environment.glob("lib/*/site-packages/maxtext/configs/base.yml")
     chosen = _ALONE | {"base_output_directory": folder} | dict(settings)
-    command = [python, "-u", "-m", f"maxtext.trainers.pre_train.{program}", base]
+    if isinstance(program, str):
+        program = "-m", f"maxtext.trainers.pre_train.{program}"
+    command = [python, "-u", "-P", *map(str, program), base]
     command += [f"{key}={value}" for key, value in chosen.items()]
     began = time.perf_counter()
     with subprocess.Popen(

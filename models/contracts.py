@@ -79,10 +79,6 @@ class ModelConfig(Record):
         """Describe training to the plan step, which otherwise works that out roughly by tracing."""
         return None
 
-    def cached_values(self, length: int, more: int) -> int:
-        """Return how many numbers it keeps for a row, while it adds tokens to a prompt."""
-        return 0
-
     @property
     def adagrad_rate(self) -> float:
         """The highest learning rate of its tables, if it has any."""

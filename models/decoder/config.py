@@ -13,6 +13,7 @@ from tpuflow.models.decoder.cost import cost_model_of
 from tpuflow.models.layers.lora import LoraConfig
 from tpuflow.models.layers.rope import RopeScaling
 from tpuflow.models.layers.transformer import LANE, Block, head_size_of, vocabulary_for
+from tpuflow.parallel.paged_attention import Heads
 
 
 class DecoderConfig(LoraConfig):
@@ -70,8 +71,9 @@ class DecoderConfig(LoraConfig):
         shared |= {"qkv_bias", "out_bias", "mlp_bias"}
         return Block(**self.model_dump(include=shared), epsilon=self.norm_epsilon, lora=self.lora)
 
-    def cached_values(self, length: int, more: int) -> int:
-        return 2 * self.depth * self.block.kv_heads * self.block.head_size * (length + more)
+    @property
+    def paged_heads(self) -> Heads:
+        return Heads(self.depth, self.heads, self.block.kv_heads, self.block.head_size)
 
     def flops_per_token(self, signature: Signature) -> float:
         """Recomputing does not count, and attention counts only the places that it may look at."""

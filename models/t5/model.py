@@ -69,10 +69,6 @@ class T5Config(LoraConfig):
             lora=self.lora,
         )
 
-    def cached_values(self, length: int, more: int) -> int:
-        assert self.decoder_depth and self.head_size
-        return self.heads * (2 * self.decoder_depth * self.head_size * (length + more) + length**2)
-
 
 class Stack(nnx.Module):
     def __init__(self, config: T5Config, has_cross_attention: bool, rngs: nnx.Rngs) -> None:
@@ -231,7 +227,7 @@ def _remembered(
         jax.lax.dynamic_update_slice(old, one[None], (depth, 0, place, 0, 0))
         for old, one in zip(cache, new, strict=True)
     ]
-    return tuple(runtime.constrain(array, None, "batch") for array in changed)
+    return tuple(runtime.constrain(array, None, "batch", None, "heads") for array in changed)
 
 
 def _read(parts: Layer, memory: jax.Array) -> tuple[jax.Array, ...]:

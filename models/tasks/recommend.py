@@ -104,7 +104,7 @@ class Recommend(Task):
         if row == self.row:
             return self
         task = self.to_score()
-        task.row, task._listed = row, predict.top_k
+        task.row, task._listed = row, predict.listed_items
         return task
 
     def catalogue(self) -> Arrays:

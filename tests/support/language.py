@@ -1,14 +1,20 @@
 """Small decoders and text for them."""
 
 import json
+import tempfile
 
 import jax
 import numpy as np
 
 from support.runs import mesh_of, rows_of, settings_for
 from tpuflow.core.columns import to_numpy
+from tpuflow.core.layout import Layout
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
+from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.data.text.tokenizer_files import store_tokenizer
 from tpuflow.engine.network import Network
+from tpuflow.inference.generation.generator import Generator
+from tpuflow.inference.generation.vocabulary import Vocabulary
 from tpuflow.models.spec import specify
 
 DECODER = (
@@ -34,6 +40,16 @@ def network_for(*changes, remat="none"):
     column = Column(kind="tokens", shape=(3, settings.data.length), vocabulary=258)
     spec = specify(settings, Preprocessing(row=Schema(inputs={TEXT: column}), classes=()))
     return Network(spec, mesh_of(settings), "float32", remat), settings.train
+
+
+def generator_for(weights, *changes):
+    """With the tokenizer `bytes`. Return it, and the weights on its mesh."""
+    network, settings = network_for(*changes)[0], settings_for("synthetic", "unused", *changes)
+    with tempfile.TemporaryDirectory() as folder:
+        name = store_tokenizer("bytes", Layout(folder))
+        vocabulary = Vocabulary(Tokenizer(Layout(folder), name), network.spec.preprocessing)
+    placed = {name: network.to_predict(name, weight) for name, weight in weights.items()}
+    return Generator(settings, network, vocabulary), placed
 
 
 def logits_of(network, weights, tokens, segments=None):

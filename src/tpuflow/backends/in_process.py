@@ -33,7 +33,7 @@ from tpuflow.inference.predictor import Predictor
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.contracts import Calibration
 from tpuflow.parallel.sharding import make_mesh
-from tpuflow.preflight import checks, inheritance
+from tpuflow.preflight import checks, generation, inheritance
 from tpuflow.preflight.resolution import locate_model
 from tpuflow.runs.artifacts import Exported
 from tpuflow.runs.dataset import UNSPLIT, Dataset
@@ -55,8 +55,11 @@ class LoadedModel:
         settings = settings_from(place, {"train.precision": "float32", **changes}.items())
         for key in (it for it in changes if it.startswith(_OF_TRAINING) and it != _THRESHOLD):
             raise InputError(f"{key}: is settled when a model is trained. Remove it.")
+        if settings.predict.format == "openai":
+            raise InputError("predict.format: is that of files, and this gives a table. Remove it.")
         self.uri = locate_model(settings, location, _KEY)
         self._settings, _, self._tokenizer, _ = inheritance.for_predicting(settings, self.uri)
+        self._settings = generation.settled(self._settings, has_source=True)
         checks.check_quantize(self._settings, trains=False)
         checks.check_methods(self._settings, has_source=True)
         model = _at_threshold(open_model(self.uri), settings.task_options.threshold)
@@ -99,16 +102,9 @@ class LoadedModel:
                 raise InputError("rows: there are none. Give one or more.")
             blocks = Blocks(Layout(settings.storage), shards)
             meter, size = Progress("predicting rows", blocks.rows), unit_rows(settings, self._row)
-            spans = (
-                (start, min(blocks.rows, start + size)) for start in range(0, blocks.rows, size)
-            )
-            return pa.concat_tables(
-                table
-                for start, stop in spans
-                for table in self._predictor.results(
-                    blocks, start, stop, stop - start, meter.advance
-                )
-            )
+            spans = [range(blocks.rows)[at : at + size] for at in range(0, blocks.rows, size)]
+            found = self._predictor.results(blocks, spans, meter.advance)
+            return pa.concat_tables(table for _, tables in found for table in tables)
 
 
 def load_model(
@@ -129,7 +125,7 @@ def load_model(
         place = locate_model(found, found.predict.model, "predict.model")
         given = {
             "data": found.data.model_dump(),
-            "predict": found.predict.model_dump(exclude={"incremental"}),
+            "predict": found.predict.model_dump(exclude={"incremental", "format", "mesh"}),
         }
     elif not place.startswith(locations.HUB):
         place = locations.absolute(place, Path.cwd())

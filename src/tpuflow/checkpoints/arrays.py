@@ -3,7 +3,7 @@
 import fnmatch
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -53,16 +53,30 @@ def save_in_background(uri: str, groups: Groups) -> Callable[[], None]:
 
 def load(uri: str, shapes: Groups, expected: Mapping[str, Mapping[str, int]]) -> Groups:
     """Read each device's share straight onto it, whatever mesh wrote the arrays."""
+    [groups] = load_in_turn(uri, [shapes], expected)
+    return groups
+
+
+def load_in_turn(
+    uri: str, lots: Sequence[Groups], expected: Mapping[str, Mapping[str, int]]
+) -> Iterator[Groups]:
+    """The lots together must hold every array of their groups."""
+    names = {group: {name for lot in lots for name in lot.get(group, ())} for group in lots[0]}
     with tempfile.TemporaryDirectory() as stage:
         folder = uri if storage.orbax_can_use(uri) else stage
         if folder == stage:
-            storage.copy_folder(uri, stage, lambda p: "/" not in p or p.split("/")[0] in shapes)
-        with damage.reading(uri), _options(shapes):
-            groups = dict(ocp.load_checkpointables(folder, shapes))
-    for group, found in checksums(groups).items():
-        if wrong := [name for name in found if found[name] != expected[group].get(name)]:
-            raise damage.changed(uri, wrong[0])
-    return groups
+            storage.copy_folder(uri, stage, lambda p: "/" not in p or p.split("/")[0] in names)
+        for shapes in lots:
+            context = _options(shapes)
+            # Where some would be left over, Orbax is to say so.
+            is_all = all(names[it] >= {*expected.get(it, ())} for it in names)
+            context.pytree.loading.partial_load = is_all and len(lots) > 1
+            with damage.reading(uri), context:
+                groups = dict(ocp.load_checkpointables(folder, shapes))
+            for group, found in checksums(groups).items():
+                if wrong := [name for name in found if found[name] != expected[group].get(name)]:
+                    raise damage.changed(uri, wrong[0])
+            yield groups
 
 
 def _options(groups: Groups) -> ocp.Context:

@@ -1,18 +1,22 @@
-"""Puts a stored model on the mesh."""
+"""Puts a stored model on the mesh, each weight straight into the form that it predicts in."""
+
+import math
+from collections.abc import Iterator, Mapping
 
 import jax
 import pyarrow as pa
 from jax.sharding import Mesh
 
-from tpuflow.checkpoints import arrays, migration
+from tpuflow.checkpoints import migration
 from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.checkpoints.probing import check_same_model
 from tpuflow.core import parquet_file, storage
 from tpuflow.core.errors import TpuflowError
-from tpuflow.engine.network import Network, Weights, shardings_of
-from tpuflow.parallel import int8
+from tpuflow.engine.network import Network, Weights
 from tpuflow.runs.registry import Model
+
+LOT_BYTES = 2**30  # of stored weights, that a device holds at once unless one alone is larger
 
 
 def load_model(
@@ -21,26 +25,42 @@ def load_model(
     network = Network(model.spec, mesh, dtype, quantize=quantize)
     open_lookups(network, model.lookups)
     if model.is_safetensors:
-        weights = from_safetensors(model.arrays, network, adapter=model.adapter)
+        weights = from_safetensors(model.arrays, network, adapter=model.adapter, to_predict=True)
     else:
-        own = {name: like for name, like in network.shapes.items() if name not in model.base}
-        weights = migration.load(model.arrays, {"weights": own}, {"weights": model.checksums})[
-            "weights"
-        ]
-        weights |= _base_of(model, network) if model.base else {}
+        weights = _stored(
+            network, model.arrays, model.checksums, network.shapes.keys() - model.base
+        )
+        try:
+            weights |= _stored(network, model.base_arrays, model.base, {*model.base})
+        except DamagedArrays as error:  # for which no checkpoint may be set aside
+            raise TpuflowError(str(error)) from None
     check_same_model(model, weights, mesh)
-    placed = shardings_of(network.shapes_to_predict())
-    for name in sorted(network.quantized):  # in turn, so that each frees its memory
-        weights[name] = jax.jit(int8.quantized, out_shardings=placed[name])(weights[name])
     return network, weights
 
 
-def _base_of(model: Model, network: Network) -> Weights:
-    shapes = {"weights": {name: network.shapes[name] for name in model.base}}
-    try:
-        return arrays.load(model.base_arrays, shapes, {"weights": model.base})["weights"]
-    except DamagedArrays as error:  # for which no checkpoint may be set aside
-        raise TpuflowError(str(error)) from None
+def lots(sizes: Mapping[str, float]) -> Iterator[list[str]]:
+    """The largest come first, while there is most room for them."""
+    lot: list[str] = []
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        if lot and sum(sizes[it] for it in (*lot, name)) > LOT_BYTES:
+            yield lot
+            lot = []
+        lot.append(name)
+    yield lot
+
+
+def _stored(network: Network, uri: str, checksums: Mapping[str, int], names: set[str]) -> Weights:
+    shapes, weights = {name: network.shapes[name] for name in names}, Weights()
+    sizes = {
+        name: math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize
+        for name, like in shapes.items()
+    }
+    each = [{"weights": {name: shapes[name] for name in lot}} for lot in lots(sizes)]
+    for loaded in migration.load_in_turn(uri, each, {"weights": checksums}) if names else ():
+        for name in list(loaded["weights"]):
+            found = network.to_predict(name, loaded["weights"].pop(name))
+            weights[name] = jax.block_until_ready(found)
+    return weights
 
 
 def open_lookups(network: Network, folder: str) -> None:

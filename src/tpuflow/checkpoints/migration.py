@@ -6,7 +6,7 @@ the weights of a user's model had the prefix `module.`.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,19 @@ _IN_ATTENTION = ("query", "key", "value", "out")
 
 def load(uri: str, shapes: Groups, stored: Checksums, step: int = 0) -> Groups:
     """As `arrays.load`, whichever format the arrays have. `step` is that of a checkpoint."""
+    [groups] = load_in_turn(uri, [shapes], stored, step)
+    return groups
+
+
+def load_in_turn(
+    uri: str, lots: Sequence[Groups], stored: Checksums, step: int = 0
+) -> Iterator[Groups]:
+    each = arrays.load_in_turn(uri, [_as_stored(shapes, stored) for shapes in lots], stored)
+    for loaded, shapes in zip(each, lots, strict=True):
+        yield _migrated(loaded, shapes, stored, step)
+
+
+def _as_stored(shapes: Groups, stored: Checksums) -> Groups:
     wanted: Groups = {}
     for group, likes in shapes.items():
         for name, like in likes.items():
@@ -32,8 +45,10 @@ def load(uri: str, shapes: Groups, stored: Checksums, step: int = 0) -> Groups:
             for old in names:
                 each = like if _is_renamed(name, old) else _one_layer(like)
                 wanted.setdefault(old_group, {})[old] = each
-    loaded = arrays.load(uri, wanted, stored)
+    return wanted
 
+
+def _migrated(loaded: Groups, shapes: Groups, stored: Checksums, step: int) -> Groups:
     def migrated(group: str, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         old_group, names = stored_names(group, name, stored)
         found = [loaded[old_group].pop(old) for old in names]  # so that each is freed in turn

@@ -33,6 +33,10 @@ def template_path(template: str) -> str:
     return "" if template == CHATML or template.startswith(HUB) else template
 
 
+def schema_path(schema: str) -> str:
+    return "" if schema.lstrip().startswith("{") else schema
+
+
 def adapter_path(adapter: str) -> str:
     return "" if adapter.startswith(HUB) else adapter
 
@@ -98,6 +102,7 @@ def places(settings: Settings) -> dict[str, str]:
         "model.init_from": origin if looks_like_path(origin) else "",
         **_paths("predict.source", settings.predict.source),
         "predict.model": model if looks_like_path(model) else "",
+        "predict.json_schema": schema_path(settings.predict.json_schema),
     }
     return {key: place for key, place in found.items() if place}
 

@@ -240,6 +240,44 @@ class MeshSettings(Record):
     def is_auto(self) -> bool:
         return not (self.data or self.fsdp or self.tensor)
 
+    def shape_on(self, slice_: hardware.Accelerator, key: str, rest: str) -> dict[str, int]:
+        """The size of each axis. If neither is set, `rest` says which of the first two is large."""
+        tensor = self.tensor or 1
+        left, fsdp = max(1, slice_.devices // tensor), self.fsdp or (rest == "data")
+        data = self.data or (max(1, left // fsdp) if fsdp else slice_.slices)
+        fsdp = self.fsdp or max(1, left // data)
+        if data * fsdp * tensor != slice_.devices:
+            raise InputError(
+                f"{key}: data {data} x fsdp {fsdp} x tensor {tensor} must multiply to "
+                f"the {slice_.devices} devices of {slice_.name}. Change it, or use auto."
+            )
+        if data % slice_.slices:
+            raise InputError(
+                f"{key}: only the data axis crosses slices, so make it a multiple of "
+                f"{slice_.slices}."
+            )
+        return {"data": data, "fsdp": fsdp, "tensor": tensor}
+
+
+class PredictMesh(MeshSettings):
+    """By default, [the smallest replicas with room for the KV cache](generation.md#meshes)."""
+
+    data: Count | None = None
+    """Copies of the model. To generate, the devices that remain."""
+    fsdp: Count | None = None
+    """Ways that weights are split. To generate 1, and else the devices that remain."""
+    tensor: Count | None = None
+    """Ways that each layer and the KV cache are split."""
+
+
+def _auto_mesh(value: Any) -> Any:
+    return {} if value == "auto" else value
+
+
+def _schema_text(value: Any) -> Any:
+    """As text, so that it keeps its nulls and the order of its properties."""
+    return json.dumps(value, default=str) if isinstance(value, dict) else value
+
 
 class TrainSettings(Record):
     steps: Count | None = None
@@ -276,7 +314,9 @@ class TrainSettings(Record):
     """Of computing. `auto` is bfloat16, and on CPUs float32. Trained weights are float32."""
     quantize: Quantize = "none"
     """Of the layers' matrix products, for `decoder`, `bert` and `t5`."""
-    mesh: MeshSettings = MeshSettings()
+    mesh: Annotated[MeshSettings, BeforeValidator(_auto_mesh, MeshSettings | Literal["auto"])] = (
+        MeshSettings()
+    )
     remat: Literal["auto", "none", "projections", "qkv", "attention", "full", "offload"] = "auto"
     """[What each layer keeps](language.md#memory) for the backward pass."""
     accumulation: Count | None = None
@@ -285,11 +325,6 @@ class TrainSettings(Record):
     """[How images are varied](data.md#augmentation): `none`, or a list such as `[crop, flip]`."""
     profile: str = ""
     """Steps to profile, such as `10-12`."""
-
-    @field_validator("mesh", mode="before", json_schema_input_type=MeshSettings | Literal["auto"])
-    @classmethod
-    def _auto_mesh(cls, value: Any) -> Any:
-        return {} if value == "auto" else value
 
     @field_validator("accumulation", mode="before", json_schema_input_type=Count | Literal["auto"])
     @classmethod
@@ -382,23 +417,26 @@ class PredictSettings(Record):
     model: str = "champion"
     """Or a version in the registry, a model's folder or `hf:OWNER/NAME`."""
     batch_size: Count | None = None
-    """Also for the test split. By default, what training takes at once, or more for a table."""
+    """Also for the test split. By default as in training, or more for tables and prompts."""
     accelerator: str = ""
     """A smaller one for that work, in a job of its own."""
+    mesh: Annotated[PredictMesh, BeforeValidator(_auto_mesh, PredictMesh | Literal["auto"])] = (
+        PredictMesh()
+    )
     output: Literal["auto", "embedding", "score"] = "auto"
     """`embedding` gives vectors. `score` rates documents, or pairs of a user and an item."""
     quantize: Quantize = "none"
     """Of the layers' weights, for `decoder`, `bert` and `t5`."""
-    format: Literal["parquet", "jsonl"] = "parquet"
-    """Of the results."""
+    format: Literal["parquet", "jsonl", "openai"] = "parquet"
+    """Of the results. `openai` is that of [its batch API](generation.md#openais-batch-files)."""
     columns: Names = ()
     """Of the source, to pass through to the results."""
     incremental: bool = False
     """Whether to predict only the files that this model has not."""
     shard_rows: Count | None = None
     """Rows in each file of results, which is what a kill can cost a host."""
-    top_k: Annotated[int, Field(ge=1, le=1000)] = 10
-    """Items for each user."""
+    top_k: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Items for each user, by default 10. For text, sample from so many tokens at most."""
     max_new_tokens: Annotated[int, Field(ge=1, le=MAX_LENGTH)] = 128
     """A prompt that leaves no room for them gets an `error`."""
     temperature: Annotated[float, Field(ge=0)] = 0
@@ -410,7 +448,19 @@ class PredictSettings(Record):
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed, str | list[str])
     ] = ()
-    """Texts that end an answer. Only one that is a single token also saves time."""
+    """Texts that end an answer."""
+    samples: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Answers to each prompt."""
+    logprobs: Annotated[int, Field(ge=0, le=64)] | None = None
+    """Give each token's log-probability, and those of so many of the likeliest in its place."""
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    """Above 1, tokens that have occurred are less likely. By default the model's own."""
+    json_schema: Annotated[str, BeforeValidator(_schema_text, str | dict[str, Any])] = ""
+    """[A schema](generation.md#json) that every answer keeps to, or its file."""
+
+    @property
+    def listed_items(self) -> int:
+        return self.top_k or 10
 
 
 class SweepSettings(Record):
@@ -563,19 +613,4 @@ class Settings(Record):
     @property
     def mesh_shape(self) -> dict[str, int]:
         """The size of each mesh axis: data parallel across slices and FSDP within, unless set."""
-        mesh, slice_ = self.train.mesh, self.hardware
-        tensor = mesh.tensor or 1
-        rest = max(1, slice_.devices // tensor)
-        data = mesh.data or (max(1, rest // mesh.fsdp) if mesh.fsdp else slice_.slices)
-        fsdp = mesh.fsdp or max(1, rest // data)
-        if data * fsdp * tensor != slice_.devices:
-            raise InputError(
-                f"train.mesh: data {data} x fsdp {fsdp} x tensor {tensor} must multiply to "
-                f"the {slice_.devices} devices of {slice_.name}. Change it, or use auto."
-            )
-        if data % slice_.slices:
-            raise InputError(
-                f"train.mesh: only the data axis crosses slices, so make it a multiple of "
-                f"{slice_.slices}."
-            )
-        return {"data": data, "fsdp": fsdp, "tensor": tensor}
+        return self.train.mesh.shape_on(self.hardware, "train.mesh", "fsdp")

@@ -54,7 +54,7 @@ def _without_blanks(document: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     result = {}
     for key, value in document.items():
         field = fields.get(key) if fields else None
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not (field and field.annotation is str):
             result[key] = _without_blanks(value, field and field.annotation)
         elif value is not None or (fields and not field):
             result[key] = value
@@ -69,7 +69,12 @@ def _value(document: Any, key: str) -> Any:
 
 def _names_code(document: Mapping[str, Any]) -> bool:
     keys = ("model.name", "task", "train.optimizer", "data.source")
-    named = (str(_value(document, key)).removeprefix(locations.TFDS) for key in keys)
+    mixture = _value(document, "data.mixture")
+    mixed = (_value(it, "source") for it in mixture) if isinstance(mixture, list) else ()
+    named = (
+        str(it).removeprefix(locations.TFDS)
+        for it in (*mixed, *(_value(document, k) for k in keys))
+    )
     listed = f"{_value(document, 'evaluate.metrics')} {_value(document, 'promote.metric')}"
     return bool(document.get("command")) or ":" in listed or any(map(user_code.is_reference, named))
 
@@ -99,6 +104,7 @@ def _anchored(folder: Path, document: Mapping[str, Any]) -> dict[str, Any]:
     tests |= dict.fromkeys(("predict.model", "model.init_from"), is_model_path)
     tests["data.tokenizer"] = locations.tokenizer_path
     tests["data.chat_template"] = locations.template_path
+    tests["predict.json_schema"] = locations.schema_path
     tests["model.lora.adapter"] = locations.adapter_path
     changes: dict[str, Any] = {
         key: locations.absolute(text, folder)

@@ -37,7 +37,7 @@ _LISTING = rf"(seen-)?{DIGEST}\.parquet|(parts|survey|groups|fetched)-{DIGEST}\.
 _RUN = (
     r"(run|settings|activity|plan|trained|summary)\.json|report\.html|plan\.md"
     r"|(metrics|validation)\.jsonl"
-    rf"|begun-as|\.lock|leases/\d+|(datasets|warnings/[0-9a-f]+)/{DIGEST}|trials/\d+\.json"
+    rf"|begun-as|\.lock|(leases|paces)/\d+|(datasets|warnings/[0-9a-f]+)/{DIGEST}|trials/\d+\.json"
     r"|failures/[0-9a-f]+\.json|logs/[0-9a-f]+\.(txt|json)"
     rf"|snapshots/[0-9a-f]+/({_LISTING})|jobs/\w+/({_JOB})"
     rf"|checkpoints/\d+/(manifest\.json|damaged|{_ORBAX})"

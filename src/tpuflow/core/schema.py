@@ -12,6 +12,7 @@ ID, LABEL, ERROR = "id", "label", "error"
 DIGEST = "digest"  # of a row's inputs, as a model reads them
 KEY, CONTENT = "key", "content"  # the hashes that decided its split. Lists, where it is packed
 WEIGHT = "weight"  # only where rows are weighted
+REQUEST = "request"  # of a prompt: JSON with its own options, if it has any
 KEPT = "kept."  # starts the name of a column that is passed through to predictions
 TEXT, TARGET = "text", "target"  # what a model of text reads, and what one that translates writes
 NUMBERS, CATEGORIES = "(numbers)", "(categories)"  # the inputs that join a table's columns

@@ -4,6 +4,7 @@ from tpuflow.config.settings import PredictSettings
 from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import TEXT, TOKEN_LISTS, Schema
 from tpuflow.data.processors import processor_named
+from tpuflow.models.catalogue import task_entry
 from tpuflow.models.spec import ModelSpec
 
 # The settings that change what a model says of a row.
@@ -16,6 +17,10 @@ ANSWERING = {
     "top_p",
     "seed",
     "stop",
+    "samples",
+    "logprobs",
+    "repetition_penalty",
+    "json_schema",
 }
 
 
@@ -25,6 +30,10 @@ def row_to_predict(predict: PredictSettings, spec: ModelSpec) -> Schema:
 
 def are_prompts(row: Schema) -> bool:
     return bool(row.tokenizer) and row.inputs[TEXT].kind in TOKEN_LISTS
+
+
+def generates(predict: PredictSettings, spec: ModelSpec, row: Schema) -> bool:
+    return are_prompts(row) and predict.output != "embedding" and task_entry(spec.task).generates
 
 
 def question(predict: PredictSettings) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding
 
+from tpuflow.core import user_code
 from tpuflow.models.axes import Axes, axes_of, rules_of
 from tpuflow.models.calling import Bound
 from tpuflow.models.catalogue import model_class
@@ -41,7 +42,7 @@ class Network:
     ) -> None:
         self.spec, self.mesh, self.task = spec, mesh, spec.make_task()
         self.runtime = runtime or Runtime(mesh, remat, quantize, kernels_for(mesh))
-        self._dtype = jnp.dtype(dtype)
+        self.dtype = jnp.dtype(dtype)
         self._graph, self._state, rules = _abstract(lambda: self._build(0))
         self.is_linen = issubclass(model_class(spec.name), linen.Module)
         stored = _stored(self._state)
@@ -61,6 +62,13 @@ class Network:
                 self.shapes[name] = self.shapes[name].update(dtype=jnp.bfloat16)
         layered = (n for n in self.matrices if sharding.STACKED in (self.axes[n] or ()))
         self.quantized = frozenset(n for n in layered if quantize != "none" and not is_adapter(n))
+        # Built-in layers take these in the compute type, so inference need not hold them in more.
+        self.narrowed = frozenset(
+            name
+            for name in self.matrices - {*self.tables}
+            if self.axes[name] and not user_code.is_reference(spec.name)
+            if self.shapes[name].dtype.itemsize > self.dtype.itemsize
+        )
         self.own_shapes = dict(self.shapes)  # without those of the frozen models
         plain = dataclasses.replace(self.runtime, remat="none", quantize="none")
         self._frozen = {
@@ -87,7 +95,7 @@ class Network:
 
         tuned = options_for(self.mesh, self.runtime.remat == OFFLOAD)
         options["compiler_options"] = tuned | (options.get("compiler_options") or {})
-        return jax.jit(in_float32 if self._dtype == jnp.float32 else function, **options)
+        return jax.jit(in_float32 if self.dtype == jnp.float32 else function, **options)
 
     def initial_weights(self, seed: int, given: Weights | None = None) -> Weights:
         """Trace this under `jax.jit`, so that each device creates only its own share."""
@@ -119,12 +127,24 @@ class Network:
 
     def shapes_to_predict(self) -> Weights:
         """Each of the `quantized` weights is a pair: its int8 values, and their scales."""
-        pairs = {}
+        shapes = self.shapes | {n: self.shapes[n].update(dtype=self.dtype) for n in self.narrowed}
         for name in self.quantized:
             like, axes = self.shapes[name], self.axes[name]
             pair = jax.eval_shape(int8.quantized, jax.ShapeDtypeStruct(like.shape, like.dtype))
-            pairs[name] = jax.tree.map(functools.partial(self._placed, axes=axes), pair)
-        return self.shapes | pairs
+            shapes[name] = jax.tree.map(functools.partial(self._placed, axes=axes), pair)
+        return shapes
+
+    def to_predict(self, name: str, weight: jax.Array) -> Any:
+        """Return it as `shapes_to_predict` has it, from any mesh of the same devices."""
+        if name in self.quantized:
+            placed = shardings_of(self.shapes_to_predict()[name])
+            return jax.jit(_int8_layers, out_shardings=placed)(weight)
+        weight = weight.astype(self.dtype) if name in self.narrowed else weight
+        return jax.device_put(weight, self.shapes[name].sharding)
+
+    def on(self, mesh: Mesh) -> "Network":
+        """The same model on another mesh, for inference."""
+        return Network(self.spec, mesh, self.dtype.name, quantize=self.runtime.quantize)
 
     def bind(self, weights: Mapping[str, Any], key: jax.Array | None = None) -> Bound:
         """Return the model with these weights: for training if there is a random key."""
@@ -180,18 +200,20 @@ class Network:
 
     def _build(self, seed: int) -> Any:
         rngs = nnx.Rngs(jax.random.key(jnp.uint32(seed)))
-        return self.spec.make_model(self._dtype, self.runtime, rngs, self.task)
+        return self.spec.make_model(self.dtype, self.runtime, rngs, self.task)
 
     def _placed(self, like: Any, axes: Any) -> jax.ShapeDtypeStruct:
         placed = sharding.weight_sharding(self.mesh, like.shape, axes)
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=placed)
 
 
-def on_one_cpu(spec: ModelSpec, dtype: str = "float32", remat: str = "none") -> Network:
+def on_one_cpu(
+    spec: ModelSpec, dtype: str = "float32", remat: str = "none", quantize: str = "none"
+) -> Network:
     """For questions about its shapes, as they would be on any device."""
     sizes = {"data": 1, "fsdp": 1, "tensor": 1}
     mesh = sharding.make_mesh(sizes, jax.devices("cpu")[:1])
-    return Network(spec, mesh, dtype, runtime=Runtime(mesh, remat))
+    return Network(spec, mesh, dtype, quantize=quantize, runtime=Runtime(mesh, remat))
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -227,6 +249,11 @@ def _abstract(build: Callable[[], Any]) -> tuple[Any, Any, dict[str, Any]]:
 
     shapes = jax.eval_shape(state)
     return graphs[0][0], shapes, graphs[0][1]
+
+
+def _int8_layers(stacked: jax.Array) -> Any:
+    """One after another, so that only one is in float32 at a time."""
+    return jax.lax.map(int8.quantized, stacked)
 
 
 def _is_matrix(like: jax.ShapeDtypeStruct, axes: Axes | None) -> bool:

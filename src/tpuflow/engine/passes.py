@@ -58,7 +58,7 @@ class Pass:
 
         self._compute = network.jit(results, out_shardings=Results(sharding.replicated(mesh), rows))  # type: ignore[arg-type]
 
-    def traced(self) -> jax.stages.Traced:
+    def traced(self, weights: Weights) -> jax.stages.Traced:
         """The program, from shapes alone. The mesh's devices need not exist."""
         batch = self._network.batch_shapes(self._size, self._rows, self._task)
         batch[KEYS] = jax.ShapeDtypeStruct((self._size, 2), np.uint32, sharding=self._rows)
@@ -66,7 +66,7 @@ class Pass:
             name: jax.ShapeDtypeStruct(it.shape, it.dtype, sharding=self._split(it))
             for name, it in self._task.catalogue().items()
         }
-        return self._compute.trace(self._network.shapes_to_predict(), batch, catalogue)
+        return self._compute.trace(weights, batch, catalogue)
 
     def over(
         self, weights: Weights, blocks: Blocks, start: int, stop: int, longest: int

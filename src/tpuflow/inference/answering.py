@@ -1,7 +1,9 @@
 """Has a model answer each learnt turn of a split, and scores that against what the data says."""
 
+import functools
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,17 +18,23 @@ from tpuflow.data.blocks import Blocks
 from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.data.text.unpacking import unpacked
 from tpuflow.engine import hosts
+from tpuflow.engine.memory import device_room
 from tpuflow.engine.network import Network, Weights
+from tpuflow.inference import layout
 from tpuflow.inference.folds import FOLD, lots
-from tpuflow.inference.prompting import Prompted
+from tpuflow.inference.generation.generator import Generator
+from tpuflow.inference.generation.sequences import Request
+from tpuflow.inference.generation.vocabulary import Vocabulary
 from tpuflow.inference.scores import Scored
+from tpuflow.inference.waiting import at_own_pace
 from tpuflow.models import answer_metrics
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.diagnosis import ShownAnswer
 
 SHOWN, SHOWN_CHARACTERS = 12, 600
-ROWS_A_DEVICE, ROWS_READ = 64, 256
+ROWS_READ = 256
+STATE_COPIES = 3  # of a trained weight, with AdamW's moments
 
 
 class AskedTurn(NamedTuple):
@@ -58,35 +66,36 @@ class AnswerScorer:
     def __init__(
         self, run: Run, network: Network, dataset: Dataset, split: str, documents: int
     ) -> None:
-        settings, self._split = run.settings, split
+        settings, self._run, self._split = run.settings, run, split
         self._tokenizer = Tokenizer(run.layout, dataset.preprocessing.row.tokenizer)
         self._ends = set(self._tokenizer.end_tokens(network.spec.preprocessing))
         metrics = answer_metrics.asked(settings).items()
         self._measures = {name: answer_metrics.measure_of(metric) for name, metric in metrics}
-        self._questions = list(
-            self._asked(Blocks(run.layout, dataset.splits[split]), dataset, documents)
-        )
+        own = list(self._asked(Blocks(run.layout, dataset.splits[split]), dataset, documents))
+        each = map(json.loads, hosts.gathered(json.dumps(own).encode()))
+        self._questions = [AskedTurn(*turn) for turns in each for turn in turns]
         # With less room, no answer could equal its reference.
         needed = max((len(it.reference) + 1 for it in self._questions), default=0)
-        predict = PredictSettings(
-            max_new_tokens=max(settings.predict.max_new_tokens, *hosts.largest(np.array([needed]))),
-            batch_size=settings.predict.batch_size or ROWS_A_DEVICE * network.mesh.size,
-        )
-        self._prompted = Prompted(settings.model_copy(update={"predict": predict}), network)
+        longest = max(settings.predict.max_new_tokens, needed)
+        self._options = PredictSettings(max_new_tokens=longest)
+        self._settings, self._network = settings, network
+        self._vocabulary = Vocabulary(self._tokenizer, network.spec.preprocessing)
+        self._generators = functools.cache(self._generator)
 
     def answered(self, weights: Weights, may_replace: bool) -> Answered:
-        """Every host must call it, and gets the results of all."""
-        self._prompted.take(weights, may_replace)
-        questions, tokenizer = self._questions, self._tokenizer
+        """Every host must call it, and gets the results of all. Replacing weights frees them."""
+        network, generator = self._generators(may_replace)
+        weights, team = weights if may_replace else dict(weights), generator.team
+        for name in sorted(weights) if network is not self._network else ():
+            weights[name] = jax.block_until_ready(network.to_predict(name, weights[name]))
+        questions, tokenizer = self._questions[team.number :: team.among], self._tokenizer
         meter = progress.Progress(f"answering {self._split} turns", len(questions))
-        keys = np.zeros((len(questions), 2), np.uint32)
-        outputs = self._prompted.outputs([it.prompt for it in questions], keys, meter.advance)
-        self._prompted.take({}, may_replace=False)  # so that it keeps no weights alive
+        requests = [Request(it.prompt, np.zeros(2, np.uint32), self._options) for it in questions]
+        with at_own_pace(self._run):
+            [samples] = generator.generate(weights, [requests], meter.advance)
         values, shown = {name: list[tuple[int, float]]() for name in self._measures}, []
-        for at, question in enumerate(questions):
-            answer = tokenizer.said(
-                self._ended(outputs["tokens"][at, : outputs["count"][at]].tolist())
-            )
+        for question, [sequence] in zip(questions, samples, strict=True) if team.is_first else ():
+            answer = tokenizer.said(self._ended(sequence.new))
             reference, prompt = (
                 tokenizer.said(question.reference),
                 tokenizer.spelled(question.prompt),
@@ -108,6 +117,24 @@ class AnswerScorer:
                 ShownAnswer(id=lot[1], prompt=p, reference=r, answer=a) for lot, p, r, a in first
             ),
         )
+
+    def _generator(self, may_replace: bool) -> tuple[Network, Generator]:
+        """Beside training's state there may be no room for a copy. Then its own weights serve."""
+        network, settings = self._network, self._settings
+        resident = sum(
+            math.prod(like.sharding.shard_shape(like.shape))
+            * like.dtype.itemsize
+            * (STATE_COPIES if name in network.trainable else 1)
+            for name, like in network.shapes.items()
+            if not may_replace
+        )
+        room = device_room(settings, network.mesh) - resident
+        shape = layout.shape_to_generate(network, settings.hardware, room)
+        if may_replace or layout.cache_room(network, shape, room) > room / 4:
+            network = network.on(layout.arranged(network.mesh, shape))
+        else:
+            resident -= layout.weight_bytes(network, network.mesh.shape)
+        return network, Generator(settings, network, self._vocabulary, resident)
 
     def _asked(self, blocks: Blocks, dataset: Dataset, documents: int) -> Iterator[AskedTurn]:
         """This host's. Of too many documents, the same sample for every model."""

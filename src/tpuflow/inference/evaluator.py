@@ -29,6 +29,7 @@ class Evaluator:
 
     def __init__(self, network: Network, batch_size: int) -> None:
         task = self._task = network.task.to_score()
+        self._shapes = network.shapes
         unneeded = {CATALOGUE, *map(input_column, task.row.inputs)}
 
         def results(bind: Callable[[], Bound], batch: Arrays) -> Results:
@@ -47,7 +48,8 @@ class Evaluator:
         self._pass, self._again = Pass(network, task, batch_size, results), jax.jit(again)
 
     def traced(self) -> jax.stages.Traced:
-        return self._pass.traced()
+        """With the weights as training holds them, which take the most room."""
+        return self._pass.traced(self._shapes)
 
     def measure(
         self, weights: Weights, blocks: Blocks, limit: int | None = None

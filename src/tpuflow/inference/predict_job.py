@@ -1,13 +1,12 @@
-"""The job that predicts every row of a split. Hosts take a unit each, turn by turn."""
+"""The job that predicts every row of a split."""
 
-import collections
 import functools
 
 import jax
 from jax.sharding import Mesh
 
 from tpuflow.config.settings import Settings
-from tpuflow.core.progress import Progress
+from tpuflow.core import progress
 from tpuflow.core.schema import Schema
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prediction_rows import are_prompts
@@ -15,6 +14,7 @@ from tpuflow.engine import hosts
 from tpuflow.inference import units
 from tpuflow.inference.predictor import Predictor
 from tpuflow.inference.units import PredictionPlan, predictions_uri
+from tpuflow.inference.waiting import at_own_pace
 from tpuflow.inference.writing import store_unit
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
@@ -38,7 +38,7 @@ def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mes
         subject=subject,
         rows=blocks.rows,
         unit_rows=min(unit_rows(run.settings, row), -(-blocks.rows // count)),
-        suffix=run.settings.predict.format,
+        suffix="parquet" if run.settings.predict.format == "parquet" else "jsonl",
         execution=run.execution,
         model=model.uri,
     )
@@ -54,23 +54,14 @@ def predict_rows(run: Run, model: Model, dataset: Dataset, split: str, mesh: Mes
     if not missing:
         return
     predictor = Predictor(run.settings, model, row, mesh)
-    left = sum(stop - start for start, stop in map(plan.span, missing))
-    progress = Progress("predicting rows", plan.rows, plan.rows - left)
-
-    def advance(rows: int) -> None:
-        progress.advance(rows * len(turn))
-
-    for first in range(0, len(missing), count):
-        turn = missing[first : first + count]
-        longest = max(stop - start for start, stop in map(plan.span, turn))
-        unit = turn[jax.process_index()] if jax.process_index() < len(turn) else None
-        span = (0, 0) if unit is None else plan.span(unit)
-        results = predictor.results(blocks, *span, longest, advance)
-        if unit is None:
-            collections.deque(results, 0)
-        else:
-            note = functools.partial(units.note_stored, run, unit, run.execution)
-            store_unit(predictions_uri(run, plan.file(unit)), results, model.uri, note)
+    spans = [range(*plan.span(unit)) for unit in missing]
+    meter = progress.Progress("predicting rows", plan.rows, plan.rows - sum(map(len, spans)))
+    with at_own_pace(run):
+        for number, results in predictor.results(blocks, spans, meter.advance):
+            note = functools.partial(units.note_stored, run, missing[number], run.execution)
+            store_unit(predictions_uri(run, plan.file(missing[number])), results, model.uri, note)
+    if summary := predictor.answerer.summary():
+        progress.note(summary)
     hosts.barrier("units stored")
 
 
@@ -79,6 +70,7 @@ def unit_rows(settings: Settings, row: Schema) -> int:
     if settings.predict.shard_rows:
         return settings.predict.shard_rows
     if are_prompts(row):
-        return max(UNIT_PROMPTS, 8 * settings.inference_batch_size // jax.process_count())
+        each = max(UNIT_PROMPTS, 8 * settings.inference_batch_size // jax.process_count())
+        return max(1, each // settings.predict.samples)
     row_bytes = sum(column.row_bytes for column in row.inputs.values())
     return max(1, min(UNIT_ROWS, UNIT_BYTES // row_bytes, UNIT_TOKENS // (row.length or 1)))

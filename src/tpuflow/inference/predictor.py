@@ -1,7 +1,7 @@
 """A model on a mesh, which gives the results for spans of prepared rows."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,60 +13,55 @@ from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, Schema
 from tpuflow.data.blocks import Blocks
-from tpuflow.data.prediction_rows import are_prompts
+from tpuflow.data.prediction_rows import are_prompts, generates
 from tpuflow.engine.network import Network, Weights
 from tpuflow.engine.passes import Pass, Results
+from tpuflow.inference.answerer import Advance, Answerer, Answers, InTurns
+from tpuflow.inference.embedding import Embedder
+from tpuflow.inference.layout import mesh_to_predict
 from tpuflow.inference.prompting import Prompted
 from tpuflow.models.contracts import Arrays, embeddings, with_nan_errors
 from tpuflow.runs.registry import Model
 
 TABLE_ROWS, TABLE_BYTES = 2048, 2**19  # for each device
-Advance = Callable[[int], None]
 
 
-class Answerer(Protocol):
-    def traced(self) -> jax.stages.Traced:
-        """The program, from shapes alone."""
-
-    def take(self, weights: Weights) -> None: ...
-
-    def answer(
-        self, blocks: Blocks, start: int, stop: int, longest: int, advance: Advance
-    ) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """Yield this host's rows with their results. `longest` is the most that any host has."""
-
-
-def answerer(settings: Settings, network: Network, row: Schema) -> Answerer:
-    return Prompted(settings, network) if are_prompts(row) else _Fixed(settings, network, row)
+def answerer(settings: Settings, network: Network, row: Schema, model: str = "") -> Answerer:
+    if generates(settings.predict, network.spec, row):
+        return Prompted(settings, network, row, model)
+    return Embedder(settings, network) if are_prompts(row) else _Fixed(settings, network, row)
 
 
 class Predictor:
     def __init__(self, settings: Settings, model: Model, row: Schema, mesh: Mesh) -> None:
-        network, weights = load_model(
+        mesh = mesh_to_predict(settings, model.spec, row, mesh)
+        network, self._weights = load_model(
             model, mesh, settings.compute_dtype, settings.predict.quantize
         )
-        self._answerer = answerer(settings, network, row)
-        self._answerer.take(weights)
+        self.answerer = answerer(settings, network, row, model.uri)
 
     def results(
-        self, blocks: Blocks, start: int, stop: int, longest: int, advance: Advance
-    ) -> Iterator[pa.Table]:
-        """Every host must take this to its end, even with no rows of its own."""
-        for rows, results in self._answerer.answer(blocks, start, stop, longest, advance):
-            for name in (name for name in rows.column_names if name.startswith(KEPT)):
-                column_name = name.removeprefix(KEPT)
-                column_name = (
-                    f"input_{column_name}" if column_name in results.column_names else column_name
-                )
-                results = results.append_column(column_name, rows[name])
-            yield results
+        self, blocks: Blocks, spans: list[range], advance: Advance
+    ) -> Iterator[tuple[int, Iterator[pa.Table]]]:
+        """Yield the spans that this host is to store, by number. Every host must get to the end."""
+        for number, answers in self.answerer.answer(self._weights, blocks, spans, advance):
+            yield number, (_with_kept(*each) for each in answers)
 
 
-class _Fixed:
+def _with_kept(rows: pa.Table, results: pa.Table) -> pa.Table:
+    for kept in (name for name in rows.column_names if name.startswith(KEPT)):
+        name = kept.removeprefix(KEPT)
+        results = results.append_column(
+            "input_" * (name in results.column_names) + name, rows[kept]
+        )
+    return results
+
+
+class _Fixed(InTurns):
     """For rows of one shape."""
 
     def __init__(self, settings: Settings, network: Network, row: Schema) -> None:
-        self._task = network.task.to_predict(row, settings.predict)
+        self._network, self._task = network, network.task.to_predict(row, settings.predict)
         self._embeds = settings.predict.output == "embedding"
         compute = self._embed if self._embeds else self._task.answers
         size = rows_at_once(settings, network)
@@ -79,15 +74,12 @@ class _Fixed:
         )
 
     def traced(self) -> jax.stages.Traced:
-        return self._pass.traced()
+        return self._pass.traced(self._network.shapes_to_predict())
 
-    def take(self, weights: Weights) -> None:
-        self._weights = weights
-
-    def answer(
-        self, blocks: Blocks, start: int, stop: int, longest: int, advance: Advance
-    ) -> Iterator[tuple[pa.Table, pa.Table]]:
-        for rows, (_, outputs) in self._pass.over(self._weights, blocks, start, stop, longest):
+    def answer_span(
+        self, weights: Weights, blocks: Blocks, span: range, longest: int, advance: Advance
+    ) -> Answers:
+        for rows, (_, outputs) in self._pass.over(weights, blocks, span.start, span.stop, longest):
             advance(len(rows))
             if len(rows):
                 if not self._task.row.is_packed:  # whose documents each have a result

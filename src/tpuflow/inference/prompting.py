@@ -1,207 +1,156 @@
-"""Runs a model of text over prompts or passages, in batches of a like length."""
+"""Turns prepared prompts into requests, and what has been generated into results."""
 
+import collections
 import functools
-from collections.abc import Callable, Iterator
+import json
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.config.settings import Settings
+from tpuflow.config.settings import PredictSettings, Settings
 from tpuflow.core.layout import Layout
-from tpuflow.core.schema import ID, TEXT, input_column
+from tpuflow.core.schema import ERROR, ID, REQUEST, TEXT, Schema, input_column
 from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.prefetch import prefetch
+from tpuflow.data.text.openai_requests import RowRequest
 from tpuflow.data.text.tokenizer import Tokenizer
-from tpuflow.engine import compilations, hosts
-from tpuflow.engine.memory import device_room
 from tpuflow.engine.network import Network, Weights
-from tpuflow.engine.passes import MAX_DEVICE_TOKENS
-from tpuflow.engine.placement import Placement
-from tpuflow.inference import batching
-from tpuflow.inference.generation import Sampling, generate, prefill
-from tpuflow.models.calling import call
-from tpuflow.models.catalogue import task_entry
-from tpuflow.models.contracts import KEYS, MASK, Arrays, embeddings, results, with_nan_errors
-from tpuflow.models.generation_config import HONOURED
-from tpuflow.models.tasks.inputs import of_tokens
-from tpuflow.parallel import sharding
+from tpuflow.inference import layout, openai_results
+from tpuflow.inference.answerer import Advance, Answerer, Answers
+from tpuflow.inference.generation.generator import Generator, runner_for
+from tpuflow.inference.generation.sequences import Request, Sequence
+from tpuflow.inference.generation.vocabulary import Vocabulary
+from tpuflow.models.contracts import results
 
-WEIGHTS_SHARE, CACHE_SHARE = 0.4, 0.2  # of a device's memory
-CONTEXT_TOKENS = 4
+_TOKEN = [("token_id", pa.int32()), ("token", pa.string()), ("logprob", pa.float32())]
+_LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top", pa.list_(pa.struct(_TOKEN)))]))
 
 
-class Prompted:
-    def __init__(self, settings: Settings, network: Network) -> None:
-        row, predict = network.spec.preprocessing.row, settings.predict
-        self._settings, self._network = settings, network
-        self._tokenizer = Tokenizer(Layout(settings.storage), row.tokenizer)
-        self._embeds = predict.output == "embedding" or not task_entry(network.spec.task).generates
-        self._context = CONTEXT_TOKENS if row.inputs[TEXT].kind == "tokens" else 0
-        learnt = network.spec.preprocessing
-        generation: dict[str, Any] = learnt.generation
-        self._how = Sampling(
-            predict.max_new_tokens,
-            self._tokenizer.end_tokens(learnt) + self._tokenizer.single_tokens(predict.stop),
-            row.inputs[TEXT].vocabulary,
-            predict.temperature,
-            predict.top_p,
-            **{name: generation[name] for name in HONOURED[1:] if name in generation},
-            follows_prompt=bool(self._context),
-        )
-        self._traced_bytes = dict[int, float]()
-        self._room = device_room(settings, network.mesh)
-        self._rows = sharding.distinct_rows_sharding(network.mesh)
-        self._compute = jax.jit(self._step, out_shardings=self._rows)
+class Prompted(Answerer):
+    def __init__(self, settings: Settings, network: Network, row: Schema, model: str) -> None:
+        self._settings, self._network, self._column = settings, network, row.inputs[TEXT]
+        self._model = model
+        self._options = functools.lru_cache(256)(self._options_in)
 
     def traced(self) -> jax.stages.Traced:
-        """For a full batch of prompts that are as long as the model's training rows."""
-        length = batching.padded_length(self._network.task.signature.length)
-        empty = _padded([], np.zeros((0, 2), np.uint32), 0, length)
-        size = (
-            self._rows_each(length, self._settings.inference_batch_size) * self._network.mesh.size
-        )
-        batch = {
-            name: jax.ShapeDtypeStruct((size, *like.shape[1:]), like.dtype, sharding=self._rows)
-            for name, like in empty.items()
-        }
-        return self._compute.trace(self._at_hand(), batch)
+        return self.programs()["decode"]
 
-    def take(self, weights: Weights, may_replace: bool = True) -> None:
-        """Replacing them by what generates faster frees the old ones."""
-        for name, shapes in self._at_hand().items() if may_replace else ():
-            weights[name] = jax.tree.map(
-                lambda array, like: jax.device_put(array.astype(like.dtype), like.sharding),
-                weights[name],
-                shapes,
-            )
-        self._weights = weights
+    def programs(self) -> dict[str, jax.stages.Traced]:
+        """Those of one replica, for a full batch of prompts as long as the training rows."""
+        meshes, new = layout.replicas(self._network.mesh), self._settings.predict.max_new_tokens
+        runner = runner_for(self._settings, self._network.on(meshes[0]), len(meshes))
+        return runner.traced(runner.most_rows, self._network.task.signature.length + new, new)
 
     def answer(
-        self, blocks: Blocks, start: int, stop: int, longest: int, advance: Callable[[int], None]
-    ) -> Iterator[tuple[pa.Table, pa.Table]]:
-        rows = next(blocks.batches(start, stop, max(1, stop - start)), None)
-        prompts = [p or [] for p in rows[input_column(TEXT)].to_pylist()] if rows else []
-        ids = rows[ID].combine_chunks() if rows else pa.array([], pa.string())
-        keys = hashing.random_keys(ids, self._settings.predict.seed)
-        outputs = self.outputs(prompts, keys, advance)
-        if rows:
-            rows = with_nan_errors(rows, outputs)
-            yield (
-                rows,
-                embeddings(rows, outputs) if self._embeds else self._texts(rows, prompts, outputs),
-            )
+        self, weights: Weights, blocks: Blocks, spans: list[range], advance: Advance
+    ) -> Iterator[tuple[int, Answers]]:
+        team, read = self._generator.team, collections.deque[pa.Table]()
+        own = range(team.number, len(spans), team.among)
 
-    def outputs(
-        self, prompts: list[list[int]], keys: np.ndarray, advance: Callable[[int], None]
-    ) -> Arrays:
-        """For this host's prompts, in their order. Every host must call it."""
-        lengths = np.array(list(map(len, prompts)), int)
-        order, outputs = np.argsort(-lengths, kind="stable"), dict[str, np.ndarray]()
-        mesh = self._network.mesh
-        devices = len(mesh.local_devices)
+        def groups() -> Iterator[list[Request]]:
+            for span in (spans[number] for number in own):
+                rows, requests = self._asked(next(blocks.batches(span.start, span.stop, len(span))))
+                read.append(rows)
+                yield requests
 
-        def size_for(length: int, left: int) -> int:
-            return self._rows_each(length, -(-left // devices)) * devices
+        done = self._generator.generate(
+            weights, prefetch(groups()), lambda rows: advance(rows * team.among)
+        )
+        for samples, number in zip(done, own, strict=True):
+            rows = read.popleft()
+            if team.is_first:
+                yield number, iter([self._results(rows, samples)])
 
-        # Hosts must run the same shapes in the same order, so each runs as many as any needs.
-        needs = hosts.largest(batching.needing(lengths))
-        for first, size, length in batching.batches(needs, size_for):
-            chosen = order[first : first + size]
-            placement = Placement(self._rows, size // devices * mesh.size)
-            batch = _padded([prompts[at] for at in chosen], keys[chosen], size, length)
-            with compilations.storing():
-                found = placement.take(self._compute(self._weights, placement.put(batch)))
-            for name, array in found.items():
-                if name not in outputs:
-                    outputs[name] = np.zeros((len(prompts), *array.shape[1:]), array.dtype)
-                outputs[name][chosen] = array[: len(chosen)]
-            advance(len(chosen))
-        return outputs
-
-    def _step(self, weights: Weights, batch: Arrays) -> Arrays:
-        model = self._network.bind(weights)
+    def summary(self) -> str:
+        counts = self._generator.counts
+        used = counts["tokens"] / (counts["slots"] or 1)
         return (
-            {"vector": call(model.embedding, of_tokens(batch["tokens"], batch["segments"]))}
-            if self._embeds
-            else generate(model, batch, self._how)
+            f"Generated {counts['tokens']:,} tokens, in {used:.1%} "
+            f"of the decode slots. Of {counts['prompt_tokens']:,} prompt tokens, "
+            f"{counts['shared_tokens']:,} were in the KV cache already"
         )
 
-    def _at_hand(self) -> Weights:
-        """Each device gets a copy if that fits, or it would gather the model for every token."""
-        network, dtype = self._network, jnp.dtype(self._settings.compute_dtype)
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        learnt = self._network.spec.preprocessing
+        return Vocabulary(Tokenizer(Layout(self._settings.storage), learnt.row.tokenizer), learnt)
 
-        def type_of(name: str, like: jax.ShapeDtypeStruct) -> Any:
-            return dtype if name in network.matrices - network.quantized else like.dtype
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        return Generator(self._settings, self._network, self._vocabulary)
 
-        shapes = network.shapes_to_predict()
-        size = sum(
-            like.size * type_of(name, like).itemsize
-            for name in shapes
-            for like in jax.tree.leaves(shapes[name])
-        )
-        copied = sharding.replicated(network.mesh) if size < WEIGHTS_SHARE * self._room else None
+    def _options_in(self, request: str | None) -> PredictSettings:
+        predict = self._settings.predict
+        return RowRequest(**json.loads(request)).applied(predict) if request else predict
 
-        def held(name: str, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return like.update(dtype=type_of(name, like), sharding=copied or like.sharding)
+    def _asked(self, rows: pa.Table) -> tuple[pa.Table, list[Request]]:
+        """Return the rows with any further errors, and a request for each that has none."""
+        if REQUEST not in rows.column_names:
+            rows = rows.append_column(REQUEST, pa.nulls(len(rows), pa.string()))
+        ids, errors, requests = rows[ID].combine_chunks(), rows[ERROR].to_pylist(), []
+        predict, prompts = self._settings.predict, rows[input_column(TEXT)].to_pylist()
+        keys = hashing.random_keys(ids, predict.seed)
+        for at, options in enumerate(map(self._options, rows[REQUEST].to_pylist())):
+            if errors[at] or (error := self._refusal(len(prompts[at]), options)):
+                errors[at] = errors[at] or error
+                continue
+            has_own = options.seed != predict.seed
+            key = hashing.random_keys(ids[at : at + 1], options.seed)[0] if has_own else keys[at]
+            requests.append(Request(prompts[at], key, options))
+        return _with_errors(rows, errors), requests
 
-        return {name: jax.tree.map(functools.partial(held, name), shapes[name]) for name in shapes}
-
-    def _rows_each(self, length: int, needed: int) -> int:
-        """As many as the settings and the cache allow, and not many more than a device needs."""
-        mesh, cached = self._network.mesh, self._cache_bytes(length)
-        each = min(
-            -(-self._settings.inference_batch_size // mesh.size),
-            1 << (needed - 1).bit_length(),
-            MAX_DEVICE_TOKENS // length,
-            int(CACHE_SHARE * self._room / cached),
-        )
-        enough = self._settings.predict.batch_size or self._network.runtime.kernels.decode_rows
-        return max(1, min(each, enough or each))
-
-    def _cache_bytes(self, length: int) -> float:
-        """For one row. A model that does not state it is traced."""
-        network, more = self._network, self._how.max_new_tokens
-        values = network.spec.make_config().cached_values(length, more)
-        if values or self._embeds:
-            return max(1, values) * jnp.dtype(self._settings.compute_dtype).itemsize
-        if length not in self._traced_bytes:
-            batch = _padded([], np.zeros((0, 2), np.uint32), network.mesh.size, length)
-            _, cache = jax.eval_shape(
-                lambda weights: prefill(network.bind(weights), batch, more), network.shapes
+    def _refusal(self, prompt: int, options: PredictSettings) -> str:
+        """What the row's own options ask beyond the settings."""
+        predict, room = self._settings.predict, self._column.size
+        more = options.max_new_tokens - predict.max_new_tokens
+        if self._vocabulary.follows_prompt and prompt + more > room:
+            left = room + predict.max_new_tokens - prompt
+            return (
+                f"its max_tokens is {options.max_new_tokens:,}, and the model has room for {left:,}"
             )
-            size = sum(like.size * like.dtype.itemsize for like in jax.tree.leaves(cache))
-            self._traced_bytes[length] = max(1, size / network.mesh.size)
-        return self._traced_bytes[length]
+        if options.samples > 1 and not options.temperature:
+            return (
+                "it asks for several samples, which with a temperature of 0 would all be the same"
+            )
+        if predict.format == "openai":
+            return ""
+        if options.samples > 1 and predict.samples == 1:
+            return "its n needs predict.format openai, or predict.samples"
+        if options.logprobs is not None and predict.logprobs is None:
+            return "its logprobs need predict.format openai, or predict.logprobs"
+        return ""
 
-    def _texts(self, rows: pa.Table, prompts: list[list[int]], outputs: Arrays) -> pa.Table:
-        texts, tokens, reasons = [], [], []
-        for prompt, new, count in zip(prompts, outputs["tokens"], outputs["count"], strict=True):
-            tokens.append(new[:count].tolist())
-            text = self._tokenizer.text_of(
-                tokens[-1], prompt[max(0, len(prompt) - self._context) :]
-            )
-            text = text.removeprefix(" " * self._network.spec.preprocessing.heals_prompts)
-            stops = [text.index(stop) for stop in self._settings.predict.stop if stop in text]
-            texts.append(text[: min(stops, default=len(text))])
-            reasons.append(
-                "stop" if stops or set(tokens[-1][-1:]) & set(self._how.ends) else "length"
-            )
-        mean = outputs["log_probability"] / np.maximum(outputs["count"], 1)
-        answers: dict[str, Any] = {
-            "prediction": pa.array(texts, pa.string()),
-            "score": pa.array(np.exp(mean), pa.float32()),
-            "token_ids": pa.array(tokens, pa.list_(pa.int32())),
-            "finish": pa.array(reasons, pa.string()),
+    def _results(self, rows: pa.Table, samples: list[list[Sequence]]) -> tuple[pa.Table, pa.Table]:
+        predict, vocabulary, found = self._settings.predict, self._vocabulary, iter(samples)
+        by_row = [[] if error else next(found) for error in rows[ERROR].to_pylist()]
+        if predict.format == "openai":
+            return rows, openai_results.results(rows, by_row, vocabulary, self._model)
+        flat = [(at, n, it) for at, row in enumerate(by_row) for n, it in enumerate(row or [None])]
+        rows, sequences = rows.take([at for at, _, _ in flat]), [it for _, _, it in flat]
+        errors = zip(rows[ERROR].to_pylist(), sequences, strict=True)
+        rows = _with_errors(rows, [it.error or None if it else error for error, it in errors])
+
+        def column(value: Any, kind: pa.DataType) -> pa.Array:
+            return pa.array([it and value(it) for it in sequences], kind)
+
+        answers = {
+            "prediction": column(vocabulary.answer, pa.string()),
+            "score": column(lambda it: math.exp(np.mean(it.logprobs)), pa.float32()),
+            "token_ids": column(lambda it: it.new, pa.list_(pa.int32())),
+            "finish": column(lambda it: it.finish, pa.string()),
         }
-        return results(rows, answers)
+        if predict.logprobs is not None:
+            answers["logprobs"] = column(vocabulary.logprobs, _LOGPROBS)
+        table = results(rows, answers)
+        if predict.samples > 1:
+            table = table.add_column(1, "sample", pa.array([n for _, n, _ in flat], pa.int32()))
+        return rows, table
 
 
-def _padded(prompts: list[list[int]], keys: np.ndarray, size: int, length: int) -> Arrays:
-    tokens, segments = np.zeros((2, size, length), np.int32)
-    for row, prompt in enumerate(prompts):
-        tokens[row, length - len(prompt) :], segments[row, length - len(prompt) :] = prompt, 1
-    keys = np.pad(keys, ((0, size - len(keys)), (0, 0)))
-    return {"tokens": tokens, "segments": segments, KEYS: keys, MASK: segments[:, -1]}
+def _with_errors(rows: pa.Table, errors: list[str | None]) -> pa.Table:
+    return rows.set_column(rows.column_names.index(ERROR), ERROR, pa.array(errors, pa.string()))

@@ -40,7 +40,9 @@ def _parquet(file: IO[bytes], results: Iterator[pa.Table]) -> None:
 
 def _json_lines(file: IO[bytes], results: Iterator[pa.Table]) -> None:
     for table in results:
+        nested = [field.name for field in table.schema if isinstance(field.type, pa.JsonType)]
         for row in table.to_pylist(maps_as_pydicts="lossy"):
+            row |= {name: json.loads(row[name] or "null") for name in nested}
             file.write(json.dumps(_for_json(row), ensure_ascii=False, default=str).encode() + b"\n")
 
 

@@ -143,30 +143,6 @@ def on_mesh(kernel: Kernel, mesh: Mesh) -> Kernel:
     return attend
 
 
-def decode_attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    is_visible: jax.Array,
-) -> jax.Array:
-    """One token sees itself and earlier ones, whose keys are (rows, heads, places, size).
-
-    It is kept apart from them, so that the layers read the KV cache as it lies and never change it.
-    """
-    rows, heads, _, size = keys.shape
-    groups, exact = query.reshape(rows, heads, -1, size), jnp.float32
-    scores = jnp.einsum("rhps,rhgs->rhpg", keys, groups, preferred_element_type=exact)
-    scores = jnp.where(is_visible[:, None, None], scores.swapaxes(2, 3), -jnp.inf)
-    self_score = (groups.astype(exact) * key.swapaxes(1, 2)).sum(-1, keepdims=True)
-    shares = jax.nn.softmax(jnp.concatenate([scores, self_score], -1) * size**-0.5).astype(
-        values.dtype
-    )
-    mixed = jnp.einsum("rhgp,rhps->rhgs", shares[..., :-1], values)
-    return (mixed + shares[..., -1:] * value.swapaxes(1, 2)).reshape(query.shape)
-
-
 def visible(
     segments: jax.Array, window: int | None, causal: bool, queries: jax.Array | None = None
 ) -> jax.Array:

@@ -1,14 +1,9 @@
 """Kernels for a single CPU device, in the layouts that XLA's CPU backend runs faster."""
 
-import math
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from tpuflow.parallel.matmul import plain, to_float32, with_gradients
-
-MAX_TOKENS_AT_ONCE = 256
 
 
 def _transposing_the_narrower(change: jax.Array, x: jax.Array) -> jax.Array:
@@ -30,20 +25,6 @@ def _repacking_the_smaller(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 multiply = with_gradients(_repacking_the_smaller, jnp.matmul, _transposing_the_narrower)
-
-
-def without_padding(
-    layer: Callable[[jax.Array], jax.Array], x: jax.Array, is_real: jax.Array
-) -> jax.Array:
-    """Apply what treats each token alone to the real ones, on one device and with no gradient."""
-    flat, order = x.reshape(-1, x.shape[-1]), jnp.argsort(~is_real.ravel())
-    size = math.gcd(len(flat), MAX_TOKENS_AT_ONCE)
-
-    def apply(number: jax.Array, flat: jax.Array) -> jax.Array:
-        places = jax.lax.dynamic_slice_in_dim(order, number * size, size)
-        return flat.at[places].set(layer(flat[places][None])[0])
-
-    return jax.lax.fori_loop(0, -(-is_real.sum() // size), apply, flat).reshape(x.shape)
 
 
 def logits(hidden: jax.Array, table: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from tpuflow.core import lifeline, progress
 from tpuflow.data.prediction_rows import row_to_predict
 from tpuflow.engine.network import Network
 from tpuflow.inference.evaluator import Evaluator
+from tpuflow.inference.layout import mesh_to_predict
 from tpuflow.inference.predictor import answerer
 from tpuflow.parallel.compiler_options import refusals
 from tpuflow.parallel.sharding import make_mesh
@@ -57,8 +58,9 @@ def traced_program(question: Question, mesh: Mesh) -> jax.stages.Traced:
         return traced_step(Network(spec, mesh, dtype, train.remat, train.quantize), train)
     if question.program == "evaluate":
         return Evaluator(Network(spec, mesh, dtype), settings.inference_batch_size).traced()
-    network = Network(spec, mesh, dtype, quantize=predict.quantize)
     row = row_to_predict(predict, spec) if predict.source else spec.preprocessing.row
+    mesh = mesh_to_predict(settings, spec, row, mesh)
+    network = Network(spec, mesh, dtype, quantize=predict.quantize)
     return answerer(settings, network, row).traced()
 
 

@@ -169,6 +169,8 @@ def check_given(settings: Settings, trains: bool) -> None:
                 _ = settings.for_job(kind).hardware
         except InputError as error:
             raise InputError(f"{kind}.{error}") from None
+    if not (job := settings.for_job("predict")).is_open:
+        settings.predict.mesh.shape_on(job.hardware, "predict.mesh", "data")
     model, task = settings.model, settings.task
     if not user_code.is_reference(task):  # which is left to the resolve step, to import
         task = catalogue.task_for(model.name, task) if trains and model.name else task

@@ -19,7 +19,7 @@ from tpuflow.core.manifests import Manifest
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.models import answer_metrics
-from tpuflow.preflight import checks, inheritance, run_ids
+from tpuflow.preflight import checks, generation, inheritance, run_ids
 from tpuflow.preflight.dating import dated
 from tpuflow.runs import claims, notices, sweep_space, tracking
 from tpuflow.runs.artifacts import Occasion, Run
@@ -83,6 +83,8 @@ def resolve(
         for metric in answer_metrics.asked(settings).values():
             answer_metrics.measure_of(metric)  # which refuses a function that cannot be called
     checks.check_prediction(settings)
+    if kind.predicts:
+        settings = generation.settled(settings, bool(settings.predict.source))
     checks.check_quantize(settings, kind.trains)
     sources = checks.sources_read(settings, pipeline)
     if not kind.trains and "predict.source" not in sources:

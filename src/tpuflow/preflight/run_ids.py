@@ -15,7 +15,7 @@ from tpuflow.runs.registry import Registry
 
 NEW_ID = "Use a new run id."
 # These say how predictions are made or stored meanwhile, and not what they hold.
-_FREE = {"source", "model", "batch_size", "accelerator", "shard_rows"}
+_FREE = {"source", "model", "batch_size", "accelerator", "shard_rows", "mesh"}
 _READING = {"id", "text", "label", "encoding", "columns", "missing", "sheet"}
 
 
@@ -71,7 +71,7 @@ def going_on(run: Run) -> Run:
 def _asked(run: Run) -> dict[str, Any]:
     """All that decides what a run's predictions hold."""
     predict, data = run.settings.predict, run.settings.data
-    asked = {
+    asked: dict[str, Any] = {
         "model": posixpath.basename(run.model),
         # The files of a finished incremental run may since have left, and others come.
         "predict.source": predict.source if predict.incremental else run.predict_snapshot,
@@ -79,4 +79,5 @@ def _asked(run: Run) -> dict[str, Any]:
     }
     reading = _READING if predict.source else {key for key, _ in data} - UNREAD_BY_NAME
     asked |= {f"predict.{key}": value for key, value in predict if key not in _FREE}
+    asked["predict.top_k"] = predict.top_k if predict.temperature else predict.listed_items
     return asked | {f"data.{key}": value for key, value in data if key in reading}

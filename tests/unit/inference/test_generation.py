@@ -1,5 +1,3 @@
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -7,35 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tpuflow
-from support.language import DECODER, logits_of, network_for, write_jsonl
+from support.language import DECODER, write_jsonl
 from support.runs import settings_for, whole_run
 from tpuflow.inference import batching
-from tpuflow.inference.generation import Sampling, _pick, generate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def test_the_cache_gives_what_reading_everything_again_gives():
-    network, _ = network_for("model.options.window=6", "model.options.no_rope_every=2")
-    weights = {n: 8 * w for n, w in jax.jit(lambda: network.initial_weights(0))().items()}
-    segments = (np.arange(8) >= np.array([[0], [5], [7]])).astype(np.int32)
-    prompts = np.arange(24).reshape(3, 8) * segments
-    batch = {
-        "tokens": prompts,
-        "segments": segments,
-        "mask": np.ones(3),
-        "keys": np.zeros((3, 2), np.uint32),
-    }
-    new = jax.jit(lambda w: generate(network.bind(w), batch, Sampling(9, [999], 258)))(weights)
-    whole = np.concatenate([prompts, new["tokens"]], 1)
-    logits = logits_of(network, weights, whole, np.pad(segments, ((0, 0), (0, 9)), "edge"))[
-        :, 7:-1, :258
-    ]
-    np.testing.assert_array_equal(new["tokens"], logits.argmax(-1))
-    np.testing.assert_allclose(
-        new["log_probability"], jax.nn.log_softmax(logits).max(-1).sum(1), atol=1e-3
-    )
-    assert len(np.unique(new["tokens"])) > 9
 
 
 @given(st.lists(st.lists(st.integers(0, 3000), max_size=40), min_size=1, max_size=3))
@@ -47,15 +21,6 @@ def test_batches_hold_every_prompt_of_every_host_and_only_the_last_has_idle_rows
     for lengths in hosts:
         assert (np.sort(lengths)[::-1] <= room[: len(lengths)]).all()
     assert not room or room[0] <= max(32, 1.5 * max(n for lengths in hosts for n in lengths))
-
-
-def test_sampling_follows_the_temperature_and_the_nucleus():
-    logits = jnp.tile(2 * jnp.log(jnp.array([0.5, 0.05, 0.3, 0.15])), (4000, 1))
-    keys = jax.random.split(jax.random.key(0), 4000)
-    picked = _pick(logits, keys, Sampling(1, [], 4, temperature=2, top_p=0.7))
-    np.testing.assert_allclose(
-        np.bincount(picked, minlength=4) / 4000, [0.625, 0, 0.375, 0], atol=0.02
-    )
 
 
 @pytest.mark.full

@@ -25,17 +25,25 @@ def from_safetensors(
     with_head: bool = True,
     adapter: str = "",
     wanted: Container[str] | None = None,
+    to_predict: bool = False,
 ) -> Weights:
     """`adapter` is the folder of one of PEFT's."""
     listed = staging.listed_tensors(network.spec, folder, adapter)
     sources = staging.tensors_of(network.spec, listed, with_head, bool(adapter))
     sources = {name: it for name, it in sources.items() if wanted is None or name in wanted}
     meter, weights = progress.Progress("importing weights", len(sources)), Weights()
-    for name, tensors in sources.items():
-        layers, like = list(tensors.values()), network.unquantized(name)
-        if like.dtype != network.shapes[name].dtype:  # to be quantised, with no wide copy
-            like = like.update(dtype=safetensors.DTYPES[layers[0].dtype])
-        weights |= network.held(name, _gather(layers, name.endswith(".kernel"), like, network.mesh))
+    for name in sorted(sources, key=lambda name: -network.shapes[name].size):  # while there is room
+        layers, like = list(sources[name].values()), network.unquantized(name)
+        if like.dtype != network.shapes[name].dtype or (to_predict and name in network.quantized):
+            like = like.update(dtype=safetensors.DTYPES[layers[0].dtype])  # with no wide copy
+        elif to_predict and name in network.narrowed:
+            like = like.update(dtype=network.dtype)
+        array = _gather(layers, name.endswith(".kernel"), like, network.mesh)
+        if to_predict and name in network.narrowed | network.quantized:
+            weights[name] = jax.block_until_ready(network.to_predict(name, array))
+        else:
+            weights |= network.held(name, array)
+        del array
         meter.advance()
     return weights
 
@@ -48,6 +56,7 @@ def _gather(
     share = -(-rows // mesh.size)
     stored = {safetensors.DTYPES[layer.dtype] for layer in layers}
     dtype = stored.pop() if len(stored) == 1 else like.dtype
+    dtype = min(dtype, like.dtype, key=lambda it: np.dtype(it).itemsize)
 
     def read(index: tuple[slice, ...] | None) -> np.ndarray:
         first = min(rows, (index and index[1].start) or 0)

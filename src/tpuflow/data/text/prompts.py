@@ -1,18 +1,24 @@
 """Turns rows into prompts. A response that a row already has becomes its label."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 
 from tpuflow.config.settings import DataSettings
 from tpuflow.core.columns import to_arrow
-from tpuflow.core.schema import ERROR, ID, LABEL, TEXT, Column, input_column
+from tpuflow.core.schema import ERROR, ID, LABEL, REQUEST, TEXT, Column, input_column
 from tpuflow.data.formats.contract import BadRow, Batch
 from tpuflow.data.sources.contract import Facts, Rows
 from tpuflow.data.splitting.keys import Key, Keys
 from tpuflow.data.table.kept import kept_columns
 from tpuflow.data.text.documents import document_of, id_of
+from tpuflow.data.text.messages import fields_of
+from tpuflow.data.text.openai_requests import is_request, read_request
 from tpuflow.data.text.records import records_of
 from tpuflow.data.text.tokenizer import Tokenizer
+
+_BY_CUSTOM_ID = DataSettings(id="custom_id")
 
 
 def prompt_rows(
@@ -26,10 +32,15 @@ def prompt_rows(
     count, errors, facts = len(batch), dict(batch.errors), Facts()
     ids, labels = list[str](), list[str | None]([None] * count)
     prompts = list[np.ndarray | None]([None] * count)
+    requests = list[str | None]([None] * count)
     for at, record in enumerate(records_of(batch)):
         ids.append(id_of(record, data) or f"{path}:{batch.first + at}")
         try:
             if at not in errors:
+                if not data.text and is_request(fields := fields_of(record)):
+                    ids[at] = id_of(record, data) or id_of(record, _BY_CUSTOM_ID)
+                    record, request = read_request(fields)
+                    requests[at] = json.dumps(request._asdict())
                 document = document_of(record, ids[at], data, is_prompt=True)
                 if column.kind == "prompt":
                     tokens = tokenizer.prompt(document, column.heals)
@@ -40,6 +51,7 @@ def prompt_rows(
             errors[at] = str(error)
     passed = kept_columns(kept, batch.columns(), count, facts) if kept.names else {}
     texts = {ID: ids, LABEL: labels, ERROR: list(map(errors.get, range(count)))}
+    texts[REQUEST] = requests
     table = {name: pa.array(values, pa.string()) for name, values in texts.items()}
     table |= {input_column(TEXT): to_arrow(prompts, column), **passed}
     return Rows(pa.table(table), Keys.of([Key()] * count), facts)

@@ -63,8 +63,8 @@ class Tokenizer:
     def __init__(self, layout: Layout, name: str, folder: str = "") -> None:
         self._name, folder = name, folder or layout.tokenizer(name)
         self._config = json.loads(storage.read(storage.join(folder, CONFIG_FILE)))
-        self._content = storage.read(storage.join(folder, TOKENIZER_FILE))
-        self._inner = _parsed(self._content)
+        self.content = storage.read(storage.join(folder, TOKENIZER_FILE))
+        self._inner = _parsed(self.content)
         self._generation = read_object("data.tokenizer", storage.join(folder, GENERATION_FILE))
         self._end = cast(int, self._inner.token_to_id(self._config["eos_token"]))
         added = self._inner.get_added_tokens_decoder()
@@ -121,7 +121,7 @@ class Tokenizer:
         lengths = list(map(len, encoded))
         long = [at for at, tokens in enumerate(lengths) if tokens > length]
         texts_to_cut = [given[at] for at in long]
-        cut = _parsed(self._content, length).encode_batch_fast(texts_to_cut) if long else []
+        cut = _parsed(self.content, length).encode_batch_fast(texts_to_cut) if long else []
         for at, found in zip(long, cut, strict=True):
             encoded[at] = found
         rows = np.zeros((len(texts), 2, length), np.int32)
@@ -201,6 +201,11 @@ class Tokenizer:
     def spelled(self, tokens: Sequence[int]) -> str:
         """With the special tokens."""
         return self._inner.decode(list(tokens), skip_special_tokens=False)
+
+    def spelled_within(self, token: int) -> str:
+        """With the space before it, which some tokenizers drop at the start of a text."""
+        before = self._inner.encode("A", add_special_tokens=False).ids
+        return self.spelled([*before, token]).removeprefix(self.spelled(before))
 
     def said(self, tokens: Sequence[int]) -> Said:
         """Take an answer apart."""

@@ -26,6 +26,7 @@ class Ran(NamedTuple):
     result: dict[str, Any]
     seconds: float
     worker_born: float  # by the wall clock
+    log: str
 
 
 def settings_file(folder: Path, document: Mapping[str, Any]) -> Path:
@@ -48,10 +49,11 @@ def run(config: Path, *arguments: str, until: Callable[[], bool] | None = None) 
                 process.send_signal(signal.SIGINT)
             time.sleep(0.05 if born else 0.25)
         seconds = time.perf_counter() - began
+        log.seek(0)
+        said = log.read()
         if process.returncode and not is_stopped:
-            log.seek(0)
-            raise SystemExit(log.read())
-    return Ran(json.loads(process.stdout.read()), seconds, born)
+            raise SystemExit(said)
+    return Ran(json.loads(process.stdout.read()), seconds, born, said)
 
 
 def step_ends(run: Path) -> list[float]:

@@ -12,7 +12,8 @@ name, source, new_tokens = sys.argv[1:4]
 size = int(sys.argv[4]) if sys.argv[4:] else 32
 tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-texts = [json.loads(line)["text"] for line in Path(source).read_text().splitlines()]
+chats = [json.loads(line)["messages"] for line in Path(source).read_text().splitlines()]
+texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
 began, found, end = time.perf_counter(), {}, tokenizer.eos_token_id
 order = sorted(range(len(texts)), key=lambda at: len(tokenizer.encode(texts[at])))
 for first in range(0, len(order), size):

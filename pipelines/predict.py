@@ -49,6 +49,7 @@ def graph(
             overrides=overrides,
         ).output
         dataset = prepared(use, run, settings)
+        run = use.plan(run=run, dataset=dataset).outputs["planned"]
         predictions = use.predict(run=run, dataset=dataset).output
         report = use.report(run=run, dataset=dataset, predictions=predictions).output
         return outputs.Predicted(predictions, report)

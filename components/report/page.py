@@ -42,7 +42,7 @@ def render(
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     return template.render(
         settings=run.settings,
-        plan=sections(run.plan) if run.plan else (),
+        plan=sections(made) if (made := run.plan or run.predict_plan) else (),
         settings_text=yaml.safe_dump(chosen, sort_keys=False, allow_unicode=True),
         summary=summary,
         prepared=prepared,

@@ -49,8 +49,8 @@ def report(
         "predict": predicted,
     }
     statuses = {"prepare": prepared.status}
-    if run.kind.trains and not run.kind.has_trials:
-        statuses["plan"] = "skipped"
+    if not run.kind.has_trials:
+        statuses["plan"] = "ran" if run.predict_plan else "skipped"
     if run.plan:
         statuses["plan"] = status(run.plan.compiles > 0 or not run.plan.confirmed)
     statuses |= {name: result.status for name, result in steps.items() if result}

@@ -11,7 +11,7 @@ from sklearn.datasets import load_sample_images
 from typer.testing import CliRunner
 
 import tpuflow
-from support.chats import ANSWER, ASKED, write_tokenizer
+from support.chats import ANSWER, ASKED, write_llama
 from support.command import write_config
 from support.exports import exported
 from support.language import logits_of, sums, write_jsonl
@@ -78,24 +78,6 @@ def test_photos_get_the_classes_of_the_pipeline(tmp_path, name):
     print(np.abs(np.array(ours["score"]) - [best["score"] for best in theirs]).max())
     assert ours["prediction"] == [best["label"] for best in theirs]
     assert ours["score"] == pytest.approx([best["score"] for best in theirs], abs=5e-3)
-
-
-def write_llama(folder, dtype="float32", generation=None, **config):
-    import torch
-    import transformers
-
-    write_tokenizer(folder)
-    torch.manual_seed(0)
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 276}
-    shape |= {"num_attention_heads": 2, "bos_token_id": 0, "eos_token_id": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | config))
-    for weight in model.parameters():
-        weight.data += 0.3 * torch.randn_like(weight)
-    model.to(getattr(torch, dtype)).save_pretrained(folder)
-    (folder / "generation_config.json").unlink()
-    if generation:
-        (folder / "generation_config.json").write_text(json.dumps(generation))
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -28,3 +28,21 @@ def write_tokenizer(folder, template=CHATML):
     config = {"bos_token": "<s>", "eos_token": "<|endoftext|>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return inner
+
+
+def write_llama(folder, dtype="float32", generation=None, **config):
+    import torch
+    import transformers
+
+    write_tokenizer(folder)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 276}
+    shape |= {"num_attention_heads": 2, "bos_token_id": 0, "eos_token_id": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | config))
+    for weight in model.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder

@@ -29,6 +29,7 @@ def count(text):
             elif operation == "while":
                 trips = _trips(bodies[re.search(r"condition=%([\w.-]+)", rest)[1]])
                 each = total(re.search(r"body=%([\w.-]+)", rest)[1])
+                assert trips or not each.keys() & {*COLLECTIVES}, "they cannot be counted"
                 sums += Counter({key: trips * value for key, value in each.items()})
             elif operation in ("call", "conditional"):
                 for callee in set(re.findall(r"%([\w.-]+)", rest)) & set(bodies):
@@ -63,6 +64,9 @@ def _summed_over(left, right, attributes):
 
 
 def _trips(condition):
-    """JAX counts a loop up from 0, so its bound is the one whole number in its condition."""
-    [bound] = [line[3] for line in condition if line[2] == "constant" and line[1] == "s32[]"]
+    """JAX counts a loop up from 0, so its bound is the one whole number in its condition.
+
+    One that follows the data, as attention over a KV cache does, is left out.
+    """
+    [bound] = [it[3] for it in condition if it[2] == "constant" and it[1] == "s32[]"] or [0]
     return int(bound)

@@ -288,6 +288,15 @@ def sketch(order: DatasetOrder) -> tuple[Preprocessing, int]:
     return request.processor.fit(request, contents, prepared)[0], trained
 
 
+def sampled(order: DatasetOrder) -> tuple[list[Shard], float]:
+    """Prepare a few parts. Return their shards, and how many times as much there is in all."""
+    assignments = order.open()[1]
+    some = assignments[:: -(-len(assignments) // SKETCHED_PARTS) or 1]
+    process_pool.prepare_parts(process_pool.missing(some))
+    whole, seen = (max(1, sum(it.part.size for it in each)) for each in (assignments, some))
+    return [shard for each in _totals(some).splits.values() for shard in each], whole / seen
+
+
 def first_parts(
     order: DatasetOrder, count: int
 ) -> tuple[Schema, dict[str, list[Shard]], list[tuple[str, str]]]:

@@ -19,6 +19,10 @@ def device_bytes(slice_: Accelerator) -> int:
     return _host_bytes() // slice_.devices
 
 
+def usable_bytes(slice_: Accelerator) -> float:
+    return device_bytes(slice_) * USABLE_SHARE[slice_.platform]
+
+
 def device_room(settings: Settings, mesh: Mesh) -> float:
     memory, platform = settings.hardware.bytes_per_device, platform_of(mesh)
     if platform == "cpu":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from tpuflow.runs.plan import OVERHEAD_HOURS, Alternative, Estimate, Plan
+from tpuflow.runs.plan import OVERHEAD_HOURS, Alternative, Estimate, Plan, PredictPlan
 
 
 class Section(NamedTuple):
@@ -26,10 +26,15 @@ def amount(number: float) -> str:
     return f"{number:.3g}" if number >= 1 else f"{Decimal(f'{number:.2g}'):f}"
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: Plan | PredictPlan) -> str:
     if plan.refusal:
         return plan.refusal
     hours, cost = (" to ".join(map(amount, plan.ranges[key])) for key in ("hours", "cost_usd"))
+    if isinstance(plan, PredictPlan):
+        return (
+            f"It fits {plan.accelerator}, with the mesh {_mesh(plan.mesh)}. Estimated for "
+            f"{plan.rows:,} rows: {hours} hours, ${cost}."
+        )
     verdict = "fits" if plan.confirmed or plan.bytes_per_chip <= plan.chip_bytes else "may not fit"
     return (
         f"It {verdict} {plan.accelerator}, in {gibibytes(plan.bytes_per_chip)} of each chip's "
@@ -37,15 +42,19 @@ def headline(plan: Plan) -> str:
     )
 
 
-def refusal(plan: Plan) -> str:
+def refusal(plan: Plan | PredictPlan) -> str:
     """The one message of a run that may not start."""
+    if isinstance(plan, PredictPlan):
+        return plan.refusal
     lines = [f"  {a.description}: {_changes(a)} ({_trust(a)})" for a in plan.alternatives]
     if not plan.fits and not plan.programs:
         lines.insert(0, "These would fit:" if lines else "Choose a smaller model, or shorter rows.")
     return "\n".join([plan.refusal, *lines])
 
 
-def sections(plan: Plan) -> list[Section]:
+def sections(plan: Plan | PredictPlan) -> list[Section]:
+    if isinstance(plan, PredictPlan):
+        return _of_predicting(plan)
     memory = [("", "of a chip")]
     memory += [(kind, gibibytes(size)) for kind, size in plan.memory.items()]
     memory += [
@@ -77,14 +86,14 @@ def sections(plan: Plan) -> list[Section]:
     return found
 
 
-def as_text(plan: Plan) -> str:
+def as_text(plan: Plan | PredictPlan) -> str:
     return "\n\n".join(
         "\n".join([title, *filter(None, [_table(table, "simple")]), *notes])
         for title, table, notes in sections(plan)
     )
 
 
-def as_markdown(plan: Plan) -> str:
+def as_markdown(plan: Plan | PredictPlan) -> str:
     blocks = ["# Plan", *(refusal(plan) if plan.refusal else headline(plan)).splitlines()]
     for title, table, notes in sections(plan):
         blocks += [f"## {title}", _table(table, "github"), *notes]
@@ -107,6 +116,30 @@ def _estimates(plan: Plan) -> Section:
     return Section("Estimates", rows, list(filter(None, notes)))
 
 
+def _of_predicting(plan: PredictPlan) -> list[Section]:
+    kinds = plan.memory | {"while loading": plan.loading_bytes}
+    memory = [(kind.replace("kv_", "KV "), gibibytes(size)) for kind, size in kinds.items()]
+    memory.append(("at most", f"{gibibytes(plan.bytes_per_chip)} of {gibibytes(plan.chip_bytes)}"))
+    how, notes = f"With the mesh {_mesh(plan.mesh)}", ["No prediction has been timed on a chip."]
+    if plan.new_tokens:
+        how += f", decoding about {plan.batch_size:,} rows at once"
+        notes.append(f"If every answer reaches its limit, that is {plan.new_tokens:,} tokens.")
+    figures = [
+        (title, amount(getattr(plan, key)), " to ".join(map(amount, plan.ranges[key])))
+        for key, title in {"hours": "hours", "cost_usd": "$"}.items()
+    ]
+    return [
+        Section(
+            f"Memory on {plan.accelerator}, as estimated", [("", "of a chip"), *memory], [f"{how}."]
+        ),
+        Section(f"Estimates for {plan.rows:,} rows", [("", "likely", "range"), *figures], notes),
+    ][: 1 + plan.fits]
+
+
+def _mesh(shape: dict[str, int]) -> str:
+    return " x ".join(f"{axis} {size}" for axis, size in shape.items())
+
+
 def _row(o: Estimate) -> tuple[str, ...]:
     figures = o.step_seconds, o.hours, o.on_demand_usd, o.spot_usd, o.energy_kwh
     shown = ("" if figure is None else amount(figure) for figure in figures)
@@ -114,8 +147,7 @@ def _row(o: Estimate) -> tuple[str, ...]:
 
 
 def _how(o: Estimate) -> str:
-    mesh = " x ".join(f"{axis} {size}" for axis, size in o.mesh.items())
-    return f"the mesh {mesh}, remat {o.remat} and accumulation {o.accumulation}"
+    return f"the mesh {_mesh(o.mesh)}, remat {o.remat} and accumulation {o.accumulation}"
 
 
 def _changes(alternative: Alternative) -> str:

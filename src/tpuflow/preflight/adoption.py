@@ -1,5 +1,8 @@
 """Lets a Hugging Face model predict as it is, by giving it a manifest that points at its files."""
 
+import contextlib
+from collections.abc import Iterator
+
 from tpuflow.checkpoints.pretrained import staging
 from tpuflow.checkpoints.pretrained.finding import find_pretrained
 from tpuflow.config.settings import ModelSettings, Settings
@@ -14,15 +17,21 @@ from tpuflow.data.processors import processor_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.text.tokenizer_files import store_tokenizer
 from tpuflow.models import catalogue
-from tpuflow.models.spec import specify
+from tpuflow.models.spec import ModelSpec, specify
 from tpuflow.runs.artifacts import Pretrained
 from tpuflow.runs.registry import MODEL_FILE, TOKENIZER_FOLDER, ModelManifest
 
 
 def adopt(settings: Settings, named: str, key: str) -> str:
     """Return the URI of a model that `open_model` opens."""
+    with _under(key):
+        return _staged(Layout(settings.storage), *described(settings, named, key))
+
+
+@contextlib.contextmanager
+def _under(key: str) -> Iterator[None]:
     try:
-        return _adopt(settings, named, key)
+        yield
     except InputError as error:
         message = (
             str(error).replace("model.init_from:", f"{key}:").replace("data.tokenizer:", f"{key}:")
@@ -30,8 +39,9 @@ def adopt(settings: Settings, named: str, key: str) -> str:
         raise InputError(message) from None
 
 
-def _adopt(settings: Settings, named: str, key: str) -> str:
-    pretrained, layout = find_pretrained(settings, named, key), Layout(settings.storage)
+def described(settings: Settings, named: str, key: str) -> tuple[Pretrained, ModelSpec]:
+    """This fetches no weights."""
+    pretrained = find_pretrained(settings, named, key)
     task, adapter = pretrained.task, pretrained.adapter
     options = pretrained.options | (adapter.options if adapter else {})
     if pretrained.unusable_head and settings.predict.output != "embedding":
@@ -60,8 +70,11 @@ def _adopt(settings: Settings, named: str, key: str) -> str:
         generation=pretrained.generation,
         is_published=True,
     )
-    spec = specify(alone, preprocessing, options)
-    name = fingerprint(pretrained, spec)
+    return pretrained, specify(alone, preprocessing, options)
+
+
+def _staged(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> str:
+    name, row, adapter = fingerprint(pretrained, spec), spec.preprocessing.row, pretrained.adapter
     uri = layout.imported(name)
     if not storage.is_file(storage.join(uri, MODEL_FILE)):
         staging.stage(layout, pretrained, spec)

@@ -4,10 +4,12 @@ from tpuflow.config import targets
 from tpuflow.config.targets import current_target
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
+from tpuflow.data.blocks import Blocks
 from tpuflow.planner import text
 from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Prepared, Run
-from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.dataset import UNSPLIT, Dataset
+from tpuflow.runs.registry import open_model
 from tpuflow.runs.warnings import keep_warnings
 
 NO_PLAN = "A run on the CPU needs no plan.\n"
@@ -18,6 +20,8 @@ def plan(run: Run, prepared: Prepared) -> Run:
     run = run.with_defaults(prepared.chosen)
     if run.settings.on_cpu:
         return run
+    if not run.kind.trains:
+        return _to_predict(run, prepared)
     from tpuflow.checkpoints.catalogue import steps_done
     from tpuflow.checkpoints.pretrained.staging import spec_of
     from tpuflow.planner.planner import make_plan, settings_for
@@ -45,8 +49,26 @@ def plan(run: Run, prepared: Prepared) -> Run:
     return run.model_copy(update={"plan": made, "settings": planned, "unplanned": run.settings})
 
 
+def _to_predict(run: Run, prepared: Prepared) -> Run:
+    from tpuflow.planner.predicting import Rows, plan_prediction
+
+    dataset = Dataset.read(prepared.to_predict or prepared.dataset)
+    shards = dataset.splits.get(UNSPLIT if prepared.to_predict else "test", ())
+    row, spec = dataset.preprocessing.row, open_model(run.model).spec
+    made = plan_prediction(run.settings, spec, row, Rows.of(Blocks(run.layout, shards), row))
+    made.write(run.uri("plan.json"))
+    if run.settings.deadline_hours and made.ranges["hours"][1] > run.settings.deadline_hours:
+        progress.warn(f"The run may miss deadline_hours, {run.settings.deadline_hours:g}")
+        keep_warnings(run)
+    return run.model_copy(update={"predict_plan": made})
+
+
 def go_ahead(run: Run) -> None:
     """Refuse a run that its plan rules out."""
+    if made := run.predict_plan:
+        if made.refusal:
+            raise InputError(made.refusal)
+        progress.note(text.headline(made))
     if not run.plan:
         return
     target = current_target()
@@ -57,6 +79,9 @@ def go_ahead(run: Run) -> None:
         raise InputError(f"{text.refusal(run.plan)}\nThe whole plan is in the log, and in {page}")
     if run.plan.refusal:
         raise InputError(text.refusal(run.plan))
+    run.settings.predict.mesh.shape_on(
+        run.settings.for_job("predict").hardware, "predict.mesh", "data"
+    )
     if target:
         checks.check_for_target(run.settings, run.pipeline, target)
     for line in filter(None, (text.headline(run.plan), run.plan.basis, *run.plan.advice)):
@@ -66,4 +91,4 @@ def go_ahead(run: Run) -> None:
 
 
 def as_markdown(run: Run) -> str:
-    return text.as_markdown(run.plan) if run.plan else NO_PLAN
+    return text.as_markdown(made) if (made := run.plan or run.predict_plan) else NO_PLAN

@@ -194,10 +194,14 @@ def _settled_model(settings: Settings, kind: PipelineKind) -> str:
     return uri
 
 
-def locate_model(settings: Settings, named: str, key: str) -> str:
+def is_published(named: str) -> bool:
     is_hub = named.startswith(locations.HUB)
     files = (storage.join(named, name) for name in ("config.json", "adapter_config.json"))
-    if is_hub or (locations.looks_like_path(named) and any(map(storage.is_file, files))):
+    return is_hub or (locations.looks_like_path(named) and any(map(storage.is_file, files)))
+
+
+def locate_model(settings: Settings, named: str, key: str) -> str:
+    if is_published(named):
         from tpuflow.preflight.adoption import adopt  # which imports JAX
 
         return adopt(settings, named, key)

@@ -13,18 +13,25 @@ from tpuflow.config import locations, sources
 from tpuflow.config.settings import USUAL_STEPS, Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.core import progress, storage
-from tpuflow.core.schema import Preprocessing
-from tpuflow.data.preparing import first_parts, sketch
+from tpuflow.core.layout import Layout
+from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.data.blocks import Blocks
+from tpuflow.data.prediction_rows import row_to_predict
+from tpuflow.data.preparing import DatasetOrder, first_parts, sampled, sketch
 from tpuflow.data.showing import Shown, first_rows
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.models.spec import ModelSpec
-from tpuflow.preflight import checks, inheritance
+from tpuflow.planner.predicting import Rows
+from tpuflow.preflight import adoption, checks, generation, inheritance
 from tpuflow.preflight.dating import dated
 from tpuflow.preflight.defaults import chosen_for
 from tpuflow.preflight.orders import main_order
+from tpuflow.preflight.resolution import is_published
 from tpuflow.runs.artifacts import Run
-from tpuflow.runs.registry import Registry
+from tpuflow.runs.registry import Registry, open_model
+
+USUAL_ROWS = Rows(10_000, tokens=512, longest=2048)
 
 
 def sketch_run(settings: Settings, date: str = "") -> tuple[Settings, ModelSpec]:
@@ -32,13 +39,52 @@ def sketch_run(settings: Settings, date: str = "") -> tuple[Settings, ModelSpec]
     run = _unrecorded(settings)
     settings, request = run.settings, Request.to_train(run.settings, run.tokenizer)
     is_given = settings.train.steps or settings.data.source == "synthetic"
-    if not request.processor.is_tabular and (is_given or not _is_here(settings)):
+    if not request.processor.is_tabular and (is_given or not _is_here(settings.data.all_sources)):
         if not is_given:
             progress.note(f"data.source is not here, so the plan is for {USUAL_STEPS:,} steps")
         return settings, spec_of(run, Preprocessing(row=request.processor.row(request), classes=()))
     with _listed(run, date) as run:
         preprocessing, rows = sketch(main_order(run))
         return run.with_defaults(chosen_for(run, rows)).settings, spec_of(run, preprocessing)
+
+
+def sketch_prediction(
+    settings: Settings, date: str = ""
+) -> tuple[Settings, ModelSpec, Schema, Rows]:
+    """Until there is a champion, the model that the settings would train stands in for it."""
+    named, predict = settings.predict.model, settings.predict
+    here = _working_here(settings := settings.for_pipeline("predict"))
+    is_to_come = settings.model.name or settings.model.init_from
+    if is_published(named):
+        spec = adoption.described(here, named, "predict.model")[1]
+    elif named == "champion" and is_to_come and not Registry.of(settings).champion():
+        changes = [
+            ("data.source", settings.data.all_sources or "synthetic"),
+            ("data.mixture", None),
+        ]
+        changes += [("accelerator", "cpu-1"), ("predict", None), ("launch.hosts", None)]
+        spec = sketch_run(settings_from(settings.model_dump(), changes), date)[1]
+    else:
+        inheritance.adopt_tokenizer(here, uri := Registry.of(settings).locate(named))
+        spec = open_model(uri).spec
+    here = settings_from(here.model_dump(), [("task", spec.task), ("model", {"name": spec.name})])
+    checks.check_given(here, trains=False)
+    checks.check_quantize(here, trains=False)
+    here, row = generation.settled(here, has_source=True), row_to_predict(predict, spec)
+    if not predict.source or not _is_here(predict.source):
+        progress.note(f"predict.source is not here, so the plan is for {USUAL_ROWS.count:,} rows")
+        return here, spec, row, USUAL_ROWS
+    run = dated(Run(run_id="", execution="", pipeline="predict", settings=here), None, date, None)
+    checks.check_sources(run.settings, "predict")
+    with tempfile.TemporaryDirectory() as listings:
+        request = Request.to_predict(run.settings, row.tokenizer)
+        layout = Layout(here.storage, listings)
+        request = dataclasses.replace(request, task=spec.task, layout=layout, date=run.date)
+        wanted = spec.preprocessing.model_copy(update={"row": row})
+        shards, times = sampled(
+            DatasetOrder(request, source_for(request).snapshot(request), wanted)
+        )
+    return here, spec, row, Rows.of(Blocks(layout, shards), row, times)
 
 
 def sample_rows(
@@ -82,10 +128,8 @@ def _listed(run: Run, date: str) -> Iterator[Run]:
         yield run.model_copy(update={"data_snapshot": source_for(request).snapshot(request)})
 
 
-def _is_here(settings: Settings) -> bool:
-    path = sources.undated_part(
-        locations.source_path(sources.entries(settings.data.all_sources)[0])
-    )
+def _is_here(source: str) -> bool:
+    path = sources.undated_part(locations.source_path(sources.entries(source)[0]))
     return not path or not storage.is_local(path) or os.path.exists(locations.split_glob(path)[0])
 
 

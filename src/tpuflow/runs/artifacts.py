@@ -17,7 +17,7 @@ from tpuflow.core.schema import Framing
 from tpuflow.models.contracts import Measures
 from tpuflow.runs.dataset import Card
 from tpuflow.runs.diagnosis import Diagnosis, ShownAnswer
-from tpuflow.runs.plan import Plan
+from tpuflow.runs.plan import Plan, PredictPlan
 from tpuflow.runs.statistics import Shift
 
 Status = Literal["ran", "reused", "skipped"]
@@ -100,6 +100,7 @@ class Run(Manifest):
     own_code: dict[str, str] = {}  # those of the user's, by setting
     plan: Plan | None = None  # whose choices the settings then hold
     unplanned: Settings | None = None  # the settings before that
+    predict_plan: PredictPlan | None = None  # in the predict pipeline
     snapshots: str = ""  # the folder of its sources' listings
     edition: str = ""  # such as `@2000`, where a finished run has trained on, to predict anew
     is_rehearsal: bool = False  # which keeps all that it makes in its own folder

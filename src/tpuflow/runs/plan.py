@@ -67,3 +67,24 @@ class Plan(Estimate, Manifest):
     comparison: tuple[Estimate, ...]
     prices_dated: str
     basis: str = ""  # whether the times are measured or cautious, in words
+
+
+class PredictPlan(Manifest):
+    """That of the predict pipeline. Times and costs are estimates."""
+
+    FORMAT = "predict-plan"
+
+    accelerator: str
+    fits: bool
+    refusal: str
+    mesh: dict[str, int]
+    batch_size: int  # that is decoded at once by all replicas, or 0
+    memory: dict[str, int]  # on each chip, by kind
+    loading_bytes: int  # the most, while the weights are read
+    bytes_per_chip: int
+    chip_bytes: int
+    rows: int
+    new_tokens: int  # if every answer reaches its limit
+    hours: float
+    cost_usd: float
+    ranges: dict[str, tuple[float, float]]

@@ -6,14 +6,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpuflow.core.schema import BETWEEN, ERROR, ID, LABEL, TOKEN_LISTS, Column, Schema, input_column
+from tpuflow.core.schema import (
+    BETWEEN,
+    ERROR,
+    ID,
+    LABEL,
+    REQUEST,
+    TOKEN_LISTS,
+    Column,
+    Schema,
+    input_column,
+)
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$"
 
 
 def arrow_schema(schema: Schema) -> pa.Schema:
     inputs = [(input_column(name), _arrow_type(column)) for name, column in schema.inputs.items()]
-    return pa.schema([(ID, pa.string()), (LABEL, pa.string()), (ERROR, pa.string()), *inputs])
+    own = [(REQUEST, pa.string()) for it in schema.inputs.values() if it.kind in TOKEN_LISTS]
+    return pa.schema([(ID, pa.string()), (LABEL, pa.string()), (ERROR, pa.string()), *inputs, *own])
 
 
 def to_arrow(arrays: Sequence[np.ndarray | None], column: Column) -> pa.Array:

@@ -17,6 +17,7 @@ from tpuflow.core.schema import (
     KEY,
     LABEL,
     NUMBERS,
+    REQUEST,
     WEIGHT,
     Schema,
     input_column,
@@ -86,6 +87,7 @@ class ShardWriter:
         values: list[Any] = [[getattr(row, name) for row in rows] for name in (ID, LABEL, ERROR)]
         for name, column in self._row.inputs.items():
             values.append(columns.to_arrow([row.inputs.get(name) for row in rows], column))
+        values += [[None] * len(rows)] * (REQUEST in self._schema.names)
         kept = (plain_name(name.removeprefix(KEPT)) for name in self._kept.names)
         values += [[row.kept.get(name) for row in rows] for name in kept]
         values += [[_value(row, name) for row in rows] for name in self._more.names]

@@ -90,8 +90,6 @@ class Prompted(Answerer):
 
     def _asked(self, rows: pa.Table) -> tuple[pa.Table, list[Request]]:
         """Return the rows with any further errors, and a request for each that has none."""
-        if REQUEST not in rows.column_names:
-            rows = rows.append_column(REQUEST, pa.nulls(len(rows), pa.string()))
         ids, errors, requests = rows[ID].combine_chunks(), rows[ERROR].to_pylist(), []
         predict, prompts = self._settings.predict, rows[input_column(TEXT)].to_pylist()
         keys = hashing.random_keys(ids, predict.seed)

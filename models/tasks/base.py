@@ -198,6 +198,8 @@ class Task(abc.ABC):
 
     def totals(self, outputs: Outputs, batch: Arrays) -> Arrays:
         values, weights = self._custom_values(outputs, batch, self.custom.names)
+        if values and self.row.is_packed:  # the weights of turns are for training alone
+            weights = (weights > 0).astype(weights.dtype)
         sums = {_OWN + name: weighted_sum(each, weights) for name, each in values.items()}
         return self.tally(outputs.main, batch) | sums | ({_OWN: weights.sum()} if sums else {})
 

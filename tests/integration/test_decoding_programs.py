@@ -17,6 +17,7 @@ from tpuflow.engine.network import Network
 from tpuflow.inference import layout
 from tpuflow.inference.generation.generator import runner_for
 from tpuflow.inference.generation.sampling import Rules, sample
+from tpuflow.inference.prompting import Prompted
 from tpuflow.planner.predicting import Rows, plan_prediction
 from tpuflow.preflight.sketching import sketch_prediction
 
@@ -88,6 +89,35 @@ def test_a_token_moves_no_weight_and_no_cache_and_all_fits(
     # The stream is summed twice in each layer, and once for the embedding.
     assert sent(counts) == counts["all-reduce"] == (2 * layers + 1) * ROWS * width * 2
     assert sent(counts) + sent(of_sampling(replica)) < 64 * 2**20
+
+
+@pytest.mark.parametrize("accelerator", ["v4-64", "v5e-16", "v5p-8", "v6e-8", "tpu7x-8"])
+@pytest.mark.parametrize("model", ["{name: decoder, size: llama3-70b}", "{name: t5, size: large}"])
+def test_generation_lowers_for_a_real_slice(tmp_path, model, accelerator):
+    is_exact = accelerator == "v4-64"
+    changes = (f"model={model}", f"accelerator={accelerator}", "predict.source=absent.jsonl")
+    changes += ("train.precision=float32",) * is_exact + ("predict.mesh.tensor=4",) * (
+        "t5" in model
+    )
+    settings, spec, row, _ = sketch_prediction(settings_for("", tmp_path, *changes))
+    whole = programs.abstract_mesh(settings.hardware.chip.name, settings.mesh_shape)
+    mesh = layout.mesh_to_predict(settings, spec, row, whole)
+    prompted = Prompted(settings, Network(spec, mesh, settings.compute_dtype), row, "")
+    with jax.sharding.use_abstract_mesh(replica := layout.replicas(mesh)[0]):
+        for traced in prompted.programs().values():
+            text = traced.lower(lowering_platforms=("tpu",)).as_text()
+            assert f"mhlo.num_partitions = {replica.size} " in text and replica.shape["fsdp"] == 1
+            assert ("bf16" in text, "precision = [DEFAULT" in text) == (not is_exact,) * 2
+
+
+def test_t5_decodes_with_its_weights_and_its_cache_where_they_lie(tmp_path):
+    changes = ("model={name: t5, size: large}", "accelerator=v6e-4", "predict.source=absent.jsonl")
+    settings, spec, _, _ = sketch_prediction(settings_for("", tmp_path, *changes))
+    mesh = layout.arranged(mesh_of(settings), {"data": 1, "fsdp": 1, "tensor": 4})
+    decode = runner_for(settings, Network(spec, mesh, "bfloat16"), 1).traced(ROWS, 640, 128)[
+        "decode"
+    ]
+    assert sent(programs.partitioned(decode)) < 1.1 * 3 * 24 * ROWS * 1024 * 2
 
 
 def test_a_plan_refuses_a_model_that_does_not_fit_and_a_cost_above_the_limit(tmp_path):

@@ -9,6 +9,8 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from support import hlo
+from tpuflow.data.prediction_rows import row_to_predict
+from tpuflow.inference.layout import mesh_to_predict
 from tpuflow.parallel.kernels import KERNELS, Kernels
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.planner.compiler import Question
@@ -35,9 +37,16 @@ def abstract_mesh(chip, shape):
 def staged(program, settings, spec):
     """The traced program, and what JAX would hand to the TPU compiler, with its Mosaic kernels."""
     mesh = abstract_mesh(settings.hardware.chip.name, settings.mesh_shape)
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(_context(program, settings, spec, mesh)):
         traced = traced_program(Question(program=program, settings=settings, spec=spec), mesh)
         return traced, traced.lower(lowering_platforms=("tpu",))
+
+
+def _context(program, settings, spec, mesh):
+    """Prompts are read on a mesh of their own."""
+    if program != "predict" or not settings.predict.source:
+        return mesh
+    return mesh_to_predict(settings, spec, row_to_predict(settings.predict, spec), mesh)
 
 
 def lowered(program, settings, spec):

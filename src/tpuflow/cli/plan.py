@@ -33,8 +33,9 @@ def plan_command(
     settings = options.opened(config, assignments, reads_sources=True)
     if pipeline not in ("train", "predict"):
         raise InputError(f"--pipeline: {pipeline!r:.80} has no plan. Choose train or predict.")
-    if confirm and pipeline == "predict":
-        raise InputError("--confirm: is for the train pipeline. Remove it.")
+    if (confirm or read_bucket) and pipeline == "predict":
+        flag = "--confirm" if confirm else "--read-bucket"
+        raise InputError(f"{flag}: is for the train pipeline. Remove it.")
     from tpuflow.planner.planner import make_plan  # which imports JAX
     from tpuflow.planner.predicting import plan_prediction
     from tpuflow.preflight.sketching import sketch_prediction, sketch_run

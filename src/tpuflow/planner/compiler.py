@@ -137,7 +137,7 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
         "evaluate": settings.inference_batch_size,
         "predict": (
             settings.predict.model_dump(
-                include={"batch_size", "output", "max_new_tokens", "temperature", "top_p", "top_k"}
+                include={"batch_size", "output", "max_new_tokens", "mesh", "top_k"}
             ),
             settings.predict.quantize,
             bool(settings.predict.source),

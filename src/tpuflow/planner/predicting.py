@@ -17,17 +17,17 @@ from tpuflow.inference import layout
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import paged_attention, sharding
 from tpuflow.planner import capacity, prices
+from tpuflow.planner.calibration import UNMEASURED, cautious_hours
 from tpuflow.planner.speed import BANDWIDTH_SHARE
 from tpuflow.planner.text import amount, gibibytes
 from tpuflow.planner.workload import Workload
-from tpuflow.runs.plan import OVERHEAD_HOURS, PredictPlan
+from tpuflow.runs.plan import PredictPlan
 
 SAMPLED_ROWS = 4096
 CACHE_READS = 3  # for pages are gathered before they are multiplied
 STEP_SECONDS, SUM_SECONDS = 2e-3, 1e-5  # for the host's turn, and for each all-reduce to meet
 HOST_BYTES_PER_SECOND, HOST_ROWS_PER_SECOND = 2e8, 2e5
-# No prediction has been timed on a chip. Answers may also end long before their limit.
-LOW, LOW_GENERATING, HIGH = 0.8, 0.25, 2.0
+EARLY_ENDS = 0.25  # of the time, which is for answers that all reach their limit
 
 
 class Rows(NamedTuple):
@@ -69,7 +69,7 @@ def plan_prediction(settings: Settings, spec: ModelSpec, row: Schema, rows: Rows
         memory["kv_cache"] = max(least, min(spare, batch * least))
     loading = loading_bytes(network, shape)
     hours, price = seconds / 3600, _hourly(settings)
-    low, high = (LOW_GENERATING if new else LOW) * hours, HIGH * hours
+    low, high = (EARLY_ENDS if new else UNMEASURED.low) * hours, cautious_hours(hours, settings)
     needed, devices = max(loading, weights + memory["working"] + least), slice_.chip.devices
     return PredictPlan(
         accelerator=slice_.name,
@@ -86,8 +86,8 @@ def plan_prediction(settings: Settings, spec: ModelSpec, row: Schema, rows: Rows
         hours=hours,
         cost_usd=hours * price,
         ranges={
-            "hours": (low, high + OVERHEAD_HOURS),
-            "cost_usd": (low * price, (high + OVERHEAD_HOURS) * price),
+            "hours": (low, high),
+            "cost_usd": (low * price, high * price),
         },
     )
 
@@ -165,7 +165,8 @@ def _refusal(settings: Settings, needed: float, room: float, hours: float, price
         )
     if settings.max_cost_usd and hours * price > settings.max_cost_usd:
         return (
-            f"max_cost_usd: predicting on {slice_.name} may cost up to ${amount(hours * price)}, "
-            f"and the limit is ${amount(settings.max_cost_usd)}. Raise it, or predict less."
+            f"max_cost_usd: predicting on {slice_.name} may cost up to ${amount(hours * price)} "
+            f"with its start, and the limit is ${amount(settings.max_cost_usd)}. Raise it, or "
+            "predict less."
         )
     return ""

@@ -72,7 +72,7 @@ class Plan(Estimate, Manifest):
 class PredictPlan(Manifest):
     """That of the predict pipeline. Times and costs are estimates."""
 
-    FORMAT = "predict-plan"
+    FORMAT = "predict_plan"
 
     accelerator: str
     fits: bool

@@ -104,7 +104,8 @@ def test_held_out_files_are_their_split_wherever_they_lie_and_however_they_are_c
 
 
 def test_held_out_photos_have_the_size_of_the_others(photos, tmp_path):
-    changes = (f"data.splits.validation={write_photos(tmp_path / 'more', 9, side=20, seed=1)}",)
+    write_photos(tmp_path / "more/test", 9, side=20, seed=1)  # whatever its folders are called
+    changes = (f"data.splits.validation={tmp_path / 'more'}",)
     run, dataset = prepared_run(photos, tmp_path / "s", *changes)
     assert set(rows_of(run, dataset, "validation")["label"].to_pylist()) == {"red", "green", "blue"}
     assert dataset.preprocessing.row.inputs["image"].shape == (8, 8, 3)

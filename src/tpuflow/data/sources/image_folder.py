@@ -168,14 +168,13 @@ def _by_split(
             if not names or names[0] not in folders:
                 continue
             split = folders[names.pop(0)]
-        elif request.predicting and len(names) > 1:
+        elif (request.predicting or request.is_one_split) and len(names) > 1:
             names = names[1:] if any(names[0].lower() in n for n in USUAL_NAMES.values()) else names
         # macOS spells accents apart from their letters; a class is the same either way.
         label = unicodedata.normalize("NFC", listing.as_text(names[0])) if names else None
         told = by_path.get(file.path, Labelled(None if labels else label))
-        splits.setdefault(told.split if is_told and told.split else split, []).append(
-            Entry(file, told)
-        )
+        split = told.split if is_told and told.split else split
+        splits.setdefault("train" if request.is_one_split else split, []).append(Entry(file, told))
     has_labels = labels or any(entry.told.label for entry in splits.get("train", ()))
     if not request.predicting and request.has_labels and not has_labels:
         raise InputError(

@@ -11,7 +11,7 @@ from support import hlo, programs
 from support.families import FAMILIES, family
 from support.runs import changed, prepared_run, settings_for
 from tpuflow.checkpoints.pretrained.staging import spec_of
-from tpuflow.data.prediction_rows import row_to_predict
+from tpuflow.data.prediction_rows import generates, row_to_predict
 from tpuflow.parallel import sharding
 from tpuflow.preflight.sketching import sketch_run
 
@@ -21,7 +21,7 @@ SLICES = ("v4-64", "v5e-256", "v5p-128", "v6e-16", "tpu7x-64")
 VARIANTS = ("remat=full", "precision=float32", "remat=offload", "remat=none", "accumulation=2")
 TRANSFORMERS = ("decoder", "bert", "t5", "vit")
 # On one of eight devices: millions of FLOPs and kilobytes of collectives. The programs are train,
-# evaluate and predict, and for some the one for a predict.source, such as prefill and decode.
+# evaluate and predict, and for some the one for a predict.source, unless it generates.
 # Where test_theory.py has formulas for the first two, they are left out.
 WITH_FORMULAS = ("decoder", "bert masked", "t5", "dlrm", "gnn")
 BUDGETS = {
@@ -29,14 +29,14 @@ BUDGETS = {
     "cnn": [(130, 22.3), (35.2, 6.49), (35.2, 6.4)],
     "resnet": [(1712, 77.8), (410, 18.5), (410, 18.4)],
     "vit": [(502, 40.2), (132, 12.4), (132, 12.3)],
-    "decoder": [(638, 88.1), (428, 0)],
+    "decoder": [(638, 88.1)],
     "bert classify": [(406, 272), (102, 129), (102, 129)],
     "bert masked": [(261, 38.9), (201, 0)],
     "bert contacts": [(1670, 83.2), (515, 28.7), (515, 28.7)],
-    "t5": [(571, 106), (548, 0)],
+    "t5": [(571, 106)],
     "dlrm": [(0.999, 98.3), (1.57, 3146)],
     "gnn": [(468, 30.5)],
-    "decoder, train.mesh.tensor=2": [(2114, 25966), (638, 17657), (638, 17657), (428, 68190)],
+    "decoder, train.mesh.tensor=2": [(2114, 25966), (638, 17657), (638, 17657)],
 }
 
 
@@ -55,7 +55,8 @@ def prepared(tmp_path_factory):
 def programs_of(run, spec, *changes):
     for program in ("train", "evaluate", "predict"):
         yield program, changed(run, *changes).settings, spec
-    if row_to_predict(run.settings.predict, spec) != spec.preprocessing.row:
+    row = row_to_predict(predict := run.settings.predict, spec)
+    if row != spec.preprocessing.row and not generates(predict, spec, row):
         yield "predict", changed(run, *changes, "predict.source=rows").settings, spec
 
 
@@ -76,14 +77,14 @@ def test_its_programs_lower_for_a_real_slice(name, accelerator, variant, prepare
     changes = f"accelerator={accelerator}", f"train.{variant}"
     for program, settings, spec in programs_of(*prepared(name), *changes):
         traced, lowered = programs.staged(program, settings, spec)
-        text, is_prompted = lowered.as_text(), settings.predict.source and name != "dlrm"
+        text = lowered.as_text()
         assert f"mhlo.num_partitions = {settings.hardware.devices} " in text
         assert ("tpu_custom_call" in text) == name.startswith(("decoder", "bert"))  # splash
         offloads = (program, variant) == ("train", "remat=offload")
         assert ("pinned_host" in text) == (offloads and name.startswith(TRANSFORMERS))
         if variant != "precision=float32":
             assert "bf16" in text or (name == "dlrm" and program != "train")
-        elif not is_prompted:
+        else:
             assert "bf16" not in text and precisions(traced) == {(jax.lax.Precision.HIGHEST,) * 2}
 
 

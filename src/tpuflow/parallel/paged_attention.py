@@ -24,10 +24,15 @@ class Paging(NamedTuple):
     prefill_tokens: int  # in one step
     most_rows: int  # beyond which a step decodes no more tokens a second
     fewest_rows: int  # below which a step takes no less time
+    overflow: float  # the rows that may be ready for each slot, before a larger batch is faster
 
 
-ON_CHIPS = Paging(page=64, block=512, tile=16, prefill_tokens=2048, most_rows=512, fewest_rows=8)
-ON_CPU = Paging(page=8, block=64, tile=8, prefill_tokens=256, most_rows=64, fewest_rows=4)
+ON_CHIPS = Paging(
+    page=64, block=512, tile=16, prefill_tokens=2048, most_rows=512, fewest_rows=8, overflow=1.1
+)
+ON_CPU = Paging(
+    page=8, block=64, tile=8, prefill_tokens=256, most_rows=64, fewest_rows=4, overflow=1.5
+)
 
 
 class KVCache(NamedTuple):

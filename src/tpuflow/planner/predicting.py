@@ -31,7 +31,7 @@ EARLY_ENDS = 0.25  # of the time, which is for answers that all reach their limi
 
 
 class Rows(NamedTuple):
-    count: int
+    total: int
     tokens: float = 0  # of a prompt, on average
     longest: int = 0
 
@@ -57,12 +57,12 @@ def plan_prediction(settings: Settings, spec: ModelSpec, row: Schema, rows: Rows
     peak = capacity.rates(slice_)[0] * slice_.chip.speed.efficiency
     row_bytes = 4 * rows.tokens or sum(column.row_bytes for column in row.inputs.values())
     reading = max(row_bytes / HOST_BYTES_PER_SECOND, 1 / HOST_ROWS_PER_SECOND) / slice_.hosts
-    seconds, batch, least = rows.count * max(flops / peak / slice_.devices, reading), 0, 0.0
+    seconds, batch, least = rows.total * max(flops / peak / slice_.devices, reading), 0, 0.0
     if generates(predict, spec, row):
         new = predict.max_new_tokens
         batch, step, token_bytes = _decoding(settings, network, shape, rows, room)
         seconds += (
-            step * new * max(bool(rows.count), rows.count * predict.samples / shape["data"] / batch)
+            step * new * max(bool(rows.total), rows.total * predict.samples / shape["data"] / batch)
         )
         least = token_bytes * (rows.longest + new)
         spare = layout.cache_room(network, shape, room)
@@ -81,8 +81,8 @@ def plan_prediction(settings: Settings, spec: ModelSpec, row: Schema, rows: Rows
         loading_bytes=int(devices * loading),
         bytes_per_chip=int(devices * max(loading, sum(memory.values()))),
         chip_bytes=int(devices * room),
-        rows=rows.count,
-        new_tokens=rows.count * predict.samples * new,
+        rows=rows.total,
+        new_tokens=rows.total * predict.samples * new,
         hours=hours,
         cost_usd=hours * price,
         ranges={
@@ -121,7 +121,7 @@ def _decoding(
     )
     fitting = layout.cache_room(network, shape, room) / (token_bytes * length or 1)
     batch = max(
-        1, int(min(asked, fitting, math.ceil(rows.count * predict.samples / shape["data"])))
+        1, int(min(asked, fitting, math.ceil(rows.total * predict.samples / shape["data"])))
     )
     peak, bandwidth = capacity.rates(slice_)
     weights = layout.weight_bytes(network, shape)

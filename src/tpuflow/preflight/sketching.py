@@ -72,7 +72,7 @@ def sketch_prediction(
     checks.check_quantize(here, trains=False)
     here, row = generation.settled(here, has_source=True), row_to_predict(predict, spec)
     if not predict.source or not _is_here(predict.source):
-        progress.note(f"predict.source is not here, so the plan is for {USUAL_ROWS.count:,} rows")
+        progress.note(f"predict.source is not here, so the plan is for {USUAL_ROWS.total:,} rows")
         return here, spec, row, USUAL_ROWS
     run = dated(Run(run_id="", execution="", pipeline="predict", settings=here), None, date, None)
     checks.check_sources(run.settings, "predict")

@@ -23,6 +23,7 @@ from tpuflow.inference.generation.sequences import Backlog, Extent, Request, Seq
 from tpuflow.inference.generation.slot_runner import SlotRunner
 from tpuflow.inference.generation.vocabulary import Vocabulary
 
+LOGITS_COPIES = 4  # in float32, while a token is picked
 REPLICA_TOKENS = 2**13  # of work, for which it pays to compile for one more replica
 
 
@@ -30,7 +31,10 @@ def runner_for(settings: Settings, network: Network, replicas: int, resident: fl
     """`network` is on the mesh of one replica. `resident` is what else each device holds."""
     mesh, asked = network.mesh, settings.predict.batch_size
     rows = -(-asked // replicas) if asked else network.runtime.kernels.paging.most_rows
-    room = layout.cache_room(network, mesh.shape, device_room(settings, mesh) - resident)
+    free = device_room(settings, mesh) - resident
+    logits = LOGITS_COPIES * 4 * network.task.signature.outputs
+    rows = min(rows, 1 << int(layout.WORKING_SHARE * free / logits / 2).bit_length())
+    room = layout.cache_room(network, mesh.shape, free)
     return (PagedRunner if layout.paged_heads(network) else SlotRunner)(network, rows, room)
 
 

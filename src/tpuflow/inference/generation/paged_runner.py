@@ -82,7 +82,7 @@ class PagedRunner(Runner):
         }
 
     def _slots(self, backlog: Backlog) -> int:
-        return max(1, min(self.most_rows, backlog.extent.rows))
+        return min(self.most_rows, 1 << max(0, backlog.extent.rows - 1).bit_length())
 
     def _prefill_more(self, weights: Weights, backlog: Backlog) -> bool:
         """Return whether there was anything to do."""
@@ -150,7 +150,7 @@ class PagedRunner(Runner):
         ready, known = len(self._ready), self.programs.known
         sizes = [it for it in (slots, *(1 << n for n in range(slots.bit_length()))) if it <= slots]
         sizes = sorted(it for it in sizes if it >= min(slots, self._paging.fewest_rows))
-        size = next((it for it in sizes if 3 * it >= 2 * ready), slots)
+        size = next((it for it in sizes if self._paging.overflow * it >= ready), slots)
         if self._shapes(size, 1) in known:
             return size
         if max(it.steps_left for it in self._ready) < WORTH_COMPILING:

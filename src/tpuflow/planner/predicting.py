@@ -16,8 +16,9 @@ from tpuflow.engine.network import Network, on_one_cpu
 from tpuflow.inference import layout
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel import paged_attention, sharding
-from tpuflow.planner import capacity, prices
+from tpuflow.planner import capacity
 from tpuflow.planner.calibration import UNMEASURED, cautious_hours
+from tpuflow.planner.estimate import hourly_usd
 from tpuflow.planner.speed import BANDWIDTH_SHARE
 from tpuflow.planner.text import amount, gibibytes
 from tpuflow.planner.workload import Workload
@@ -68,7 +69,7 @@ def plan_prediction(settings: Settings, spec: ModelSpec, row: Schema, rows: Rows
         spare = layout.cache_room(network, shape, room)
         memory["kv_cache"] = max(least, min(spare, batch * least))
     loading = loading_bytes(network, shape)
-    hours, price = seconds / 3600, _hourly(settings)
+    hours, price = seconds / 3600, hourly_usd(settings)
     low, high = (EARLY_ENDS if new else UNMEASURED.low) * hours, cautious_hours(hours, settings)
     needed, devices = max(loading, weights + memory["working"] + least), slice_.chip.devices
     return PredictPlan(
@@ -141,13 +142,6 @@ def _decoding(
 def _link_bytes(slice_: Accelerator) -> float:
     """That a device receives in a second, where the rings are not closed."""
     return BANDWIDTH_SHARE * slice_.chip.speed.link_gb_per_s * 1e9 / 4 / slice_.chip.devices
-
-
-def _hourly(settings: Settings) -> float:
-    found = prices.hourly(settings, settings.launch.capacity) or prices.hourly(
-        settings, "on-demand"
-    )
-    return found or 0
 
 
 def _refusal(settings: Settings, needed: float, room: float, hours: float, price: float) -> str:

@@ -72,9 +72,11 @@ def _forward(
     )(hidden, head, targets, weights)
     # In the compute type, as every other weight's gradient is summed over the devices.
     of_table, of_bias = jax.tree.map(lambda it: jax.lax.reduce_sum(it, (0,)), of_heads)
-    # The barrier frees the whole table's gradient before the layers' backward pass begins.
-    gradients = jax.lax.optimization_barrier((of_hidden, (_split(runtime, of_table), of_bias)))
-    return ((each * weights).sum(), each), gradients
+    of_table = _split(runtime, of_table)
+    # Adding 0 makes the layers' backward pass wait until the whole table's gradient is split, and
+    # so freed. A barrier would not, for the CPU's compiler drops those before it schedules.
+    of_hidden += 0 * of_table.sum()
+    return ((each * weights).sum(), each), (of_hidden, (of_table, of_bias))
 
 
 def _backward(_: Runtime, gradients: Any, changes: tuple[jax.Array, jax.Array]) -> Any:

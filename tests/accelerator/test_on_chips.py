@@ -12,8 +12,11 @@ from jax.experimental.pallas import tpu as pltpu
 from support.accelerator import VARIABLE, under_test
 from support.command import logged_losses
 from support.kernels import by_hand, packed_rows, with_gradients
+from support.language import generator_for, logits_of, network_for
 from support.runs import mesh_of, settings_for, stop_at, train
+from tpuflow.config.settings import PredictSettings
 from tpuflow.engine.network import Network, on_one_cpu, shardings_of
+from tpuflow.inference.generation.sequences import Request
 from tpuflow.parallel import attention, compiler_options, int8, sharding
 from tpuflow.parallel.tuning import TUNING
 from tpuflow.planner import search
@@ -116,6 +119,25 @@ def test_a_decoder_has_the_gradients_that_one_cpu_finds(sketched, dtype, remat):
     found = gradients_on(Network(spec, mesh_of(settings), dtype, remat))
     errors = jax.tree.map(error, found, gradients_on(reference))
     assert max(errors.values()) < TOLERANCE[dtype], errors
+
+
+def test_generation_gives_the_tokens_that_one_cpu_finds_with_no_cache(chips):
+    reference, draw = network_for()[0], np.random.default_rng(0)
+    weights = jax.tree.map(lambda it: 4 * np.asarray(it), initial_state(reference, 0)["weights"])
+    changes = (
+        f"accelerator={chips.name}",
+        f"train.mesh.data={chips.devices // (ways := min(2, chips.devices))}",
+    )
+    generator, placed = generator_for(weights, *changes, f"train.mesh.tensor={ways}")
+    text, options = draw.integers(0, 256, 1100).tolist(), PredictSettings(max_new_tokens=40)
+    asked = [Request(text[:length], np.zeros(2, "u4"), options) for length in range(1, 1100, 29)]
+    [found] = generator.generate(placed, [asked], lambda _: None)
+    tokens = np.array([(it.request.prompt + it.new + [0] * 1152)[:1152] for [it] in found])
+    logits = logits_of(
+        on_one_cpu(reference.spec), jax.device_put(weights, jax.devices("cpu")[0]), tokens
+    )
+    for [it], row in zip(found, logits[..., :258], strict=True):
+        assert it.new == row[len(it.request.prompt) - 1 : it.length - 1].argmax(-1).tolist()
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(small, tmp_path):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from support.language import DECODER, write_jsonl
+from support.real_kubeflow import results_of
 from support.runs import train
 from tpuflow.checkpoints.catalogue import best_checkpoint
 from tpuflow.checkpoints.hub_export import write_hub_model
@@ -43,3 +44,10 @@ def test_adapters_learn_answers_on_a_base_that_is_stored_once(new_project, tmp_p
     assert summary["promoted"] and summary["rows"]["test"] == 100
     assert (summary["baseline"]["exact_match"], summary["metrics"]["exact_match"]) == (0, 1)
     assert len(storage.children(f"{project.settings.storage}/bases")) == 1
+
+    storage.write(f"{place}/schema.json", b'{"enum": ["ab", "cd"]}')
+    asked = {"source": f"{place}/held.jsonl", "json_schema": f"{place}/schema.json", "samples": 2}
+    asked |= {"temperature": 5, "max_new_tokens": 8}
+    project.changed(f"predict={json.dumps(asked)}").run("held", "predict")
+    found = results_of(project.summary("held")["predictions"])
+    assert len(found) == 100 and {json.loads(text) for text, _ in found.values()} <= {"ab", "cd"}

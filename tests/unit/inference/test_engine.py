@@ -17,6 +17,8 @@ from tpuflow.inference.generation import generator as generating
 from tpuflow.inference.generation.pages import Pages
 from tpuflow.inference.generation.sampling import Rules, sample
 from tpuflow.inference.generation.sequences import Request
+from tpuflow.parallel.kernels import KERNELS, Kernels
+from tpuflow.parallel.paged_attention import ON_CHIPS
 
 MODEL = ("model.options.no_rope_every=2", "model.options.window=70")
 DRAW = np.random.default_rng(0)
@@ -59,7 +61,9 @@ def answers(made, requests):
 
 def read_again(sequences):
     """The logits at each new token, from a pass with no cache."""
-    tokens = np.zeros((len(sequences), 192), np.int32)
+    tokens = np.zeros(
+        (len(sequences), 192 * -(-max(it.length for it in sequences) // 192)), np.int32
+    )
     for row, it in zip(tokens, sequences, strict=True):
         row[: it.length] = it.request.prompt + it.new
     logits = logits_of(*model(), tokens)[..., :258]
@@ -107,6 +111,14 @@ def test_replicas_and_split_layers_give_the_same_tokens_and_draws(mesh, monkeypa
         [it.new for it in answers(m, drawn)] for m in (made, engine("predict.batch_size=4"))
     )
     assert ours == alone and ours[::2] != ours[1::2]
+
+
+@pytest.mark.full
+def test_the_pages_and_blocks_of_a_chip_give_the_same(monkeypatch):
+    monkeypatch.setitem(KERNELS, "one cpu", Kernels(paging=ON_CHIPS))
+    prompts = [PREFIX * (at % 4 * 4) + prompt for at, prompt in enumerate(PROMPTS)]
+    assert_greedy(answers(made := engine.__wrapped__(), asked(prompts)))
+    assert made[0].counts["shared_tokens"] % 64 == 0 < made[0].counts["shared_tokens"]
 
 
 def test_each_row_keeps_to_its_own_options():

@@ -14,6 +14,7 @@ import time
 
 from tpuflow.core.offline import offline_environment
 from tpuflow.parallel.kernels import KERNELS, Kernels
+from tpuflow.parallel.tuning import TUNING
 
 os.environ.update(offline_environment(), JAX_PLATFORMS="cpu", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
 
@@ -97,7 +98,7 @@ def _virtual_mesh(settings: Settings) -> jax.sharding.Mesh:
         return query * (key * value).repeat(query.shape[2] // key.shape[2], 2)
 
     # Attention's scores, which a TPU never holds, would hide the rest.
-    KERNELS["cpu"] = Kernels(mixed)
+    KERNELS["cpu"] = Kernels(mixed, scatters=TUNING[settings.hardware.chip.name].scatters)
     jax.config.update("jax_num_cpu_devices", settings.hardware.devices)
     return make_mesh(settings.mesh_shape, jax.devices())
 

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from tpuflow.parallel import attention, embedding_tables, int8, sharding
 from tpuflow.parallel.kernels import KERNELS, Kernels
+from tpuflow.parallel.matmul import scattering
 
 # The activations that each policy keeps for the backward pass, by their `checkpoint_name`.
 KEPT = {
@@ -61,6 +62,12 @@ class Runtime:
         if isinstance(weight, jax.Array):
             return int8.in_training(x, weight.astype(x.dtype))
         return int8.with_stored(x, weight)
+
+    def projected(self, x: jax.Array, weight: Any, axes: tuple[str, str]) -> jax.Array:
+        """`matmul` with a layer's trained weight, which has these logical axes."""
+        if not (self.mesh and self.kernels.scatters and self.quantize == "none"):
+            return self.matmul(x, weight)
+        return scattering(self.mesh, weight.shape, axes)(x, weight.astype(x.dtype))
 
     def best_rows(
         self, table: jax.Array, queries: jax.Array, count: int, allowed: range, barred: jax.Array

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from tpuflow.config.lora import BaseType, Rank
 from tpuflow.config.values import Positive, Share
 from tpuflow.core.errors import InputError, suggest
@@ -85,6 +87,6 @@ def merged(lora: Lora | None, name: str, weights: Mapping[str, Any]) -> Any:
         weight = quantized_weights.dequantized(weight, weights[name + SCALES])
     if not lora or name + LORA_IN not in weights:
         return weight
-    return (
-        weight.astype("float32") + (lora.scale * weights[name + LORA_OUT]) @ weights[name + LORA_IN]
-    )
+    with jax.default_matmul_precision("highest"):
+        learnt = (lora.scale * weights[name + LORA_OUT]) @ weights[name + LORA_IN]
+    return weight.astype("float32") + learnt

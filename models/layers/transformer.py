@@ -164,7 +164,7 @@ class Layer:
     def _project(self, x: jax.Array, name: str) -> jax.Array:
         times, weights, lora = self.runtime.matmul, self.weights, self.block.lora
         matrix = self.block.matrices()[name]
-        y = self._frozen(x, name) if lora else times(x, weights[name])
+        y = self._frozen(x, name) if lora else self.runtime.projected(x, weights[name], matrix.axes)
         if lora and lora.adapts(name):
             kept = self._dropped(x, name + LORA_IN, lora.dropout)
             narrow = lora.scale * times(kept, weights[name + LORA_IN], exactly=True)

@@ -112,21 +112,26 @@ def test_an_openai_batch_file_is_answered_in_its_own_format(llama, tmp_path):
         "drawn": chat | {"n": 2, "temperature": 2, "seed": -7, "frequency_penalty": 0},
         "held": chat | {"response_format": held, "max_completion_tokens": 40},
         "text": {"prompt": "Once", "logprobs": 1, "repetition_penalty": 5},
+        " room ": {"prompt": ["x" * 125], "max_tokens": 1, "top_p": 0, "temperature": 1},
+        "cut": chat | {"response_format": held, "stop": ",", "max_tokens": 40},
+        "unasked": chat | {"top_logprobs": 2, "tool_choice": "none"},
         "biased": chat | {"logit_bias": {"5": 1}},
         "long": chat | {"max_tokens": 500},
         "hot": chat | {"top_p": 2},
     }
     rows = [
         {"custom_id": name, "method": "POST", "body": body}
-        | {"url": "/v1/completions" if name == "text" else "/v1/chat/completions"}
+        | {"url": "/v1/completions" if "prompt" in body else "/v1/chat/completions"}
         for name, body in bodies.items()
     ]
     changes = ("predict.format=openai", "predict.max_new_tokens=12", "data.max_rejected_share=1")
     [file] = predicted(llama, tmp_path, rows, *changes).glob("part-*.jsonl")
     lines = {it["custom_id"]: it for it in map(json.loads, file.read_text().splitlines())}
     assert list(lines) == list(bodies)
-    assert [lines[name]["error"] for name in [*bodies][:4]] == [None] * 4
+    assert [lines[name]["error"] for name in [*bodies][:5]] == [None] * 5
     for name, cause in {
+        "cut": "a stop text has cut",
+        "unasked": "needs logprobs",
         "biased": "logit_bias",
         "long": "max_tokens is 500",
         "hot": "top_p",
@@ -193,3 +198,15 @@ def test_a_broken_run_goes_on_with_its_missing_shards(llama, unbroken, tmp_path,
 def test_several_hosts_draw_what_one_does(llama, unbroken, tmp_path, changes):
     folder = predicted(llama, tmp_path, [{"text": text} for text in TEXTS], *DRAWN, *changes)
     assert pq.read_table(folder).drop_columns("score") == unbroken
+
+
+def test_t5_stops_only_at_the_very_text_and_cannot_be_held_to_a_schema():
+    name, prompt = "hf:google-t5/t5-small", "translate English to German: The city is old."
+    bodies = [{}, {"stop": "\nDie"}, {"stop": " ist"}, {"response_format": {"type": "json_object"}}]
+    rows = [{"custom_id": n, "body": it | {"prompt": prompt}} for n, it in enumerate(bodies)]
+    model = tpuflow.load_model(name, {"predict.max_new_tokens": 9, "data.max_rejected_share": 1})
+    found = model.predict(rows).to_pydict()
+    assert found["prediction"] == ["Die Stadt ist alt.", "Die Stadt ist alt.", "Die Stadt", None]
+    assert "cannot spell every byte" in found["error"][3]
+    with pytest.raises(InputError, match="cannot spell every byte"):
+        tpuflow.load_model(name, {"predict.json_schema": SCHEMA})

@@ -59,7 +59,7 @@ class LoadedModel:
             raise InputError("predict.format: is that of files, and this gives a table. Remove it.")
         self.uri = locate_model(settings, location, _KEY)
         self._settings, _, self._tokenizer, _ = inheritance.for_predicting(settings, self.uri)
-        self._settings = generation.settled(self._settings, has_source=True)
+        self._settings = generation.settled(self._settings, self._tokenizer, has_source=True)
         checks.check_quantize(self._settings, trains=False)
         checks.check_methods(self._settings, has_source=True)
         model = _at_threshold(open_model(self.uri), settings.task_options.threshold)

@@ -12,9 +12,9 @@ from tpuflow.data.text.tokenizer import USUAL_MASKS, Tokenizer
 from tpuflow.data.text.tokenizer_files import CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.published_files import POOLINGS
 
 _USUAL_TOKENS = {"pad_token": ("[PAD]", "<pad>"), "mask_token": USUAL_MASKS}
-_POOLINGS = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
 
 
 def write_companions(spec: ModelSpec, tokenizer: str, target: str) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _write_pooling(spec: ModelSpec, folder: str) -> None:
         for at, (kind, path) in enumerate(paths.items())
     ]
     write_json(folder, "modules.json", modules if options["normalize"] else modules[:2])
-    modes = {f"pooling_mode_{it}": name == options["pooling"] for name, it in _POOLINGS.items()}
+    modes = {f"pooling_mode_{it}": name == options["pooling"] for it, name in POOLINGS.items()}
     write_json(
         folder, "1_Pooling/config.json", {"word_embedding_dimension": options["width"], **modes}
     )

@@ -12,6 +12,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.engine.network import is_head, is_pooler
 from tpuflow.models import catalogue
 from tpuflow.models.layers.lora import is_adapter, lora_of
+from tpuflow.parallel import quantized_weights
 from tpuflow.runs.registry import Lineage, Model
 
 _TASK_TYPES = {"decoder": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM", "bert": "SEQ_CLS"}
@@ -75,7 +76,7 @@ def _check_base(model: Model, lineage: Lineage) -> None:
             f"The adapter belongs to {origin}, where there is no model in Hugging Face's format. "
             "Load it on an export of exactly that model"
         )
-    if (held := model.spec.options.get("lora_base")) in ("int8", "int4"):
+    if (held := model.spec.options.get("lora_base")) in quantized_weights.KINDS:
         progress.warn(
             f"The adapter was trained and scored on a base in {held}, so on the published one it "
             "answers a little otherwise. The format hf has the weights as they were scored"

@@ -45,7 +45,7 @@ class Evaluator:
             given, outputs = task.calibrated(calibration), rows["outputs"]
             return given.tally(outputs, rows), given.observe(outputs, rows) | {MASK: rows[MASK]}
 
-        self._pass, self._again = Pass(network, task, batch_size, results), jax.jit(again)
+        self._pass, self._again = Pass(network, task, batch_size, results), network.jit(again)
 
     def traced(self) -> jax.stages.Traced:
         """With the weights as training holds them, which take the most room."""

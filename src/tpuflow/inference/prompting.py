@@ -107,7 +107,7 @@ class Prompted(Answerer):
         predict, room = self._settings.predict, self._column.size
         more = options.max_new_tokens - predict.max_new_tokens
         if self._vocabulary.follows_prompt and prompt + more > room:
-            left = room + predict.max_new_tokens - prompt
+            left = max(0, room + predict.max_new_tokens - prompt)
             return (
                 f"its max_tokens is {options.max_new_tokens:,}, and the model has room for {left:,}"
             )

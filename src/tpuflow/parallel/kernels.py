@@ -17,6 +17,7 @@ class Kernels:
     multiply: matmul.Matmul = matmul.plain
     logits: matmul.Matmul = matmul.to_float32
     whole_logits: int = 0  # the most that are kept for the backward pass, and not computed again
+    scatters: bool = False  # see `matmul.scattering`
     paging: paged_attention.Paging = paged_attention.ON_CHIPS
 
 
@@ -44,4 +45,5 @@ def kernels_for(mesh: Mesh) -> Kernels:
 @functools.cache  # so that runtimes for one chip are equal
 def _tuned(tuning: Tuning) -> Kernels:
     splash = functools.partial(KERNELS["tpu"].attend, tuning=tuning)
-    return replace(KERNELS["tpu"], attend=splash if tuning.block else attention.chunked)
+    attend = splash if tuning.block else attention.chunked
+    return replace(KERNELS["tpu"], attend=attend, scatters=tuning.scatters)

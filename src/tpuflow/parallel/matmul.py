@@ -5,6 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+
+from tpuflow.parallel import sharding
 
 Matmul = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -35,3 +38,22 @@ to_float32 = with_gradients(
     lambda change, weight: change.astype(weight.dtype) @ weight,
     lambda change, x: jnp.einsum("rlo,rli->oi", change.astype(x.dtype), x),
 )
+
+
+def scattering(mesh: Mesh, shape: tuple[int, ...], axes: tuple[str, str]) -> Matmul:
+    """A matmul whose weight's gradient is reduce-scattered over `fsdp`.
+
+    That sends half of what an all-reduce does, of which each device would keep only its share.
+    """
+    placed = sharding.weight_axes(mesh.shape, shape, axes)
+    if mesh.shape["tensor"] > 1 or mesh.shape["fsdp"] == 1 or "fsdp" not in placed:
+        return plain
+
+    def on_device(change: jax.Array, x: jax.Array) -> jax.Array:
+        own = jnp.einsum("rlo,rli->oi", change, x)
+        own = jax.lax.psum_scatter(own, "fsdp", scatter_dimension=placed.index("fsdp"), tiled=True)
+        return jax.lax.psum(own, "data")
+
+    rows, split = PartitionSpec(sharding.BATCH_AXES), PartitionSpec(*placed)
+    of_weight = jax.shard_map(on_device, mesh=mesh, in_specs=rows, out_specs=split, check_vma=False)
+    return with_gradients(plain, jnp.matmul, of_weight)

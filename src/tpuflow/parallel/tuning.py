@@ -80,6 +80,7 @@ class Tuning(NamedTuple):
     block: int = USUAL_BLOCK  # the largest of splash attention, or 0 where that does not run
     fused_from: float = math.inf  # the length from which its backward pass is fused
     offloads: bool = False  # whether `train.remat: auto` may be `offload`
+    scatters: bool = False  # layers' gradients by hand, where the compiler all-reduces them whole
 
     def compiler_options(self, devices: int, offloading: bool) -> dict[str, str]:
         chosen = self.options + self.small_slice_options * (8 <= devices <= 32)
@@ -112,7 +113,7 @@ TUNING = {
         fused_from=8192,
         offloads=True,
     ),
-    "v5p": Tuning(_DATA_PARALLEL_OVERLAP),
+    "v5p": Tuning(_DATA_PARALLEL_OVERLAP, scatters=True),
     "v6e": Tuning(
         _REDUCE_SCATTER_LAYOUT + _DATA_PARALLEL_OVERLAP,
         _NO_COLLECTIVE_MATMUL,

@@ -4,9 +4,12 @@ import json
 
 from tpuflow.config import locations
 from tpuflow.config.settings import PredictSettings, Settings
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_object
-from tpuflow.data.text.grammar import schema_fault
+from tpuflow.core.layout import Layout
+from tpuflow.data.text.grammar import schema_fault, tokenizer_fault
+from tpuflow.data.text.tokenizer_files import TOKENIZER_FILE
 from tpuflow.models.catalogue import task_entry
 from tpuflow.preflight.checks import exists
 
@@ -14,7 +17,7 @@ _KEY = "predict.json_schema"
 _OF_TEXT = ("samples", "logprobs", "repetition_penalty", "json_schema")
 
 
-def settled(settings: Settings, has_source: bool) -> Settings:
+def settled(settings: Settings, tokenizer: str, has_source: bool) -> Settings:
     """The run then holds the schema itself, so that a changed file is another question."""
     predict, plain = settings.predict, PredictSettings()
     asked = [name for name in _OF_TEXT if getattr(predict, name) != getattr(plain, name)]
@@ -34,8 +37,9 @@ def settled(settings: Settings, has_source: bool) -> Settings:
         if not exists(_KEY, path) or not (found := read_object(_KEY, path)):
             raise InputError(f"{_KEY}: there is no schema in {path}. Correct the path.")
         schema = json.dumps(found)
-    if fault := schema_fault(schema):
-        raise InputError(f"{_KEY}: answers cannot be held to it: {fault}. Change it.")
+    content = storage.read(Layout(settings.storage).tokenizer(tokenizer, TOKENIZER_FILE))
+    if fault := schema_fault(schema) or tokenizer_fault(content):
+        raise InputError(f"{_KEY}: answers cannot be held to it: {fault}. Change or remove it.")
     return settings.model_copy(
         update={"predict": predict.model_copy(update={"json_schema": schema})}
     )

@@ -84,7 +84,7 @@ def resolve(
             answer_metrics.measure_of(metric)  # which refuses a function that cannot be called
     checks.check_prediction(settings)
     if kind.predicts:
-        settings = generation.settled(settings, bool(settings.predict.source))
+        settings = generation.settled(settings, tokenizer, bool(settings.predict.source))
     checks.check_quantize(settings, kind.trains)
     sources = checks.sources_read(settings, pipeline)
     if not kind.trains and "predict.source" not in sources:

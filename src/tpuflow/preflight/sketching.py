@@ -70,7 +70,8 @@ def sketch_prediction(
     here = settings_from(here.model_dump(), [("task", spec.task), ("model", {"name": spec.name})])
     checks.check_given(here, trains=False)
     checks.check_quantize(here, trains=False)
-    here, row = generation.settled(here, has_source=True), row_to_predict(predict, spec)
+    row = row_to_predict(predict, spec)
+    here = generation.settled(here, row.tokenizer, has_source=True)
     if not predict.source or not _is_here(predict.source):
         progress.note(f"predict.source is not here, so the plan is for {USUAL_ROWS.total:,} rows")
         return here, spec, row, USUAL_ROWS

@@ -9,7 +9,7 @@ from tpuflow.core.json_file import read_list, read_object
 from tpuflow.core.schema import Framing
 from tpuflow.models.generation_config import GENERATION_KEYS
 
-_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _BILINEAR, _BICUBIC = 2, 3
 
 
@@ -35,7 +35,7 @@ def pooling_of(key: str, folder: str) -> dict[str, Any]:
         return {"unpooled": f"its modules.json lists {', '.join(kinds):.200}"}
     pooling = read_object(key, storage.join(folder, str(modules[1].get("path")), "config.json"))
     named = pooling.get("pooling_mode") or [
-        _POOLINGS.get(name := flag.removeprefix("pooling_mode_"), name)
+        POOLINGS.get(name := flag.removeprefix("pooling_mode_"), name)
         for flag, is_on in pooling.items()
         if flag.startswith("pooling_mode_") and is_on
     ]
@@ -45,7 +45,7 @@ def pooling_of(key: str, folder: str) -> dict[str, Any]:
     using = read_object(key, storage.join(folder, "config_sentence_transformers.json"))
     prompt = (using.get("prompts") or {}).get(using.get("default_prompt_name"))
     unknown = {
-        f"its pooling is {modes!s:.100}": len(modes) != 1 or modes[0] not in _POOLINGS.values(),
+        f"its pooling is {modes!s:.100}": len(modes) != 1 or modes[0] not in POOLINGS.values(),
         "its config_sentence_transformers.json has a default prompt": prompt,
         "its config_sentence_transformers.json sets truncate_dim": using.get("truncate_dim"),
         "its sentence_bert_config.json sets do_lower_case": (

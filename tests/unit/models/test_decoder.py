@@ -14,10 +14,11 @@ from support.runs import train
 from tpuflow.engine.network import weight_shapes
 from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import KEPT, Runtime
-from tpuflow.parallel.kernels import KERNELS
+from tpuflow.parallel.kernels import KERNELS, Kernels
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.training import fitting, train_step
 from tpuflow.training.gradients import mean_gradients
+from tpuflow.training.train_step import traced_step
 
 MESHES = [sizes for sizes in itertools.product((1, 2, 4, 8), repeat=3) if math.prod(sizes) == 8]
 
@@ -140,6 +141,15 @@ def losses_with(tmp_path_factory):
 def test_every_mesh_of_8_devices_gives_the_losses_of_one(losses_with, sizes):
     mesh = "train.mesh={{data: {}, fsdp: {}, tensor: {}}}".format(*sizes)
     assert losses_with("accelerator=cpu-8", mesh) == pytest.approx(losses_with(), abs=1e-4)
+
+
+@pytest.mark.full
+def test_gradients_that_are_scattered_by_hand_give_the_same_losses(losses_with, monkeypatch):
+    monkeypatch.setitem(KERNELS, "cpu", Kernels(scatters=True))
+    network, settings = network_for("accelerator=cpu-8", "train.mesh.data=2")
+    assert "reduce_scatter" in traced_step(network, settings).lower().as_text()
+    found = losses_with("accelerator=cpu-8", "train.mesh.data=2", "train.remat=full")
+    assert found == pytest.approx(losses_with(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,18 @@ def schema_fault(schema: str) -> str:
     return " ".join(said[0].split())[:300] if is_error or said else ""
 
 
+@functools.lru_cache(4)
+def tokenizer_fault(tokenizer: bytes) -> str:
+    """Say why a model with this `tokenizer.json` cannot be held to any schema, if it cannot."""
+    from llguidance import LLTokenizer
+
+    try:
+        LLTokenizer(tokenizer.decode(), eos_token=0, slices=[])
+    except ValueError:
+        return "the model's tokenizer cannot spell every byte, as JSON needs"
+    return ""
+
+
 class Grammars:
     def __init__(self, tokenizer: bytes, vocabulary: int, ends: Sequence[int]) -> None:
         self._given = tokenizer, vocabulary, list(ends)

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from tpuflow.config.settings import PredictSettings
 from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.text.grammar import schema_fault
-from tpuflow.data.text.messages import decoded
+from tpuflow.data.text.messages import decoded, text_of
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 # Its names for what `predict` has too. The last two are those of vLLM's batch files.
@@ -18,10 +18,17 @@ _OPTIONS |= {
     it: it for it in ("temperature", "top_p", "stop", "seed", "top_k", "repetition_penalty")
 }
 _OF_CHAT = ("messages", "tools", "chat_template_kwargs")
-_LABELS = ("model", "user", "metadata", "store")  # which ask nothing of the answer
+# These ask nothing of the answer.
+_LABELS = ("model", "user", "metadata", "store", "service_tier", "prompt_cache_key")
 # With these values, options that are not implemented ask for nothing.
 _PLAIN: dict[str, Any] = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}}
-_PLAIN |= {"stream": False, "echo": False, "best_of": 1, "tool_choice": "auto"}
+_PLAIN |= {
+    "stream": False,
+    "echo": False,
+    "best_of": 1,
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+}
 
 
 class RowRequest(NamedTuple):
@@ -34,7 +41,16 @@ class RowRequest(NamedTuple):
 
 
 def is_request(fields: dict[str, Any]) -> bool:
-    return {"custom_id", "body"} <= fields.keys() and bool({"url", "method"} & fields.keys())
+    body = fields.get("body")
+    asks = isinstance(body, dict) and bool({"messages", "prompt"} & body.keys())
+    return asks or {"custom_id", "url", "body"} <= fields.keys()
+
+
+def custom_id(fields: dict[str, Any]) -> str:
+    """As it is written, for answers are joined to their requests by it."""
+    if not (name := text_of(fields.get("custom_id", ""))):
+        raise BadRow("it has no custom_id")
+    return name.encode(errors="backslashreplace").decode()
 
 
 def read_request(fields: dict[str, Any]) -> tuple[dict[str, Any], RowRequest]:
@@ -42,6 +58,7 @@ def read_request(fields: dict[str, Any]) -> tuple[dict[str, Any], RowRequest]:
     given = decoded(fields["body"], dict, "body")
     body = {name: value for name, value in given.items() if value is not None}
     url = fields.get("url", CHAT if "messages" in body else COMPLETION)
+    url = f"/v1{url}" if f"/v1{url}" in (CHAT, COMPLETION) else url  # as Azure has them
     if url not in (CHAT, COMPLETION):
         raise BadRow(f"its url is {url!r:.60}, and only {CHAT} and {COMPLETION} are answered")
     options: dict[str, Any]
@@ -52,8 +69,15 @@ def read_request(fields: dict[str, Any]) -> tuple[dict[str, Any], RowRequest]:
         if isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
             raise BadRow("its last message is the assistant's, which cannot be gone on with")
         options = {"logprobs": 0} if body.pop("logprobs", False) else {}
+        if not options and body.pop("top_logprobs", 0):
+            raise BadRow("its top_logprobs needs logprobs to be true")
+        for name in () if record.get("tools") else ("tool_choice", "parallel_tool_calls"):
+            if body.get(name) in ("none", False):
+                del body[name]
     else:
-        if not isinstance(prompt := body.pop("prompt", None), str):
+        prompt = body.pop("prompt", None)
+        prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+        if not isinstance(prompt, str):
             raise BadRow("its body needs one text as its prompt")
         record = {"text": prompt}
         options = {"logprobs": body.pop("logprobs")} if "logprobs" in body else {}
@@ -74,6 +98,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         options["seed"] %= 2**32
     if options.get("top_k") in (0, -1):
         options["top_k"] = None
+    if options.get("top_p") == 0:
+        options |= {"top_p": 1, "top_k": 1}
     try:
         PredictSettings.model_validate(options)
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """Turns rows into prompts. A response that a row already has becomes its label."""
 
 import json
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +14,11 @@ from tpuflow.data.sources.contract import Facts, Rows
 from tpuflow.data.splitting.keys import Key, Keys
 from tpuflow.data.table.kept import kept_columns
 from tpuflow.data.text.documents import document_of, id_of
+from tpuflow.data.text.grammar import tokenizer_fault
 from tpuflow.data.text.messages import fields_of
-from tpuflow.data.text.openai_requests import is_request, read_request
+from tpuflow.data.text.openai_requests import custom_id, is_request, read_request
 from tpuflow.data.text.records import records_of
 from tpuflow.data.text.tokenizer import Tokenizer
-
-_BY_CUSTOM_ID = DataSettings(id="custom_id")
 
 
 def prompt_rows(
@@ -37,16 +37,21 @@ def prompt_rows(
         ids.append(id_of(record, data) or f"{path}:{batch.first + at}")
         try:
             if at not in errors:
+                own: dict[str, Any] = {}
                 if not data.text and is_request(fields := fields_of(record)):
-                    ids[at] = id_of(record, data) or id_of(record, _BY_CUSTOM_ID)
+                    ids[at] = id_of(record, data) or custom_id(fields)
                     record, request = read_request(fields)
-                    requests[at] = json.dumps(request._asdict())
+                    requests[at], own = json.dumps(request._asdict()), request.options
+                if own.get("json_schema") and (fault := tokenizer_fault(tokenizer.content)):
+                    raise BadRow(f"its response_format cannot be used, for {fault}")
                 document = document_of(record, ids[at], data, is_prompt=True)
                 if column.kind == "prompt":
                     tokens = tokenizer.prompt(document, column.heals)
                 else:
                     tokens = tokenizer.passage(document, column.size if column.is_cut else 0)
-                labels[at], prompts[at] = document.answer, _checked(tokens, column)
+                # Its own limit decides the room, and is held to the model's when it generates.
+                has_own_room = column.kind == "prompt" and "max_new_tokens" in own
+                labels[at], prompts[at] = document.answer, _checked(tokens, column, has_own_room)
         except BadRow as error:
             errors[at] = str(error)
     passed = kept_columns(kept, batch.columns(), count, facts) if kept.names else {}
@@ -57,10 +62,10 @@ def prompt_rows(
     return Rows(pa.table(table), Keys.of([Key()] * count), facts)
 
 
-def _checked(tokens: list[int], column: Column) -> np.ndarray:
+def _checked(tokens: list[int], column: Column, has_own_room: bool) -> np.ndarray:
     if not tokens:
         raise BadRow("it has no token")
-    if len(tokens) > column.size:
+    if len(tokens) > column.size and not has_own_room:
         fix = "shorten it" + ", or lower predict.max_new_tokens" * (column.kind == "prompt")
         raise BadRow(
             f"it has {len(tokens):,} tokens, and the model has room for {column.size:,} ({fix})"

@@ -244,9 +244,9 @@ class Tokenizer:
             ends += self._taught_ends
         return sorted({end for end in ends if isinstance(end, int)})
 
-    def single_tokens(self, texts: Sequence[str]) -> list[int]:
-        spelled = [self._inner.encode(text, add_special_tokens=False).ids for text in texts]
-        return [ids[0] for ids in spelled if len(ids) == 1]
+    def special_tokens(self, texts: Sequence[str]) -> set[int]:
+        """Those that some of these texts are the names of."""
+        return self._special.intersection(map(self._inner.token_to_id, texts))
 
     @property
     def has_template(self) -> bool:

@@ -90,7 +90,7 @@ class Replica:
     def _allowed(self, sequence: Sequence) -> np.ndarray:
         if not (schema := sequence.request.options.json_schema):
             return np.full(self._mask_bytes, 255, np.uint8)
-        sequence.matcher = sequence.matcher or self._vocabulary.matcher(schema)
+        sequence.matcher = sequence.matcher or self._vocabulary.grammars.matcher(schema)
         return np.frombuffer(sequence.matcher.compute_bitmask(), np.uint8)[: self._mask_bytes]
 
     def _add(self, sequence: Sequence, token: int, logprob: float) -> None:
@@ -105,5 +105,7 @@ class Replica:
             sequence.error = f"its answer cannot be held to the JSON schema ({why:.200})"
         elif self._vocabulary.has_stopped(sequence):
             sequence.finish = "stop"
+            if matcher and token not in self._rules.ends:
+                sequence.error = "a stop text has cut its JSON short (remove it, or the schema)"
         elif not sequence.steps_left:
             sequence.finish = "length"

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from tpuflow.core.schema import TEXT, Preprocessing
-from tpuflow.data.text.grammar import Grammars
+from tpuflow.data.text.grammar import Grammars, tokenizer_fault
 from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.inference.generation.sampling import Rules
 from tpuflow.inference.generation.sequences import Sequence
@@ -24,16 +24,15 @@ class Vocabulary:
             column.vocabulary,
             **{name: generation[name] for name in HONOURED[1:] if generation.get(name)},
         )
-        self._stop_tokens = functools.lru_cache(1024)(tokenizer.single_tokens)
-        grammars = Grammars(tokenizer.content, column.vocabulary, self.rules.ends)
-        self.matcher, self.bytes_of = grammars.matcher, grammars.bytes_of
+        self._stop_tokens = functools.lru_cache(1024)(tokenizer.special_tokens)
+        self.grammars = Grammars(tokenizer.content, column.vocabulary, self.rules.ends)
         self._spelled = functools.cache(tokenizer.spelled_within)
 
     def has_stopped(self, sequence: Sequence) -> bool:
         last, stops = sequence.new[-1], sequence.request.options.stop
         if last in self.rules.ends or not stops:
             return last in self.rules.ends
-        if last in self._stop_tokens(stops):  # which may be special, and so not in the text
+        if last in self._stop_tokens(stops):  # which are not in the text
             return True
         # Only the end is looked at, until that has one. A character takes four tokens at most.
         end = self._text(sequence, max(0, len(sequence.new) - 4 * (max(map(len, stops)) + 1)))
@@ -55,6 +54,12 @@ class Vocabulary:
         likeliest = sequence.likeliest or [([], [])] * len(sequence.new)
         each = zip(sequence.new, sequence.logprobs, likeliest, strict=True)
         return [entry(it, own) | {"top": list(map(entry, *top))} for it, own, top in each]
+
+    def bytes_of(self, token: int) -> bytes:
+        has_whole_characters = tokenizer_fault(self.tokenizer.content)
+        return (
+            self._spelled(token).encode() if has_whole_characters else self.grammars.bytes_of(token)
+        )
 
     def _text(self, sequence: Sequence, first: int = 0) -> str:
         before = sequence.request.prompt[-CONTEXT_TOKENS:] * self.follows_prompt

@@ -139,6 +139,7 @@ def test_a_mistake_is_named_before_training(photos, tmp_path, changes, message):
         prepared_run(photos, tmp_path, *changes.split())
 
 
+@pytest.mark.full
 def test_changed_code_trains_anew_and_cannot_take_weights_that_do_not_fit(
     photos, tmp_path, monkeypatch
 ):

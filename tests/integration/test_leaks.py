@@ -196,6 +196,7 @@ def test_a_source_with_no_columns_refuses_the_setting(photos, tmp_path, key):
             prepared_run(source, tmp_path / "storage", f"data.{key}=patient", *changes)
 
 
+@pytest.mark.full
 def test_weights_are_no_input_and_count_in_the_loss_and_the_metrics(tmp_path):
     rows = [r | {"sample_weight": 9 if r["label"] == "tails" else 1} for r in coin_rows(1000)]
     changes = ("train.steps=40", "train.batch_size=64", "promote.metric=accuracy")

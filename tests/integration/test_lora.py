@@ -41,6 +41,7 @@ def tuning(published, storage, *changes):
     return source, storage, *own, lora, "train.steps=6", "train.learning_rate=0.03", *changes
 
 
+@pytest.mark.full
 def test_the_base_is_stored_once_and_mended_and_a_model_stands_alone(published, tmp_path):
     arguments = tuning(published, tmp_path)
     stop_at(3, *arguments)

@@ -96,6 +96,7 @@ def test_a_coin_is_not_promoted_for_its_f1(tmp_path):
     assert not summary.promoted and "at random" in summary.reason
 
 
+@pytest.mark.full
 def test_two_models_meet_only_on_rows_that_neither_has_seen(tmp_path):
     rows, common = customers(1200), (*LEARNING, "data.label=plan", "data.id=code")
     first = whole_run(settings_for(write_csv(tmp_path / "a.csv", rows), tmp_path / "s", *common))

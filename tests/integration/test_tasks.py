@@ -113,6 +113,7 @@ def test_a_stored_classifier_decides_as_its_run_did_however_dates_are_spelled(de
     assert eager["prediction"].to_pylist() == expected != found["prediction"]
 
 
+@pytest.mark.full
 def test_patience_ends_a_run_at_one_step_however_it_is_interrupted(defects):
     settings, summary, _ = defects
     folder = Path(settings.storage, "runs/one")
@@ -290,6 +291,7 @@ def test_several_targets_of_which_some_are_missing(tmp_path, loss):
     assert summary.importance.keys() == {"sand", "water"}
 
 
+@pytest.mark.full
 def test_quantiles_follow_the_weekday_of_later_dates(tmp_path):
     random, start = np.random.default_rng(0), datetime.date(2024, 1, 1)
     days = [start + datetime.timedelta(n) for n in range(500)]

@@ -177,6 +177,7 @@ def test_a_text_begins_once_and_a_pair_is_tokenised_whole(tmp_path):
     assert learnt == " yes<|endoftext|>" and dataset.preprocessing.heals_prompts
 
 
+@pytest.mark.full
 def test_a_tuned_model_and_its_export_stop_at_the_token_that_training_taught(tmp_path):
     write_tokenizer(tmp_path / "tokens")
     chats = [{"messages": [ASKED | {"content": str(n)}, ANSWER]} for n in range(200)]

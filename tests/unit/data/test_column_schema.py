@@ -111,6 +111,7 @@ def test_large_numbers_keep_their_differences(tmp_path):
     assert np.diff(found).tolist() == [1] * 98
 
 
+@pytest.mark.full
 def test_the_model_reads_each_column_as_it_was_taught(tmp_path):
     taught = labelled(
         flag=[n % 3 == 0 for n in range(99)],
@@ -197,6 +198,7 @@ def test_a_late_value_of_another_kind_is_passed_through(tmp_path, monkeypatch, l
         whole_run(settings_for(source, tmp_path / "t", *changes, "predict.columns=nope"))
 
 
+@pytest.mark.full
 def test_spellings_of_a_class_are_merged_unless_case_may_matter(tmp_path):
     def rows(*labels):
         return [{"n": n, "x": n % 2, "label": name} for n, name in enumerate(labels * 50)]
@@ -220,6 +222,7 @@ def test_a_class_does_not_vanish_among_the_rejected_rows(tmp_path):
         prepared(save(tmp_path / "a.csv", rows))
 
 
+@pytest.mark.full
 def test_a_file_with_no_header(tmp_path):
     rows = [{key: row[key] for key in ("monthly income", "age", "plan")} for row in customers(99)]
     (source := tmp_path / "a.tsv").write_text(csv_text(rows, delimiter="\t").partition("\n")[2])

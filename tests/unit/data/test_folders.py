@@ -51,6 +51,7 @@ def test_a_partition_with_no_label_is_no_class_and_one_called_split_gives_splits
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.full
 def test_the_partition_that_a_source_names_is_a_column(tmp_path, name):
     content = LINES if "json" in name else csv_text(ROWS).encode()
     for day in (27, 28):

@@ -42,6 +42,7 @@ def texts(word, count):
     return [{"text": f"{word} {n}"} for n in range(count)]
 
 
+@pytest.mark.full
 def test_a_mixture_resumes_exactly_and_has_a_validation_loss_for_each_source(tmp_path):
     write_jsonl(tmp_path / "few/train.jsonl", texts("aaaa", 40))
     write_jsonl(tmp_path / "few/test.jsonl", texts("AAAA", 3))

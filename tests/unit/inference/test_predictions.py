@@ -102,6 +102,7 @@ def test_three_lines_of_python_give_the_pipelines_answers(trained, tmp_path):
     assert points.shape == (30, 128) and metrics.silhouette_score(points, is_gold) > 0.1
 
 
+@pytest.mark.full
 def test_regression_has_the_metrics_of_scikit_learn(tmp_path):
     rows = [row | {"fee": 1e6 + row["monthly income"] * len(row["city"])} for row in customers(800)]
     changes = ("task=regress", "data.label=fee", "data.ignore=plan", "predict.columns=fee")

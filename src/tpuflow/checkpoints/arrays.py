@@ -1,7 +1,6 @@
 """Stores sharded arrays with Orbax, and checks them on the devices."""
 
 import fnmatch
-import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from tpuflow.checkpoints import checksums as mixing
 from tpuflow.checkpoints import damage
 from tpuflow.core import storage
 from tpuflow.engine import compilations
+from tpuflow.parallel.sharding import shard_bytes
 
 Groups = dict[str, dict[str, Any]]  # arrays by name, in groups that can be loaded apart
 CHUNK_BYTES = 8 * 2**20  # so that another mesh, or an export, reads little more than it needs
@@ -80,10 +80,7 @@ def load_in_turn(
 
 
 def _options(groups: Groups) -> ocp.Context:
-    largest = max(  # Orbax refuses a limit that one shard exceeds
-        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-        for array in jax.tree.leaves(groups)
-    )
+    largest = max(map(shard_bytes, jax.tree.leaves(groups)))  # Orbax refuses a lower limit
     limit = max(BUFFER_BYTES[jax.default_backend()], largest + 2 * CHUNK_BYTES)
     context = ocp.Context()
     context.asynchronous.timeout_secs = 7 * 24 * 3600  # launch.stall_minutes is the real limit

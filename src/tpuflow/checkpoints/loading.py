@@ -1,6 +1,5 @@
 """Puts a stored model on the mesh, each weight straight into the form that it predicts in."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -14,6 +13,7 @@ from tpuflow.checkpoints.probing import check_same_model
 from tpuflow.core import parquet_file, storage
 from tpuflow.core.errors import TpuflowError
 from tpuflow.engine.network import Network, Weights
+from tpuflow.parallel.sharding import shard_bytes
 from tpuflow.runs.registry import Model
 
 LOT_BYTES = 2**30  # of stored weights, that a device holds at once unless one alone is larger
@@ -51,10 +51,7 @@ def lots(sizes: Mapping[str, float]) -> Iterator[list[str]]:
 
 def _stored(network: Network, uri: str, checksums: Mapping[str, int], names: set[str]) -> Weights:
     shapes, weights = {name: network.shapes[name] for name in names}, Weights()
-    sizes = {
-        name: math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize
-        for name, like in shapes.items()
-    }
+    sizes = {name: shard_bytes(like) for name, like in shapes.items()}
     each = [{"weights": {name: shapes[name] for name in lot}} for lot in lots(sizes)]
     for loaded in migration.load_in_turn(uri, each, {"weights": checksums}) if names else ():
         for name in list(loaded["weights"]):

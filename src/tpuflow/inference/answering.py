@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,6 +27,7 @@ from tpuflow.inference.generation.vocabulary import Vocabulary
 from tpuflow.inference.scores import Scored
 from tpuflow.inference.waiting import at_own_pace
 from tpuflow.models import answer_metrics
+from tpuflow.parallel.sharding import shard_bytes
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.diagnosis import ShownAnswer
@@ -121,10 +121,8 @@ class AnswerScorer:
     def _generator(self, may_replace: bool) -> tuple[Network, Generator]:
         """Beside training's state there may be no room for a copy. Then its own weights serve."""
         network, settings = self._network, self._settings
-        resident = sum(
-            math.prod(like.sharding.shard_shape(like.shape))
-            * like.dtype.itemsize
-            * (STATE_COPIES if name in network.trainable else 1)
+        resident: float = sum(
+            shard_bytes(like) * (STATE_COPIES if name in network.trainable else 1)
             for name, like in network.shapes.items()
             if not may_replace
         )

@@ -100,9 +100,13 @@ def cache_room(network: Network, shape: Shape, room: float) -> float:
 
 def cache_tokens(network: Network, shape: Shape, room: float) -> float:
     """That one replica has room for. For a model with a cache of its own, bytes stand in."""
+    return cache_room(network, shape, room) / (token_bytes(network, shape) or 1)
+
+
+def token_bytes(network: Network, shape: Shape) -> int:
+    """What a token takes of a paged KV cache on each device, or 0 for a model with none."""
     heads = paged_heads(network)
-    each = heads.values_on_a_device(shape["tensor"]) * network.dtype.itemsize if heads else 1
-    return cache_room(network, shape, room) / each
+    return heads.values_on_a_device(shape["tensor"]) * network.dtype.itemsize if heads else 0
 
 
 def paged_heads(network: Network) -> Heads | None:

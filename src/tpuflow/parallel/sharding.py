@@ -99,6 +99,11 @@ def shares(mesh: Mapping[str, int], shape: Sequence[int], axes: Sequence[str | N
     return math.prod(mesh[a] for entry in used for a in ([entry] if entry in mesh else entry))
 
 
+def shard_bytes(array: Any) -> int:
+    """What one device holds of an array, or of a shape that has a sharding."""
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
 def activation_sharding(
     mesh: Mesh, shape: Sequence[int], axes: Sequence[str | None]
 ) -> NamedSharding:

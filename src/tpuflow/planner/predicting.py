@@ -116,7 +116,7 @@ def _decoding(
     slice_, predict, heads = settings.hardware, settings.predict, layout.paged_heads(network)
     paging = paged_attention.ON_CPU if settings.on_cpu else paged_attention.ON_CHIPS
     length = rows.tokens + predict.max_new_tokens / 2
-    token_bytes = heads.values_on_a_device(shape["tensor"]) * network.dtype.itemsize if heads else 0
+    token_bytes = layout.token_bytes(network, shape)
     asked = (
         math.ceil(predict.batch_size / shape["data"]) if predict.batch_size else paging.most_rows
     )

@@ -1,8 +1,5 @@
 """Lets a Hugging Face model predict as it is, by giving it a manifest that points at its files."""
 
-import contextlib
-from collections.abc import Iterator
-
 from tpuflow.checkpoints.pretrained import staging
 from tpuflow.checkpoints.pretrained.finding import find_pretrained
 from tpuflow.config.settings import ModelSettings, Settings
@@ -24,14 +21,8 @@ from tpuflow.runs.registry import MODEL_FILE, TOKENIZER_FOLDER, ModelManifest
 
 def adopt(settings: Settings, named: str, key: str) -> str:
     """Return the URI of a model that `open_model` opens."""
-    with _under(key):
-        return _staged(Layout(settings.storage), *described(settings, named, key))
-
-
-@contextlib.contextmanager
-def _under(key: str) -> Iterator[None]:
     try:
-        yield
+        return _staged(Layout(settings.storage), *described(settings, named, key))
     except InputError as error:
         message = (
             str(error).replace("model.init_from:", f"{key}:").replace("data.tokenizer:", f"{key}:")

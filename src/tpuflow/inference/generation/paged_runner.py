@@ -19,6 +19,7 @@ from tpuflow.inference.batching import padded_length
 from tpuflow.inference.generation.pages import Pages
 from tpuflow.inference.generation.runner import Runner, Step
 from tpuflow.inference.generation.sequences import Backlog, Extent, Sequence
+from tpuflow.inference.layout import token_bytes
 from tpuflow.parallel.paged_attention import SPARE_PAGE, Heads, KVCache, cache_shapes
 
 WORTH_COMPILING = 32  # steps that may be left, for which a smaller batch gets a program
@@ -125,10 +126,8 @@ class PagedRunner(Runner):
 
     def _provide(self, extent: Extent) -> bool:
         """Make the cache as large as this work can use. Return whether that has emptied it."""
-        paging, tensor = self._paging, self.network.mesh.shape["tensor"]
-        page_bytes = (
-            paging.page * self._heads.values_on_a_device(tensor) * self.network.dtype.itemsize
-        )
+        paging = self._paging
+        page_bytes = paging.page * token_bytes(self.network, self.network.mesh.shape)
         each, most = -(-extent.length // paging.page), int(self.room // page_bytes)
         if each >= most:
             tokens = max(0, most - 1) * paging.page

@@ -11,7 +11,17 @@ from tpuflow.runs.job import WORKER_MODULE
 # Each imports only those before it.
 PACKAGES = [
     *("core", "config", "parallel", "models", "runs", "data", "engine", "checkpoints", "inference"),
-    *("training", "planner", "preflight", "launch", "components", "pipelines", "backends", "image"),
+    *(
+        "training",
+        "planner",
+        "preflight",
+        "serving",
+        "launch",
+        "components",
+        "pipelines",
+        "backends",
+        "image",
+    ),
     *("cli", "datasets"),
 ]
 SOURCE = ROOT / "src/tpuflow"

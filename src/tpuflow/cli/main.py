@@ -18,6 +18,7 @@ from tpuflow.cli.init import init_command
 from tpuflow.cli.plan import plan_command
 from tpuflow.cli.run import run_command
 from tpuflow.cli.schema import schema_command
+from tpuflow.cli.serve import serve_command
 from tpuflow.cli.submit import submit_command, upload_command
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.failure import Failure
@@ -44,6 +45,7 @@ app.command("submit")(submit_command)
 app.command("schedule")(schedules.schedule_command)
 app.command("backfill")(backfill_command)
 app.command("export")(checkpoints.export_command)
+app.command("serve")(serve_command)
 app.command("clean")(clean_command)
 app.command("schema")(schema_command)
 app.add_typer(checkpoints.app, name="checkpoints")

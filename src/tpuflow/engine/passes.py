@@ -58,6 +58,10 @@ class Pass:
 
         self._compute = network.jit(results, out_shardings=Results(sharding.replicated(mesh), rows))  # type: ignore[arg-type]
 
+    @property
+    def size(self) -> int:
+        return self._size
+
     def traced(self, weights: Weights) -> jax.stages.Traced:
         """The program, from shapes alone. The mesh's devices need not exist."""
         batch = self._network.batch_shapes(self._size, self._rows, self._task)
@@ -85,21 +89,27 @@ class Pass:
         start = min(blocks.rows, share * jax.process_index())
         return self.over(weights, blocks, start, min(blocks.rows, start + share), share)
 
+    def once(self, weights: Weights, rows: pa.Table, size: int) -> Results:
+        """Run one batch that is padded to `size`, on a mesh of one host."""
+        placement = Placement(self._rows, size)
+        results = self._compute(weights, self._batch(rows, placement), self._catalogue)
+        return self._fetched(rows, results, placement)
+
     def _run(
         self, weights: Weights, tables: Iterator[pa.Table]
     ) -> Iterator[tuple[pa.Table, Results]]:
-        size = len(self._placement.slots)
-        pending: collections.deque[tuple[pa.Table, Any]] = collections.deque()
-        for rows, batch in prefetch((rows, self._batch(rows, size)) for rows in tables):
+        placement, pending = self._placement, collections.deque[tuple[pa.Table, Any]]()
+        for rows, batch in prefetch((rows, self._batch(rows, placement)) for rows in tables):
             with compilations.storing():
                 pending.append((rows, self._compute(weights, batch, self._catalogue)))
             if len(pending) == IN_FLIGHT:
-                yield self._fetched(*pending.popleft())
-        yield from itertools.starmap(self._fetched, pending)
+                rows, results = pending.popleft()
+                yield rows, self._fetched(rows, results, placement)
+        yield from ((rows, self._fetched(rows, results, placement)) for rows, results in pending)
 
-    def _fetched(self, rows: pa.Table, results: Results) -> tuple[pa.Table, Results]:
-        own = jax.tree.map(lambda array: array[: len(rows)], self._placement.take(results.by_row))
-        return rows, Results(jax.device_get(results.summed), own)
+    def _fetched(self, rows: pa.Table, results: Results, placement: Placement) -> Results:
+        own = jax.tree.map(lambda array: array[: len(rows)], placement.take(results.by_row))
+        return Results(jax.device_get(results.summed), own)
 
     @functools.cached_property
     def _catalogue(self) -> Arrays:
@@ -115,14 +125,14 @@ class Pass:
     def _placement(self) -> Placement:
         return Placement(self._rows, self._size)
 
-    def _batch(self, rows: pa.Table, size: int) -> Arrays:
+    def _batch(self, rows: pa.Table, placement: Placement) -> Arrays:
         arrays = self._task.encode(rows) | self._more(rows) | {MASK: weights_of(rows)}
         arrays[KEYS] = np.zeros((len(rows), 2), np.uint32)
         if self._task.custom.has("forward"):
             arrays[KEYS] = hashing.random_keys(rows[ID].combine_chunks(), self._seed)
-        if missing := size - len(rows):
+        if missing := len(placement.slots) - len(rows):
             arrays = {
                 name: np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
                 for name, array in arrays.items()
             }
-        return self._placement.put(arrays)
+        return placement.put(arrays)

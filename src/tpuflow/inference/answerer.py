@@ -25,6 +25,14 @@ class Answerer(abc.ABC):
     ) -> Iterator[tuple[int, Answers]]:
         """Yield the spans that this host is to store, by number. Every host must get to the end."""
 
+    def warm_up(self, weights: Weights) -> int:
+        """Compile for `answer_now`, and return the most rows that it takes at once."""
+        raise NotImplementedError
+
+    def answer_now(self, weights: Weights, rows: pa.Table) -> pa.Table:
+        """For a server, on one host."""
+        raise NotImplementedError
+
     def summary(self) -> str:
         """Of this host's work, for the log."""
         return ""

@@ -1,9 +1,11 @@
 """Gives a vector for each passage, in batches of a like length."""
 
+import collections
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+import pyarrow as pa
 
 from tpuflow.config.settings import Settings
 from tpuflow.core.schema import TEXT, input_column
@@ -20,6 +22,7 @@ from tpuflow.models.tasks.inputs import of_tokens
 from tpuflow.parallel import sharding
 
 MAX_DEVICE_SCORES = 2**24  # of each head, where attention holds them all
+ONLINE_ROWS = 16
 
 
 class Embedder(InTurns):
@@ -50,13 +53,27 @@ class Embedder(InTurns):
         advance: Callable[[int], None],
     ) -> Answers:
         rows = next(blocks.batches(span.start, span.stop, max(1, len(span))), None)
-        passages = [it or [] for it in rows[input_column(TEXT)].to_pylist()] if rows else []
-        found = list(self._batches(weights, passages, advance))
         if rows:
-            order, vectors = map(np.concatenate, zip(*found, strict=True))
-            outputs = {"vector": vectors[np.argsort(order)]}
-            rows = with_nan_errors(rows, outputs)
-            yield rows, embeddings(rows, outputs)
+            yield rows, self._embeddings(weights, rows, advance)
+        else:
+            collections.deque(self._batches(weights, [], advance), 0)  # as the other hosts do
+
+    def warm_up(self, weights: Weights) -> int:
+        """Other shapes are compiled when they are first met."""
+        collections.deque(self._batches(weights, [[0]], lambda _: None), 0)
+        return ONLINE_ROWS
+
+    def answer_now(self, weights: Weights, rows: pa.Table) -> pa.Table:
+        return self._embeddings(weights, rows, lambda _: None)
+
+    def _embeddings(
+        self, weights: Weights, rows: pa.Table, advance: Callable[[int], None]
+    ) -> pa.Table:
+        passages = [it or [] for it in rows[input_column(TEXT)].to_pylist()]
+        found = self._batches(weights, passages, advance)
+        order, vectors = map(np.concatenate, zip(*found, strict=True))
+        outputs = {"vector": vectors[np.argsort(order)]}
+        return embeddings(with_nan_errors(rows, outputs), outputs)
 
     def _batches(
         self, weights: Weights, passages: list[list[int]], advance: Callable[[int], None]

@@ -1,5 +1,6 @@
 """A model on a mesh, which gives the results for spans of prepared rows."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ from tpuflow.models.contracts import Arrays, embeddings, with_nan_errors
 from tpuflow.runs.registry import Model
 
 TABLE_ROWS, TABLE_BYTES = 2048, 2**19  # for each device
+ONLINE_SIZES = (1, 4, 16, 64)  # of a server's batches. Each costs a compile
 
 
 def answerer(settings: Settings, network: Network, row: Schema, model: str = "") -> Answerer:
@@ -45,10 +47,16 @@ class Predictor:
     ) -> Iterator[tuple[int, Iterator[pa.Table]]]:
         """Yield the spans that this host is to store, by number. Every host must get to the end."""
         for number, answers in self.answerer.answer(self._weights, blocks, spans, advance):
-            yield number, (_with_kept(*each) for each in answers)
+            yield number, (with_kept(*each) for each in answers)
+
+    def warm_up(self) -> int:
+        return self.answerer.warm_up(self._weights)
+
+    def results_now(self, rows: pa.Table) -> pa.Table:
+        return self.answerer.answer_now(self._weights, rows)
 
 
-def _with_kept(rows: pa.Table, results: pa.Table) -> pa.Table:
+def with_kept(rows: pa.Table, results: pa.Table) -> pa.Table:
     for kept in (name for name in rows.column_names if name.startswith(KEPT)):
         name = kept.removeprefix(KEPT)
         results = results.append_column(
@@ -82,12 +90,30 @@ class _Fixed(InTurns):
         for rows, (_, outputs) in self._pass.over(weights, blocks, span.start, span.stop, longest):
             advance(len(rows))
             if len(rows):
-                if not self._task.row.is_packed:  # whose documents each have a result
-                    rows = with_nan_errors(rows, outputs)
-                yield (
-                    rows,
-                    embeddings(rows, outputs) if self._embeds else self._task.decode(rows, outputs),
-                )
+                yield rows, self._decoded(rows, outputs)
+
+    def warm_up(self, weights: Weights) -> int:
+        for size in self._online_sizes:
+            self._pass.once(weights, self._task.no_rows(), size)
+        return self._online_sizes[-1]
+
+    def answer_now(self, weights: Weights, rows: pa.Table) -> pa.Table:
+        answers = []
+        while len(rows):
+            # Two small batches are quicker than one that is mostly padding.
+            size = max(it for it in self._online_sizes if it <= 2 * len(rows))
+            some, rows = rows[:size], rows[size:]
+            answers.append(self._decoded(some, self._pass.once(weights, some, size).by_row))
+        return pa.concat_tables(answers)
+
+    @functools.cached_property
+    def _online_sizes(self) -> list[int]:
+        return sorted({min(size, self._pass.size) for size in ONLINE_SIZES})
+
+    def _decoded(self, rows: pa.Table, outputs: Arrays) -> pa.Table:
+        if not self._task.row.is_packed:  # whose documents each have a result
+            rows = with_nan_errors(rows, outputs)
+        return embeddings(rows, outputs) if self._embeds else self._task.decode(rows, outputs)
 
     def _embed(self, model: Any, batch: Arrays) -> Arrays:
         if not hasattr(model, "embedding"):

@@ -39,11 +39,14 @@ def _parquet(file: IO[bytes], results: Iterator[pa.Table]) -> None:
 
 
 def _json_lines(file: IO[bytes], results: Iterator[pa.Table]) -> None:
-    for table in results:
-        nested = [field.name for field in table.schema if isinstance(field.type, pa.JsonType)]
-        for row in table.to_pylist(maps_as_pydicts="lossy"):
-            row |= {name: json.loads(row[name] or "null") for name in nested}
-            file.write(json.dumps(_for_json(row), ensure_ascii=False, default=str).encode() + b"\n")
+    for row in (row for table in results for row in json_rows(table)):
+        file.write(json.dumps(row, ensure_ascii=False, default=str).encode() + b"\n")
+
+
+def json_rows(table: pa.Table) -> Iterator[dict[str, Any]]:
+    nested = [field.name for field in table.schema if isinstance(field.type, pa.JsonType)]
+    for row in table.to_pylist(maps_as_pydicts="lossy"):
+        yield _for_json(row | {name: json.loads(row[name] or "null") for name in nested})
 
 
 def _for_json(value: Any) -> Any:

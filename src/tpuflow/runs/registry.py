@@ -167,8 +167,7 @@ class Registry:
         return last if last and last.version else None
 
     def last_promotion(self) -> Promotion | None:
-        records = _records_in(self.uri())
-        return Promotion.read(records[-1]) if records else None
+        return last_promotion_in(self.uri())
 
     def promotions(self) -> list[Promotion]:
         with ThreadPoolExecutor(16) as pool:
@@ -219,10 +218,9 @@ class Registry:
     def locate(self, wanted: str, key: str = "predict.model") -> str:
         """Return the URI of the model that a setting names."""
         if locations.looks_like_path(wanted):  # a model's folder, or that of another name's models
-            records = [] if storage.is_file(wanted) else _records_in(wanted)
-            if records and not (version := Promotion.read(records[-1]).version):
+            if (last := last_promotion_in(wanted)) and not last.version:
                 raise InputError(f"{key}: the champion of {wanted} was retired. Name a version.")
-            return storage.join(wanted, version) if records else wanted
+            return storage.join(wanted, last.version) if last else wanted
         if wanted.startswith(locations.HUB):
             raise InputError(f"{key}: cannot be on the Hub. Name a model that tpuflow has trained.")
         if wanted == "champion" and (champion := self.champion()):
@@ -239,6 +237,11 @@ class Registry:
                 f"{suggest(wanted, ['champion', *sorted(versions)[-20:]])}"
             )
         return self.uri(wanted)
+
+
+def last_promotion_in(models: str) -> Promotion | None:
+    records = [] if storage.is_file(models) else _records_in(models)
+    return Promotion.read(records[-1]) if records else None
 
 
 def _records_in(models: str) -> list[str]:

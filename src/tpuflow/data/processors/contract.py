@@ -1,15 +1,19 @@
-"""What a processor does. The same one serves the prepare step and prediction in memory."""
+"""What a processor does. The same one serves the prepare step, prediction in memory and serving."""
 
 import abc
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import pyarrow as pa
+
 from tpuflow.config.settings import DataSettings, PredictSettings
+from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Preprocessing, Schema
 from tpuflow.data import file_parts, formats
 from tpuflow.data.blocks import Blocks
+from tpuflow.data.formats.contract import Batch
 from tpuflow.data.sources.contract import Contents, Divided, Facts, Request
 from tpuflow.data.splitting.keys import Place
 from tpuflow.models.spec import ModelSpec
@@ -24,6 +28,7 @@ ROW_FORMATS = (
     "webdataset",
     formats.WORKBOOK,
 )
+OnlineReader = Callable[[Batch], pa.Table]  # from records to the columns of a shard
 
 
 class Declared(NamedTuple):
@@ -107,6 +112,12 @@ class Processor(abc.ABC):
 
     def row_to_predict(self, predict: PredictSettings, spec: ModelSpec) -> Schema:
         return spec.preprocessing.row
+
+    def online(self, request: Request, row: Schema) -> OnlineReader:
+        """Return what reads a request's records as a file of them is read, from any thread."""
+        raise InputError(
+            f"A model that reads {self.name} cannot be served. Use the predict pipeline."
+        )
 
     def main_field(self, data: DataSettings, row: Schema) -> str:
         """The one that a bare value stands for."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import threading
 from collections import UserDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from tpuflow.data import hashing
 from tpuflow.data.blocks import Sample
 from tpuflow.data.fitting import SAMPLE_ROWS, SAMPLE_VALUES
 from tpuflow.data.formats.contract import BadRow, Batch, plain_name
-from tpuflow.data.processors.contract import Declared, Prepared
+from tpuflow.data.processors.contract import Declared, OnlineReader, Prepared
 from tpuflow.data.processors.tabular import Tabular
 from tpuflow.data.sources.contract import Contents, Divided, Records, Request
 from tpuflow.data.table import choice
@@ -78,6 +79,15 @@ class Custom(Tabular):
 
     def encoder(self, request: Request, row: Schema) -> Encoder:
         return functools.partial(_encode, custom_processor.checked(row), row, request.predicting)
+
+    def online(self, request: Request, row: Schema) -> OnlineReader:
+        read, one_at_a_time = super().online(request, row), threading.Lock()
+
+        def locked(batch: Batch) -> Any:
+            with one_at_a_time:  # a user's `encode` need not be thread-safe
+                return read(batch)
+
+        return locked
 
     def fit(
         self, request: Request, contents: Contents, prepared: Prepared

@@ -4,18 +4,27 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from tpuflow.config.locations import BYTES
 from tpuflow.config.settings import DataSettings, PredictSettings
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT, Kind, Preprocessing, Schema
 from tpuflow.data import formats
 from tpuflow.data.formats.contract import BadRow
-from tpuflow.data.processors.contract import ROW_FORMATS, Declared, Prepared, Processor
+from tpuflow.data.processors.contract import (
+    ROW_FORMATS,
+    Declared,
+    OnlineReader,
+    Prepared,
+    Processor,
+)
 from tpuflow.data.sources.contract import Contents, Divided, Facts, Request
 from tpuflow.data.splitting.keys import Place
 from tpuflow.data.text import parts
 from tpuflow.data.text.documents import Document
 from tpuflow.data.text.pieces import Pieces
+from tpuflow.data.text.prompts import prompt_rows
 from tpuflow.data.text.rows import packed_rows
 from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.models.catalogue import task_entry
@@ -88,6 +97,12 @@ class Packed(Processor):
         asked = {"kind": self.asks, "shape": (min(room, cut or room),), "is_cut": bool(cut)}
         asked["heals"] = goes_on and spec.preprocessing.heals_prompts
         return Schema(inputs={TEXT: row.inputs[TEXT].model_copy(update=asked)})
+
+    def online(self, request: Request, row: Schema) -> OnlineReader:
+        if row.is_packed:
+            raise InputError("predict.output: documents are scored by the predict pipeline alone.")
+        how = request.data, Tokenizer(request.layout, row.tokenizer), row.inputs[TEXT]
+        return lambda batch: prompt_rows(batch, request.key, *how, pa.schema([])).table
 
     def main_field(self, data: DataSettings, row: Schema) -> str:
         return data.text or "prompt"

@@ -9,10 +9,10 @@ from tpuflow.core.schema import Column, Preprocessing, Schema
 from tpuflow.data import fitting
 from tpuflow.data.card import make_card
 from tpuflow.data.formats.contract import plain_name
-from tpuflow.data.processors.contract import Declared, Prepared, Processor
+from tpuflow.data.processors.contract import Declared, OnlineReader, Prepared, Processor
 from tpuflow.data.sources.contract import Contents, Divided, Request
 from tpuflow.data.splitting.keys import KeyKind
-from tpuflow.data.table import choice, parts
+from tpuflow.data.table import choice, online, parts
 from tpuflow.data.table.encoding import PLAIN_KINDS, ColumnEncoder, Encoder
 from tpuflow.data.table.survey import Survey
 from tpuflow.runs.dataset import Card
@@ -44,6 +44,9 @@ class Tabular(Processor):
 
     def contents(self, request: Request, divided: Divided, wanted: Schema | None) -> Contents:
         return parts.contents(request, self, divided, wanted)
+
+    def online(self, request: Request, row: Schema) -> OnlineReader:
+        return online.Reader(request, self, row)
 
     def with_declared(self, data: DataSettings, declared: Declared) -> DataSettings:
         named = (data.text, data.label, data.user, data.item, *data.input, *data.categories)

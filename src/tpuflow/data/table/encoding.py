@@ -107,8 +107,16 @@ class RowEncoder:
         labels = self.label, self.labels, self.separator
         return self.sources, labels, self.id, self.depth, used, commas, table, splitting
 
-    def rows(self, batch: Batch, path: str, encode: Encoder) -> Rows:
-        cells, count, errors = cells_of(batch, self.table), len(batch), dict(batch.errors)
+    def rows(
+        self,
+        batch: Batch,
+        path: str,
+        encode: Encoder,
+        columns: Mapping[str, pa.Array] | None = None,
+    ) -> Rows:
+        """`columns` are the batch's own, where the caller has them already."""
+        cells = cells_of(Batch(batch.first, columns) if columns else batch, self.table)
+        count, errors = len(batch), dict(batch.errors)
         numeric = (name for name in (*self.numeric, self.roles.weight) if name in cells)
         facts = {name: cells[name].facts(batch.separator) for name in numeric}
         nothing, reject = Cells(pa.nulls(count)), rejecting(errors)

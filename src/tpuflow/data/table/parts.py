@@ -56,7 +56,7 @@ def contents(
         cuts = not {"validation", "test"} <= divided.keys()
         roles = roles_of(request, surveyed.columns, cuts, processor.usual_times)
         row, left_out = (wanted, {}) if wanted else _choose(request, processor, surveyed, roles)
-        encoder = _encoder(request, processor, surveyed, row, roles)
+        encoder = row_encoder(request, processor, surveyed, row, roles)
         for key in (key for key in ("group", "time") if getattr(roles, key) == row.label != ""):
             raise InputError(f"data.{key}: {row.label!r} is the label. Name another column.")
     except InputError:
@@ -130,7 +130,7 @@ def _choose(
     return row, left_out | {name: reasons[name] for name in sorted(hidden - read)}
 
 
-def _encoder(
+def row_encoder(
     request: Request, processor: "Tabular", surveyed: Survey, row: Schema, roles: Roles
 ) -> RowEncoder:
     data, columns = request.data, list(surveyed.columns)

@@ -1,10 +1,10 @@
-"""Times `tpuflow serve` on loopback, beside `load_model(...).predict` and a route that does nothing.
+"""Times `tpuflow serve` on loopback, beside `load_model` and a route that does nothing.
 
     python benchmarks/serving.py [--clients 32] [--seconds 60] [--promotions 1]
 
-The model is the default `mlp`, on 14 numbers and 6 categories. Each request has one row. Under load,
-the champion changes at even intervals, and each reply is compared with `load_model`'s for the version
-that it names. The clients share the machine with the server.
+The model is the default `mlp`, on 14 numbers and 6 categories. Each request has one row. Under
+load, the champion changes at even intervals, and each reply is compared with `load_model`'s for the
+version that it names. The clients share the machine with the server.
 """
 
 import argparse

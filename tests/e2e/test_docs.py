@@ -8,6 +8,7 @@ import subprocess
 
 import jsonschema
 import pytest
+import requests
 
 from support import surface
 from support.command import COMMAND, ROOT, sets
@@ -112,9 +113,10 @@ def test_the_commands_run(tmp_path, gs):
             server = vertex if "vertex" in rest else kubeflow
             if verb in ("submit", "schedule", "doctor"):
                 changes += [*IN_A_BUCKET, "image=flow:1", *server.settings]
+            rest += ["--port=0"] * (verb == "serve")
             line = shlex.join([*COMMAND, verb, *rest, *sets(*changes)]).replace("'>'", ">")
             with subprocess.Popen(
-                line,
+                f"exec {line}",
                 shell=True,
                 cwd=tmp_path,
                 env=environment,
@@ -127,6 +129,9 @@ def test_the_commands_run(tmp_path, gs):
                     said += text
                     if text.startswith("Started"):
                         server.finish("SUCCEEDED")
+                    if text.startswith("Listening on"):
+                        assert requests.get(text.split()[-1]).json()["ready"]
+                        running.terminate()
             assert running.returncode == 0, f"{line}\n{said}"
     assert json.loads((tmp_path / "settings.schema.json").read_text())["title"]
     assert (tmp_path / "exported/model.safetensors").exists()

@@ -52,7 +52,9 @@ def test_it_is_the_same_on_two_hosts_resumes_and_lowers_for_a_slice(name, tmp_pa
     spec = open_model(one.model).spec
     for program in ("train", "evaluate", "predict"):
         on_chips = settings("one", "accelerator=v5e-16", "train.remat=full")
-        assert "mhlo.num_partitions = 16 " in programs.lowered(program, on_chips, spec).as_text()
+        chips = 1 if (name, program) == ("language", "predict") else 16  # each has a replica
+        text = programs.lowered(program, on_chips, spec).as_text()
+        assert f"mhlo.num_partitions = {chips} " in text
 
 
 @pytest.mark.full

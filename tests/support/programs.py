@@ -9,8 +9,8 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from support import hlo
-from tpuflow.data.prediction_rows import row_to_predict
-from tpuflow.inference.layout import mesh_to_predict
+from tpuflow.data.prediction_rows import generates, row_to_predict
+from tpuflow.inference.layout import mesh_to_predict, replicas
 from tpuflow.parallel.kernels import KERNELS, Kernels
 from tpuflow.parallel.sharding import make_mesh
 from tpuflow.planner.compiler import Question
@@ -46,7 +46,8 @@ def _context(program, settings, spec, mesh):
     """Prompts are read on a mesh of their own."""
     if program != "predict" or not settings.predict.source:
         return mesh
-    return mesh_to_predict(settings, spec, row_to_predict(settings.predict, spec), mesh)
+    mesh = mesh_to_predict(settings, spec, row := row_to_predict(settings.predict, spec), mesh)
+    return replicas(mesh)[0] if generates(settings.predict, spec, row) else mesh
 
 
 def lowered(program, settings, spec):

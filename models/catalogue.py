@@ -58,6 +58,10 @@ class Metric:
     is_share: bool = False
     guard: str = ""  # that must beat the baseline too, where a model can do so in this by luck
 
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
 
 @dataclass(frozen=True)
 class TaskEntry:
@@ -183,6 +187,11 @@ def task_entry(name: str) -> TaskEntry:
     return TASKS[name]
 
 
+def plain_task(name: str) -> str:
+    """The built-in task that a custom one extends, and any other as it is."""
+    return name and (task_entry(name).extends or name)
+
+
 def task_for(model: str, task: str) -> str:
     """Return the task that the settings name, or else the model's own."""
     tasks, plain = model_entry(model).tasks, task
@@ -197,7 +206,7 @@ def task_for(model: str, task: str) -> str:
 def processor_of(model: str, task: str) -> str:
     """Return a built-in one's name, or a custom one as `module:Class`. This imports custom code."""
     task = task_for(model, task)
-    fixed, named = TASKS.get(task_entry(task).extends or task), set[str]()
+    fixed, named = TASKS.get(plain_task(task)), set[str]()
     for key, reference in (("model.name", model), ("task", task)):
         if user_code.is_reference(reference):
             named |= {_processor_in(reference, key)} - {""}

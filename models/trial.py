@@ -17,7 +17,7 @@ from tpuflow.models.layers.embedding_table import Table
 from tpuflow.models.runtime import Runtime
 from tpuflow.models.spec import ModelSpec
 from tpuflow.models.tasks.base import Task
-from tpuflow.parallel.sharding import AXIS_RULES, make_mesh
+from tpuflow.parallel.sharding import AXIS_RULES, one_cpu_mesh
 
 ROWS = 3
 
@@ -25,7 +25,7 @@ ROWS = 3
 def tried(spec: ModelSpec) -> ModelSpec:
     """Return it with the fingerprints of a custom model."""
     name, task, shapes = spec.name, spec.make_task(), list[str]()
-    runtime = Runtime(make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices("cpu")[:1]))
+    runtime = Runtime(one_cpu_mesh())
     options = {key: it for key, it in spec.options.items() if not key.startswith("tpuflow_")}
     spec = spec.model_copy(update={"options": options})
 

@@ -1,5 +1,6 @@
 """What a group is given, and what it gives back."""
 
+import itertools
 import operator
 import statistics
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from tabulate import tabulate
 
+WARM_UP = 3  # steps
 _BOUNDS = {"≤": operator.le, "≥": operator.ge, ">": operator.gt}
 
 
@@ -59,3 +61,9 @@ def table(figures: Iterable[Figure]) -> str:
     ]
     heads = "Measure", "Kind", "tpuflow", "Peer", "The peer's", "Ratio (least to most)", "Target"
     return tabulate(rows, heads, "github", disable_numparse=True)
+
+
+def steps_a_second(ends: Sequence[float]) -> float:
+    """By the median step, from the times at which steps ended. The first ones warm up."""
+    steps = [later - earlier for earlier, later in itertools.pairwise(ends[WARM_UP - 1 :])]
+    return 1 / statistics.median(steps) if steps else 0

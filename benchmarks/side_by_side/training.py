@@ -1,6 +1,5 @@
 """A small decoder on the CPU: tokens a second, and the time from a start to the first step."""
 
-import itertools
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +7,11 @@ from typing import Any, NamedTuple
 
 import maxtext_peer
 import programs
-from figures import Bench, Figure
+from figures import Bench, Figure, steps_a_second
 
 OPTIONS = {"width": 256, "depth": 4, "heads": 4, "kv_heads": 4, "head_size": 64, "hidden": 1024}
 OPTIONS |= {"vocabulary": 8192, "tied": False}
-ROWS, LENGTH, STEPS, WARM_UP = 8, 256, 18, 3
+ROWS, LENGTH, STEPS = 8, 256, 18
 MAXTEXT = {"hardware": "cpu", "dtype": "float32", "attention": "dot_product", "steps": STEPS}
 UNSCANNED = {"scan_layers": False, "remat_policy": "none"}
 
@@ -24,8 +23,7 @@ class Timed(NamedTuple):
     @classmethod
     def of(cls, ends: list[float]) -> "Timed":
         """From the seconds between the process's start and the end of each step."""
-        steps = [later - earlier for earlier, later in itertools.pairwise(ends[WARM_UP - 1 :])]
-        return cls(ends[0], ROWS * LENGTH / statistics.median(steps) if steps else 0)
+        return cls(ends[0], ROWS * LENGTH * steps_a_second(ends))
 
 
 def document(steps: int, every: int) -> dict[str, Any]:

@@ -107,8 +107,9 @@ def _findings(run: Run, evaluated: Evaluated, exported: Exported) -> dict[str, A
     name, metric = judged_metric(run.settings, evaluated.metric)
     spec, diagnosis = open_model(exported.uri).spec, evaluated.diagnosis
     has_threshold = len(spec.preprocessing.classes) == 2 or task_entry(spec.task).learns_tags
-    sign = -1 if metric.higher_is_better else 1
-    harms = {column: sign * it[name] for column, it in diagnosis.shuffled.items() if name in it}
+    harms = {
+        column: -metric.sign * it[name] for column, it in diagnosis.shuffled.items() if name in it
+    }
     before = {(it.id, it.prompt): it.answer for it in evaluated.first_answers}
     return {
         "answers": tuple(

@@ -41,7 +41,9 @@ def run_trial(sweep: Run, number: int) -> None:
     run = None
     try:
         run = resolve_trial(
-            sweep, sweep_space.applied(sweep.settings, changes), _run_id(sweep, number)
+            sweep,
+            sweep_space.applied(sweep.settings, changes),
+            sweep_space.trial_id(sweep.run_id, number),
         )
         prepared = prepare(run)
         planning.go_ahead(run := planning.plan(_with_its_share(run, sweep), prepared))
@@ -70,7 +72,7 @@ def pick(sweep: Run) -> tuple[Swept, Run, Prepared, Trained, Exported]:
         trials.append(
             Trial(
                 number=number,
-                run_id=_run_id(sweep, number),
+                run_id=sweep_space.trial_id(sweep.run_id, number),
                 settings=changes,
                 validation=model.validation if model else {},
                 model=model.uri if model else "",
@@ -80,7 +82,6 @@ def pick(sweep: Run) -> tuple[Swept, Run, Prepared, Trained, Exported]:
         )
     suited = (open_model(it.model).spec.preprocessing.metric for it in trials if it.model)
     name, metric = judged_metric(sweep.settings, next(suited, ""))
-    sign = 1 if metric.higher_is_better else -1
     scored = [trial for trial in trials if name in trial.validation]
     if not scored and any(trial.model for trial in trials):
         raise InputError(f"promote.metric: the validation rows give no {name}. Choose another.")
@@ -88,7 +89,7 @@ def pick(sweep: Run) -> tuple[Swept, Run, Prepared, Trained, Exported]:
         are_mistakes = all(e.failure and e.failure.exit_status == 2 for e in endings.values())
         reasons = "".join(f"\n  {trial.number}: {trial.error:.500}" for trial in trials[:10])
         raise (InputError if are_mistakes else TpuflowError)(f"Every trial failed.{reasons}")
-    best = max(scored, key=lambda trial: sign * trial.validation[name])
+    best = max(scored, key=lambda trial: metric.sign * trial.validation[name])
     progress.note(
         f"Trial {best.number} is the best, with {name} {best.validation[name]:.6g} on validation"
     )
@@ -104,10 +105,6 @@ def _with_its_share(trial: Run, sweep: Run) -> Run:
         return trial
     share = {"max_cost_usd": limit / len(numbers(sweep))}
     return trial.model_copy(update={"settings": trial.settings.model_copy(update=share)})
-
-
-def _run_id(sweep: Run, number: int) -> str:
-    return f"{sweep_space.trial_stem(sweep.run_id)}-trial{number}"
 
 
 def _uri(sweep: Run, number: int) -> str:

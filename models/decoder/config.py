@@ -12,8 +12,9 @@ from tpuflow.models.cost import CostModel
 from tpuflow.models.decoder.cost import cost_model_of
 from tpuflow.models.layers.lora import LoraConfig
 from tpuflow.models.layers.rope import RopeScaling
-from tpuflow.models.layers.transformer import LANE, Block, head_size_of, vocabulary_for
+from tpuflow.models.layers.transformer import Block, head_size_of, vocabulary_for
 from tpuflow.parallel.paged_attention import Heads
+from tpuflow.parallel.tuning import LANE
 
 
 class DecoderConfig(LoraConfig):

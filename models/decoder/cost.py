@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 
 from tpuflow.models.cost import CostModel, Matmul, Values
 from tpuflow.models.layers.logits import MAX_PIECE
-from tpuflow.models.layers.transformer import LANE
 from tpuflow.models.runtime import KEPT, OFFLOAD
 from tpuflow.parallel.attention import SAVED_NAME
-from tpuflow.parallel.tuning import TUNING
+from tpuflow.parallel.tuning import LANE, TUNING
 
 if TYPE_CHECKING:
     from tpuflow.models.decoder.config import DecoderConfig

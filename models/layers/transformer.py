@@ -19,8 +19,8 @@ from tpuflow.models.layers.lora import LORA_IN, LORA_OUT, SCALES, Lora
 from tpuflow.models.runtime import LAYER_INPUT, Runtime
 from tpuflow.parallel import quantized_weights
 from tpuflow.parallel.sharding import STACKED
+from tpuflow.parallel.tuning import LANE
 
-LANE = 128  # a TPU stores the last dimension in multiples of this
 Activation = Literal["silu", "relu", "gelu", "gelu_new"]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,

@@ -34,6 +34,12 @@ def rows_of(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.where(known[places] == hashes, places + 1, UNKNOWN).astype(np.int32)
 
 
+def catalogue_rows(hashes: np.ndarray, known: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """`known` are the items of train, and `new` the others. Both are sorted."""
+    later = rows_of(hashes, new)
+    return np.where(later != UNKNOWN, len(known) + later, rows_of(hashes, known))
+
+
 class IdIndex:
     def __init__(self, read: Callable[[str], pa.Table], columns: int, has_new: bool) -> None:
         self._read, self._has_new = read, has_new
@@ -48,9 +54,8 @@ class IdIndex:
         return np.stack([rows_of(of_column, self._hashes[n]) for of_column, n in each], 1)
 
     def in_catalogue(self, hashes: np.ndarray) -> np.ndarray:
-        known = rows_of(hashes, self._hashes[ITEM])
-        new = rows_of(hashes, self._new[HASH].to_numpy()) if self._has_new else UNKNOWN
-        return np.where(new != UNKNOWN, len(self._hashes[ITEM]) + new, known).astype(np.int32)
+        new = self._new[HASH].to_numpy() if self._has_new else hashes[:0]
+        return catalogue_rows(hashes, self._hashes[ITEM], new)
 
     def features(self, side: int, name: str) -> np.ndarray:
         if side not in self._features:

@@ -13,7 +13,7 @@ from support.language import DECODER, write_jsonl
 from support.runs import settings_for, whole_run
 from tpuflow.core import user_code
 from tpuflow.core.layout import Layout
-from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.tokenizer_files import store_tokenizer
 from tpuflow.models.answer_metrics import METRICS
 
@@ -29,7 +29,7 @@ def as_long(answer, reference, prompt):
 @pytest.fixture(scope="module")
 def measure(tmp_path_factory):
     layout = Layout(str(tmp_path_factory.mktemp("bytes")))
-    tokenizer = Tokenizer(layout, store_tokenizer("bytes", layout))
+    tokenizer = ChatTokenizer(layout, store_tokenizer("bytes", layout))
     return lambda name, *texts: METRICS[name](
         *(tokenizer.said(list(it.encode())) for it in texts), ""
     )

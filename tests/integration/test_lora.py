@@ -19,6 +19,7 @@ from tpuflow.models.layers.logits import Logits
 from tpuflow.models.runtime import Runtime
 from tpuflow.parallel.quantized_weights import dequantized, quantized
 from tpuflow.runs import claims, cleaning
+from tpuflow.runs.artifacts import Run
 from tpuflow.runs.registry import Registry, open_model
 
 TOKENS = np.arange(256).reshape(8, 32)
@@ -86,6 +87,15 @@ def test_a_run_needs_either_its_stored_base_or_the_same_origin(published, tmp_pa
     shutil.rmtree(tmp_path / "bases")
     with pytest.raises(TpuflowError, match="now gives others"):
         train(*arguments)
+
+
+@pytest.mark.full
+def test_a_stored_model_gives_only_the_weights_that_are_wanted(published):
+    run = Run.read(str(published[1].parent / "storage/runs/one/run.json"))
+    model, mesh = catalogue.best_checkpoint(run).model(run), mesh_of(run.settings)
+    some = load_model(model, mesh, "float32", wanted={"norm", "norm_lora_a"})[1]
+    assert list(some) == ["norm"]
+    np.testing.assert_array_equal(some["norm"], load_model(model, mesh, "float32")[1]["norm"])
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ from support.runs import mesh_of, rows_of, settings_for
 from tpuflow.core.columns import to_numpy
 from tpuflow.core.layout import Layout
 from tpuflow.core.schema import TEXT, Column, Preprocessing, Schema
-from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.tokenizer_files import store_tokenizer
 from tpuflow.engine.network import Network
 from tpuflow.inference.generation.generator import Generator
@@ -47,7 +47,7 @@ def generator_for(weights, *changes):
     network, settings = network_for(*changes)[0], settings_for("synthetic", "unused", *changes)
     with tempfile.TemporaryDirectory() as folder:
         name = store_tokenizer("bytes", Layout(folder))
-        vocabulary = Vocabulary(Tokenizer(Layout(folder), name), network.spec.preprocessing)
+        vocabulary = Vocabulary(ChatTokenizer(Layout(folder), name), network.spec.preprocessing)
     placed = {name: network.to_predict(name, weight) for name, weight in weights.items()}
     return Generator(settings, network, vocabulary), placed
 

@@ -67,6 +67,13 @@ class Averaged:
         return optax.softmax_cross_entropy_with_integer_labels(outputs, labels).mean()
 
 
+class TokenNumbers:
+    extends, metrics = "language", {"number": "higher"}
+
+    def number(self, outputs, labels):
+        return labels
+
+
 def momentum(schedule):
     return optax.chain(optax.add_noise(1e-4, 0.5, key=0), optax.sgd(schedule, momentum=0.9))
 

@@ -58,9 +58,12 @@ def load(uri: str, shapes: Groups, expected: Mapping[str, Mapping[str, int]]) ->
 
 
 def load_in_turn(
-    uri: str, lots: Sequence[Groups], expected: Mapping[str, Mapping[str, int]]
+    uri: str,
+    lots: Sequence[Groups],
+    expected: Mapping[str, Mapping[str, int]],
+    is_partial: bool = False,
 ) -> Iterator[Groups]:
-    """The lots together must hold every array of their groups."""
+    """Unless it `is_partial`, the lots together must hold every array of their groups."""
     names = {group: {name for lot in lots for name in lot.get(group, ())} for group in lots[0]}
     with tempfile.TemporaryDirectory() as stage:
         folder = uri if storage.orbax_can_use(uri) else stage
@@ -70,7 +73,7 @@ def load_in_turn(
             context = _options(shapes)
             # Where some would be left over, Orbax is to say so.
             is_all = all(names[it] >= {*expected.get(it, ())} for it in names)
-            context.pytree.loading.partial_load = is_all and len(lots) > 1
+            context.pytree.loading.partial_load = is_partial or (is_all and len(lots) > 1)
             with damage.reading(uri), context:
                 groups = dict(ocp.load_checkpointables(folder, shapes))
             for group, found in checksums(groups).items():
@@ -98,8 +101,7 @@ def _chunks(_: Any, array: jax.Array) -> Any:
 
 
 def checksums(groups: Groups) -> dict[str, dict[str, int]]:
-    with compilations.storing():
-        return jax.tree.map(int, jax.device_get(_checksums(groups)))
+    return compile_checksums(groups)(groups)
 
 
 def compile_checksums(like: Groups) -> Callable[[Groups], dict[str, dict[str, int]]]:

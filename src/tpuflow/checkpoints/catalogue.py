@@ -88,25 +88,12 @@ def checkpoints(run: Run) -> list[Checkpoint]:
 
 def damage_of(run: Run, checkpoint: Checkpoint) -> str:
     """Read all of a checkpoint, and say what is wrong with it, if anything."""
-    from tpuflow.checkpoints import chunks, damage
-
     uri = arrays_uri(run, checkpoint.step)
-    try:
-        if not (found := file_damage(uri, checkpoint.files)):
-            chunks.verify(uri, checkpoint.checksums)
-    except damage.DamagedArrays as error:
-        return str(error)
-    return found
+    return file_damage(uri, checkpoint.files) or _array_damage(uri, checkpoint.checksums)
 
 
 def base_damage(run: Run, base: Base) -> str:
-    from tpuflow.checkpoints import chunks, damage
-
-    try:
-        chunks.verify(bases.arrays_uri(run.layout, base.name), {"weights": base.checksums})
-    except damage.DamagedArrays as error:
-        return str(error)
-    return ""
+    return _array_damage(bases.arrays_uri(run.layout, base.name), {"weights": base.checksums})
 
 
 def set_aside(run: Run, step: int, damage: str) -> None:
@@ -135,7 +122,7 @@ def steps_done(run: Run) -> int:
 def merit(metrics: Mapping[str, float], spec: ModelSpec, settings: Settings) -> tuple[float, float]:
     """The lower loss wins a tie."""
     name, metric = judged_metric(settings, spec.preprocessing.metric)
-    return (1 if metric.higher_is_better else -1) * metrics.get(name, 0), -metrics.get("loss", 0)
+    return metric.sign * metrics.get(name, 0), -metrics.get("loss", 0)
 
 
 def best_of(saved: Sequence[Checkpoint], settings: Settings) -> Checkpoint | None:
@@ -173,14 +160,19 @@ def prune(run: Run) -> None:
 
 def model_damage(uri: str) -> str:
     """Read all of a stored model's weights, and say what is wrong with them, if anything."""
-    from tpuflow.checkpoints import (
-        chunks,  # which import JAX
-        damage,
-    )
+    try:
+        folders = open_model(uri).folders.items()
+        found = (_array_damage(folder, {"weights": sums}) for folder, sums in folders)
+        return next(filter(None, found), "")
+    except InputError as error:
+        return str(error)
+
+
+def _array_damage(uri: str, checksums: Mapping[str, Mapping[str, int]]) -> str:
+    from tpuflow.checkpoints import chunks, damage  # which take long to import
 
     try:
-        for folder, checksums in open_model(uri).folders.items():
-            chunks.verify(folder, {"weights": checksums})
-    except (damage.DamagedArrays, InputError) as error:
+        chunks.verify(uri, checksums)
+    except damage.DamagedArrays as error:
         return str(error)
     return ""

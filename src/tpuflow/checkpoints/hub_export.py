@@ -6,10 +6,11 @@ import numpy as np
 
 from tpuflow.checkpoints import safetensors
 from tpuflow.checkpoints.hub_files import write_companions, write_json
-from tpuflow.checkpoints.stored_weights import head_config, open_weights, plain_task
+from tpuflow.checkpoints.stored_weights import head_config, open_weights
 from tpuflow.core.errors import InputError
 from tpuflow.engine.network import weight_shapes
 from tpuflow.models import catalogue
+from tpuflow.models.catalogue import plain_task
 from tpuflow.runs.registry import Model
 
 _TABLES = ("embed", "unembed", "head")  # with a row for each token, and too large to read whole
@@ -21,7 +22,7 @@ def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> No
     if not terms:
         raise InputError(f"--format: a {spec.name} has no Hugging Face form. Use tpuflow.")
     config = spec.make_config()
-    described = terms.config_of(config, spec.preprocessing.row, plain_task(spec))
+    described = terms.config_of(config, spec.preprocessing.row, plain_task(spec.task))
     described |= head_config(spec)
     with open_weights(model) as stored:
         shapes, pieces = dict[str, tuple[int, ...]](), []

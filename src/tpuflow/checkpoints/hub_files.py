@@ -7,8 +7,9 @@ import tokenizers
 
 from tpuflow.core import storage
 from tpuflow.core.schema import Framing
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.templates import PLAIN_TEMPLATE
-from tpuflow.data.text.tokenizer import USUAL_MASKS, Tokenizer
+from tpuflow.data.text.tokenizer import USUAL_MASKS
 from tpuflow.data.text.tokenizer_files import CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.spec import ModelSpec
@@ -28,7 +29,7 @@ def write_companions(spec: ModelSpec, tokenizer: str, target: str) -> dict[str, 
         _write_pooling(spec, target)
     if not catalogue.task_entry(spec.task).generates:
         return special
-    ends = Tokenizer.in_folder(tokenizer).end_tokens(spec.preprocessing)
+    ends = ChatTokenizer.in_folder(tokenizer).end_tokens(spec.preprocessing)
     special["eos_token_id"] = ends if len(ends) > 1 else ends[0]
     if "start_token" in spec.options:
         special["decoder_start_token_id"] = spec.options["start_token"]

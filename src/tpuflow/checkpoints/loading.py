@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from tpuflow.checkpoints import migration
 from tpuflow.checkpoints.damage import DamagedArrays
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
-from tpuflow.checkpoints.probing import check_same_model
+from tpuflow.checkpoints.probing import check_same_model, has_other_code
 from tpuflow.core import parquet_file, storage
 from tpuflow.core.errors import TpuflowError
 from tpuflow.engine.network import Network, Weights
@@ -20,18 +20,19 @@ LOT_BYTES = 2**30  # of stored weights, that a device holds at once unless one a
 
 
 def load_model(
-    model: Model, mesh: Mesh, dtype: str, quantize: str = "none"
+    model: Model, mesh: Mesh, dtype: str, quantize: str = "none", wanted: set[str] | None = None
 ) -> tuple[Network, Weights]:
+    """With `wanted`, the other weights may be left unread."""
     network = Network(model.spec, mesh, dtype, quantize=quantize)
     open_lookups(network, model.lookups)
     if model.is_safetensors:
         weights = from_safetensors(model.arrays, network, adapter=model.adapter, to_predict=True)
     else:
-        weights = _stored(
-            network, model.arrays, model.checksums, network.shapes.keys() - model.base
-        )
+        wanted = None if has_other_code(model.spec) else wanted  # whose probe needs them all
+        own = network.shapes.keys() - model.base
+        weights = _stored(network, model.arrays, model.checksums, own, wanted)
         try:
-            weights |= _stored(network, model.base_arrays, model.base, {*model.base})
+            weights |= _stored(network, model.base_arrays, model.base, {*model.base}, wanted)
         except DamagedArrays as error:  # for which no checkpoint may be set aside
             raise TpuflowError(str(error)) from None
     check_same_model(model, weights, mesh)
@@ -49,11 +50,19 @@ def lots(sizes: Mapping[str, float]) -> Iterator[list[str]]:
     yield lot
 
 
-def _stored(network: Network, uri: str, checksums: Mapping[str, int], names: set[str]) -> Weights:
+def _stored(
+    network: Network,
+    uri: str,
+    checksums: Mapping[str, int],
+    held: set[str],
+    wanted: set[str] | None,
+) -> Weights:
+    names = held if wanted is None else held & wanted
     shapes, weights = {name: network.shapes[name] for name in names}, Weights()
     sizes = {name: shard_bytes(like) for name, like in shapes.items()}
     each = [{"weights": {name: shapes[name] for name in lot}} for lot in lots(sizes)]
-    for loaded in migration.load_in_turn(uri, each, {"weights": checksums}) if names else ():
+    loading = migration.load_in_turn(uri, each, {"weights": checksums}, is_partial=names != held)
+    for loaded in loading if names else ():
         for name in list(loaded["weights"]):
             found = network.to_predict(name, loaded["weights"].pop(name))
             weights[name] = jax.block_until_ready(found)

@@ -30,9 +30,9 @@ def load(uri: str, shapes: Groups, stored: Checksums, step: int = 0) -> Groups:
 
 
 def load_in_turn(
-    uri: str, lots: Sequence[Groups], stored: Checksums, step: int = 0
+    uri: str, lots: Sequence[Groups], stored: Checksums, step: int = 0, is_partial: bool = False
 ) -> Iterator[Groups]:
-    each = arrays.load_in_turn(uri, [_as_stored(shapes, stored) for shapes in lots], stored)
+    each = arrays.load_in_turn(uri, [_as_stored(it, stored) for it in lots], stored, is_partial)
     for loaded, shapes in zip(each, lots, strict=True):
         yield _migrated(loaded, shapes, stored, step)
 

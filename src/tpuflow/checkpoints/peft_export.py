@@ -5,12 +5,13 @@ import numpy as np
 from tpuflow.checkpoints import safetensors
 from tpuflow.checkpoints.hub_files import write_companions, write_json
 from tpuflow.checkpoints.pretrained import peft_adapter
-from tpuflow.checkpoints.stored_weights import head_config, open_weights, plain_task
+from tpuflow.checkpoints.stored_weights import head_config, open_weights
 from tpuflow.config import locations
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.engine.network import is_head, is_pooler
 from tpuflow.models import catalogue
+from tpuflow.models.catalogue import plain_task
 from tpuflow.models.layers.lora import is_adapter, lora_of
 from tpuflow.parallel import quantized_weights
 from tpuflow.runs.registry import Lineage, Model
@@ -24,7 +25,9 @@ def write_adapter(model: Model, tokenizer: str, target: str, dtype: str, lineage
     if not (terms and (lora := lora_of(config))):
         raise InputError("--format: peft is for a model that was trained with model.lora. Use hf.")
     _check_base(model, lineage)
-    terms.config_of(spec.without_lora().make_config(), spec.preprocessing.row, plain_task(spec))
+    terms.config_of(
+        spec.without_lora().make_config(), spec.preprocessing.row, plain_task(spec.task)
+    )
     head, rename = head_config(spec), getattr(terms, "module_name", str)
     with open_weights(model) as stored:
         tensors, saved = dict[str, np.ndarray](), set[str]()
@@ -49,7 +52,7 @@ def write_adapter(model: Model, tokenizer: str, target: str, dtype: str, lineage
     is_on_hub = lineage.init_from.startswith(locations.HUB)
     described = {
         "peft_type": "LORA",
-        "task_type": None if plain_task(spec) == "masked" else _TASK_TYPES.get(spec.name),
+        "task_type": None if plain_task(spec.task) == "masked" else _TASK_TYPES.get(spec.name),
         "base_model_name_or_path": name if is_on_hub else lineage.init_from,
         "revision": revision if is_on_hub else None,
         "r": lora.rank,

@@ -55,13 +55,9 @@ def open_weights(model: Model) -> Iterator[StoredWeights]:
         yield StoredWeights(model.spec, list(map(stack.enter_context, opened)))
 
 
-def plain_task(spec: ModelSpec) -> str:
-    return catalogue.task_entry(spec.task).extends or spec.task
-
-
 def head_config(spec: ModelSpec) -> dict[str, object]:
     """What `transformers` must know of a head with outputs for each row."""
-    learnt, task = spec.preprocessing, plain_task(spec)
+    learnt, task = spec.preprocessing, catalogue.plain_task(spec.task)
     kinds = {"classify": "single_label_classification", "tag": "multi_label_classification"}
     if not (kind := (kinds | {"regress": "regression"}).get(task)):
         return {}

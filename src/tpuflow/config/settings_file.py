@@ -68,7 +68,7 @@ def _value(document: Any, key: str) -> Any:
 
 
 def _names_code(document: Mapping[str, Any]) -> bool:
-    keys = ("model.name", "task", "train.optimizer", "data.source")
+    keys = ("model.name", "task", "train.optimizer", "data.source", "predict.source")
     mixture = _value(document, "data.mixture")
     mixed = (_value(it, "source") for it in mixture) if isinstance(mixture, list) else ()
     named = (

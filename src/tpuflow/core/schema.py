@@ -114,6 +114,15 @@ class Schema(Record):
         return TEXT in self.inputs and self.inputs[TEXT].kind in PACKED_ROWS
 
     @property
+    def is_plain(self) -> bool:
+        """Whether all its inputs are numbers or categories."""
+        return all(column.kind in ("numbers", "categories") for column in self.inputs.values())
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.row_bytes for column in self.inputs.values())
+
+    @property
     def tokenizer(self) -> str:
         return self.inputs[TEXT].tokenizer if TEXT in self.inputs else ""
 

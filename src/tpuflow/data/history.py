@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from tpuflow.config import locations
-from tpuflow.config.settings import SPLITS
 from tpuflow.core import columns, storage
 from tpuflow.core.layout import Layout
 from tpuflow.core.progress import Progress
 from tpuflow.core.schema import CONTENT, DIGEST, KEY, NO_TARGET, TEXT, Schema, input_column
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.seen import Seen
-from tpuflow.data.splitting.key_files import KEYS_FILE, read_keys
+from tpuflow.data.splitting.key_files import keys_in
 from tpuflow.data.splitting.keys import hash_of
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Run
@@ -110,9 +109,8 @@ def _add_training(seen: Seen, layout: Layout, manifest: ModelManifest) -> None:
 
 
 def _add_rows(seen: Seen, layout: Layout, dataset: Dataset) -> None:
-    row = dataset.preprocessing.row
     # A table's content would change with each column that a later model reads.
-    is_plain = all(column.kind in ("numbers", "categories") for column in row.inputs.values())
+    is_plain = dataset.preprocessing.row.is_plain
     for marks in _marks(layout, dataset, "train", not dataset.splitting):
         if not dataset.splitting:
             for kind, hashes in marks.items():
@@ -128,8 +126,7 @@ def _marks(layout: Layout, dataset: Dataset, split: str, with_tokens: bool) -> I
     keys, blocks = [KEY, CONTENT] if dataset.splitting else [], Blocks(layout, shards)
     if dataset.counts:  # a packed row's own keys leave out the passages that were joined
         for shard in shards if keys else ():
-            shard_keys, splits = read_keys(layout.shards(posixpath.dirname(shard.path), KEYS_FILE))
-            shard_keys = shard_keys.take(splits == SPLITS.index(split))
+            shard_keys = keys_in(layout, shard, split)
             yield {KEY: shard_keys.key, CONTENT: shard_keys.content}
         if not with_tokens:
             return

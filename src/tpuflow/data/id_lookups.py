@@ -1,5 +1,6 @@
 """Numbers a recommender's ids, and notes what each user has seen, and what describes each id."""
 
+import functools
 import io
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -148,9 +149,7 @@ def _store(folder: str, row: Schema, splits: Mapping[str, Blocks]) -> Lookups:
     further = np.arange(len(items), len(items) + len(new))
     by_popularity, ranks = np.append(by_popularity, further), np.append(ranks, further.astype("u8"))
 
-    def in_catalogue(hashes: np.ndarray) -> np.ndarray:
-        later = id_index.rows_of(hashes, new_items)
-        return np.where(later, len(items) + later, id_index.rows_of(hashes, items))
+    in_catalogue = functools.partial(id_index.catalogue_rows, known=items, new=new_items)
 
     # Train comes last, so that it has the last word on the items that it knows.
     for side, names_of in enumerate((row.user_features, row.item_features)):

@@ -3,7 +3,6 @@
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from tpuflow.data.blocks import Blocks
 from tpuflow.data.card import how_split, repeated_id, strange_columns
 from tpuflow.data.classes import untaught
 from tpuflow.data.id_lookups import whole_lookups
+from tpuflow.data.prefetch import read_ahead
 from tpuflow.data.processors.contract import Prepared
 from tpuflow.data.shards import NAMED_REJECTS, REJECTED_FILE, Assignment, PreparedPart
 from tpuflow.data.sources import source_for
@@ -32,7 +32,7 @@ from tpuflow.data.table.fitting import table_of
 from tpuflow.runs import reuse
 from tpuflow.runs.dataset import UNSPLIT, Card, Dataset, Shard, Splitting, are_whole, dataset_uri
 
-PARTS_AT_ONCE, SKETCHED_PARTS = 64, 4
+SKETCHED_PARTS = 4
 # Settings under `data` that change no row, or only through what the files that they name hold.
 UNREAD_BY_NAME = {"source", "mixture", "chat_template", "manual_dir", "drift"}
 
@@ -123,6 +123,14 @@ class _Totals:
             self.weights[split] += weight
         self.named = [*self.named, *part.named][:NAMED_REJECTS]
         self.lists += [assignment.uri(REJECTED_FILE)] if part.rejected else []
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for of_split in self.splits.values() for shard in of_split]
+
+    @property
+    def named_rejects(self) -> str:
+        return "".join(f"\n  {row_id}: {why}" for row_id, why in self.named)
 
 
 def prepare_dataset(order: DatasetOrder) -> bool:
@@ -222,8 +230,7 @@ def _settled(
     def by_chance() -> bool:
         if request.like or not request.processor.is_tabular or IDS in contents.row.inputs:
             return bool(request.like and request.like.by_chance)
-        shards = [shard for group in totals.splits.values() for shard in group]
-        return repeat_by_chance(contents.row, Blocks(request.layout, shards))
+        return repeat_by_chance(contents.row, Blocks(request.layout, totals.shards))
 
     def final(draft: Assignment, rule: SplitRule, moves: Moves) -> Assignment:
         if len(barred := order.barred.barred):
@@ -270,16 +277,11 @@ def sketch(order: DatasetOrder) -> tuple[Preprocessing, int]:
         return dataset.preprocessing, dataset.rows("train")
     request, (contents, assignments) = order.request, order.open()
     some = [a for a in assignments if a.part.split not in ("validation", "test")] or assignments
-    size, some = (
-        sum(assignment.part.size for assignment in some),
-        some[:: -(-len(some) // SKETCHED_PARTS) or 1],
-    )
-    process_pool.prepare_parts(process_pool.missing(some))
-    totals = _totals(some)
-    if not (shards := [shard for each in totals.splits.values() for shard in each]):
+    totals, size = _of_a_few(some)
+    if not (shards := totals.shards):
         _refuse_empty_splits(request, totals, ["train"])
     trained = Blocks(request.layout, totals.splits["train"]).rows
-    trained = trained * max(1, size) // max(1, totals.sums["size"])
+    trained = trained * size // max(1, totals.sums["size"])
     if not request.processor.is_tabular:
         row = order.open(totals.facts)[0].row
         return Preprocessing(row=row, classes=()), trained * contents.row.length // row.length
@@ -290,25 +292,35 @@ def sketch(order: DatasetOrder) -> tuple[Preprocessing, int]:
 
 def sampled(order: DatasetOrder) -> tuple[list[Shard], float]:
     """Prepare a few parts. Return their shards, and how many times as much there is in all."""
-    assignments = order.open()[1]
+    totals, size = _of_a_few(order.open()[1])
+    return totals.shards, size / max(1, totals.sums["size"])
+
+
+def _of_a_few(assignments: list[Assignment]) -> tuple[_Totals, int]:
+    """Prepare some from all over. Return their totals, and the size of all."""
     some = assignments[:: -(-len(assignments) // SKETCHED_PARTS) or 1]
     process_pool.prepare_parts(process_pool.missing(some))
-    whole, seen = (max(1, sum(it.part.size for it in each)) for each in (assignments, some))
-    return [shard for each in _totals(some).splits.values() for shard in each], whole / seen
+    return _totals(some), max(1, sum(it.part.size for it in assignments))
 
 
 def first_parts(
-    order: DatasetOrder, count: int
+    order: DatasetOrder, rows: int
 ) -> tuple[Schema, dict[str, list[Shard]], list[tuple[str, str]]]:
-    """Prepare so many parts of each source. Return the row, the shards, and some rejected rows."""
+    """Prepare the first parts of each source and split, until they hold so many rows or all."""
+    count, total = 1, 0
 
     def first(assignments: list[Assignment]) -> list[Assignment]:
-        alike = defaultdict[object, list[Assignment]](list)
+        nonlocal total
+        alike, total = defaultdict[object, list[Assignment]](list), len(assignments)
         for found in assignments:
             alike[found.part.source, found.part.split].append(found)
         return [found for some in alike.values() for found in some[:count]]
 
-    contents, _, totals = _drafted(order, first)
+    while True:
+        contents, chosen, totals = _drafted(order, first)
+        if totals.sums["used"] >= rows or len(chosen) == total:
+            break
+        count *= 4
     for text in _of_rows_left_out(totals):
         progress.warn(text)
     if (rejected := totals.sums["rejected"]) > len(totals.named):
@@ -317,12 +329,9 @@ def first_parts(
 
 
 def _totals(assignments: Sequence[Assignment]) -> _Totals:
-    totals = _Totals()
-    with ThreadPoolExecutor(16) as pool:
-        for start in range(0, len(assignments), PARTS_AT_ONCE):
-            some = assignments[start : start + PARTS_AT_ONCE]
-            for pair in pool.map(lambda found: (found, PreparedPart.read(found.uri())), some):
-                totals.add(*pair)
+    totals, parts = _Totals(), read_ahead(lambda it: PreparedPart.read(it.uri()), assignments)
+    for assignment, part in zip(assignments, parts, strict=True):
+        totals.add(assignment, part)
     return totals
 
 
@@ -342,7 +351,6 @@ def _report_rejected(request: Request, totals: _Totals, uri: str) -> str:
         storage.write(uri, joined)
     rejected, used = totals.sums["rejected"], totals.sums["used"]
     lost = totals.sums["lost_bytes"] / max(1, totals.sums["size"])
-    named = "".join(f"\n  {row_id}: {why}" for row_id, why in totals.named)
     finding = f"{rejected:,} of {rejected + used:,} rows cannot be used"
     if lost:  # a file that cannot be read counts as one row, but weighs as much as its bytes
         finding += f", among them files with {lost:.1%} of the bytes"
@@ -354,8 +362,8 @@ def _report_rejected(request: Request, totals: _Totals, uri: str) -> str:
         fix = "Mend or remove them"
         if not request.predicting:
             fix += ", choose other data.splits, or raise data.max_rejected_share"
-        raise InputError(f"{request.key}: {finding}. {fix}.{named}")
-    return f"{finding}:{named}"
+        raise InputError(f"{request.key}: {finding}. {fix}.{totals.named_rejects}")
+    return f"{finding}:{totals.named_rejects}"
 
 
 def _refuse_lost_classes(request: Request, totals: _Totals) -> None:
@@ -364,10 +372,9 @@ def _refuse_lost_classes(request: Request, totals: _Totals) -> None:
     limit = max(0.5, request.data.max_rejected_share)
     for name, lost in totals.lost_labels.most_common():
         if lost > 1 and lost / (lost + kept[name]) > limit:
-            named = "".join(f"\n  {row_id}: {why}" for row_id, why in totals.named)
             raise InputError(
                 f"{request.key}: {lost:,} of the {lost + kept[name]:,} rows of the class "
-                f"{name!r:.80} cannot be used. Mend or remove them.{named}"
+                f"{name!r:.80} cannot be used. Mend or remove them.{totals.named_rejects}"
             )
 
 

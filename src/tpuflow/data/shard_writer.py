@@ -36,8 +36,7 @@ class ShardWriter:
     def __init__(self, file: IO[bytes], row: Schema, kept: pa.Schema, more: pa.Schema) -> None:
         """`more` has those that it needs of the keys and the weight."""
         self._file, self._row, self._kept, self._more = file, row, kept, more
-        row_bytes = sum(column.row_bytes for column in row.inputs.values())
-        self._block_rows = max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES // row_bytes))
+        self._block_rows = max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES // row.row_bytes))
         self._schema = pa.schema([*columns.arrow_schema(row), *kept, *more])
         named = [f"{input_column(n)}.{name}" for n, c in row.inputs.items() for name in c.names]
         noise = (KEY, CONTENT, input_column(NUMBERS))  # which would hardly shrink

@@ -139,8 +139,7 @@ class _Sorter:
 
     @property
     def _is_large(self) -> bool:
-        inputs = self._assignment.row.inputs.values()
-        return len(self._single) * sum(column.row_bytes for column in inputs) > BLOCK_BYTES
+        return len(self._single) * self._assignment.row.row_bytes > BLOCK_BYTES
 
     def _place_single(self) -> None:
         rows, self._single = self._single, []

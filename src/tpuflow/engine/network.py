@@ -211,8 +211,7 @@ def on_one_cpu(
     spec: ModelSpec, dtype: str = "float32", remat: str = "none", quantize: str = "none"
 ) -> Network:
     """For questions about its shapes, as they would be on any device."""
-    sizes = {"data": 1, "fsdp": 1, "tensor": 1}
-    mesh = sharding.make_mesh(sizes, jax.devices("cpu")[:1])
+    mesh = sharding.one_cpu_mesh()
     return Network(spec, mesh, dtype, quantize=quantize, runtime=Runtime(mesh, remat))
 
 

@@ -14,7 +14,7 @@ from tpuflow.core import progress
 from tpuflow.core.mixing import splitmix
 from tpuflow.core.schema import KEY, TARGET
 from tpuflow.data.blocks import Blocks
-from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.unpacking import unpacked
 from tpuflow.engine import hosts
 from tpuflow.engine.memory import device_room
@@ -67,7 +67,7 @@ class AnswerScorer:
         self, run: Run, network: Network, dataset: Dataset, split: str, documents: int
     ) -> None:
         settings, self._run, self._split = run.settings, run, split
-        self._tokenizer = Tokenizer(run.layout, dataset.preprocessing.row.tokenizer)
+        self._tokenizer = ChatTokenizer(run.layout, dataset.preprocessing.row.tokenizer)
         self._ends = set(self._tokenizer.end_tokens(network.spec.preprocessing))
         metrics = answer_metrics.asked(settings).items()
         self._measures = {name: answer_metrics.measure_of(metric) for name, metric in metrics}

@@ -72,5 +72,4 @@ def unit_rows(settings: Settings, row: Schema) -> int:
     if are_prompts(row):
         each = max(UNIT_PROMPTS, 8 * settings.inference_batch_size // jax.process_count())
         return max(1, each // settings.predict.samples)
-    row_bytes = sum(column.row_bytes for column in row.inputs.values())
-    return max(1, min(UNIT_ROWS, UNIT_BYTES // row_bytes, UNIT_TOKENS // (row.length or 1)))
+    return max(1, min(UNIT_ROWS, UNIT_BYTES // row.row_bytes, UNIT_TOKENS // (row.length or 1)))

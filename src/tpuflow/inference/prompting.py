@@ -17,8 +17,8 @@ from tpuflow.core.schema import ERROR, ID, REQUEST, TEXT, Schema, input_column
 from tpuflow.data import hashing
 from tpuflow.data.blocks import Blocks
 from tpuflow.data.prefetch import prefetch
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.openai_requests import RowRequest
-from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.engine.network import Network, Weights
 from tpuflow.inference import layout, openai_results
 from tpuflow.inference.answerer import Advance, Answerer, Answers
@@ -78,7 +78,9 @@ class Prompted(Answerer):
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
         learnt = self._network.spec.preprocessing
-        return Vocabulary(Tokenizer(Layout(self._settings.storage), learnt.row.tokenizer), learnt)
+        return Vocabulary(
+            ChatTokenizer(Layout(self._settings.storage), learnt.row.tokenizer), learnt
+        )
 
     @functools.cached_property
     def _generator(self) -> Generator:

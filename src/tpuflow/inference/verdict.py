@@ -67,7 +67,7 @@ def judge(
     """A model must reach the threshold, beat its baselines by more than chance, and beat the
     champion. `meet` scores both on the contest's rows."""
     name, metric = judged_metric(settings, score.metric)
-    sign, metrics = 1 if metric.higher_is_better else -1, score.measures.metrics
+    sign, metrics = metric.sign, score.measures.metrics
     if name not in metrics:
         return Judgement(False, f"the test rows give no {name}, for they lack a kind. {BY_HAND}")
     found, said = f"{name} {metrics[name]:.6g}", list[str]()
@@ -75,7 +75,7 @@ def judge(
         # A threshold was written for some metric, whichever the data suggests.
         held, how = judged_metric(settings)
         value = metrics.get(held, 0)
-        if value < threshold if how.higher_is_better else value > threshold:
+        if how.sign * value < how.sign * threshold:
             return Judgement(False, f"{held} {value:.6g} misses the threshold of {threshold:g}")
         said.append(f"reaches the threshold of {threshold:g}" + f" for {held}" * (held != name))
     rivals, is_few = baselines(score, start, name), score.rows < TELLING_ROWS

@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 import qwix
 
+from tpuflow.parallel import int8
+
 KINDS = ("int8", "int4")
 INT4_BLOCK = 32  # inputs that share a scale. In int8, a whole row does
 
 
 def quantized(weight: jax.Array, kind: str) -> tuple[jax.Array, jax.Array]:
     """Return the values and their scales. Two of int4 share a byte, on every platform."""
-    weight = weight.astype(jnp.float32)
     if kind == "int8":
-        found = qwix.quantize(weight, jnp.int8, channelwise_axes=[0])
+        found = int8.quantized(weight)
         return found.qvalue, found.scale
-    blocks = {1: math.gcd(weight.shape[1], INT4_BLOCK)}
+    weight, blocks = weight.astype(jnp.float32), {1: math.gcd(weight.shape[1], INT4_BLOCK)}
     found = qwix.quantize(weight, jnp.int4, channelwise_axes=[0], tiled_axes=blocks)
     nibbles = (found.qvalue.astype(jnp.int8) + 8).astype(jnp.uint8).reshape(len(weight), -1, 2)
     return nibbles[..., 0] | nibbles[..., 1] << 4, found.scale

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -34,6 +35,10 @@ def make_mesh(shape: Mapping[str, int], devices: Sequence[Any], slices: int = 1)
     else:
         grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     return Mesh(grid, tuple(shape), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def one_cpu_mesh() -> Mesh:
+    return make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices("cpu")[:1])
 
 
 def platform_of(mesh: Mesh) -> str:

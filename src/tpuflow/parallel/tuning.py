@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from tpuflow.config.chips import CHIPS
 
-LANE = 128
+LANE = 128  # a TPU stores the last dimension in multiples of this
 USUAL_BLOCK = 512
 # The fused backward pass writes the queries' gradient once for each block of keys.
 MAX_FUSED_BLOCKS = 8

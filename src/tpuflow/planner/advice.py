@@ -6,7 +6,6 @@ from tpuflow.engine.interruption import SPOT_NOTICE_SECONDS
 from tpuflow.planner import prices, slices
 from tpuflow.planner.search import Selection
 from tpuflow.planner.text import amount, gibibytes
-from tpuflow.planner.workload import MeshShape
 from tpuflow.runs.plan import Estimate
 
 IDLE_MFU, MOSTLY, TIGHT = 0.05, 0.5, 0.97
@@ -48,10 +47,9 @@ def advice(selection: Selection, figures: Estimate, filled: float) -> Iterator[s
 
 
 def _on_preemption(selection: Selection, figures: Estimate) -> Iterator[str]:
-    settings, workload, one = selection.settings, selection.workload, MeshShape(1, 1, 1)
+    settings, workload = selection.settings, selection.workload
     # Frozen weights are stored once, and are no part of a checkpoint.
-    size = (4 + workload.optimizer_bytes) * workload.share(one).trained
-    size += 8 * workload.table_share(one)
+    size = workload.trained_bytes + workload.table_bytes
     saving = SAVE_OVERHEAD_SECONDS + size / figures.hosts / HOST_WRITE_BYTES_PER_SECOND
     step = figures.ranges["step_seconds"][1]
     if step + saving <= SPOT_NOTICE_SECONDS:

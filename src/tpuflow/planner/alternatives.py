@@ -72,7 +72,7 @@ def _larger_slice(
     slice_, batch_size = settings.hardware, settings.train.global_batch
     # Each size is tried with this batch, before any is with a batch that has a row for each device.
     for rows in (batch_size, *(2**n for n in range(batch_size.bit_length(), 13))):
-        changes = freed | ({"train.global_batch": rows} if rows != batch_size else {})
+        changes = freed | ({"train.batch_size": rows} if rows != batch_size else {})
         for found in slices.on_each_size(
             _changed(settings, changes), workload, slice_.chip, target
         ):

@@ -17,6 +17,7 @@ from tpuflow.core.lifeline import Lifeline
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.models.spec import ModelSpec
 from tpuflow.parallel.compiler_options import FLAG_VARIABLES
+from tpuflow.planner.text import mesh_text
 from tpuflow.planner.workload import Workload
 from tpuflow.runs import reuse
 from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
@@ -24,6 +25,9 @@ from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
 ProgramName = Literal["train", "evaluate", "predict"]
 MAX_SECONDS, TICK_SECONDS = 1800, 30
 _MODULE = "tpuflow.planner.compiling"
+# The settings that shape the step. An option such as `mu_dtype` changes the optimizer's state.
+_OF_TRAINING = {"batch_size", "remat", "accumulation", "augment", "quantize"}
+_OF_TRAINING |= {"optimizer", "optimizer_options"}
 
 
 class Question(Manifest):
@@ -75,7 +79,7 @@ class Compiler:
         what = f"the step that would {question.program}, for {settings.hardware.name}"
         if question.program == "train":
             train = settings.train
-            mesh = " x ".join(f"{axis} {size}" for axis, size in settings.mesh_shape.items())
+            mesh = mesh_text(settings.mesh_shape)
             what += f" ({mesh}, remat {train.remat}, accumulation {train.accumulation})"
         progress.note(f"Compiling {what}")
         self.compiles += 1
@@ -131,9 +135,7 @@ def _inputs(program: ProgramName, settings: Settings, workload: Workload) -> lis
     shapes = spec.preprocessing.row.describe(), len(spec.preprocessing.classes), workload.parameters
     place = settings.hardware.name, settings.mesh_shape, settings.compute_dtype
     by_program: dict[ProgramName, object] = {
-        "train": train.model_dump(
-            include={"batch_size", "remat", "accumulation", "augment", "optimizer", "quantize"}
-        ),
+        "train": train.model_dump(include=_OF_TRAINING),
         "evaluate": settings.inference_batch_size,
         "predict": (
             settings.predict.model_dump(

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from tpuflow.checkpoints.loading import lots
-from tpuflow.config.hardware import Accelerator
 from tpuflow.config.settings import Settings
 from tpuflow.core.schema import TEXT, Schema, input_column
 from tpuflow.data.blocks import Blocks, Sample
@@ -19,7 +18,7 @@ from tpuflow.parallel import paged_attention, sharding
 from tpuflow.planner import capacity
 from tpuflow.planner.calibration import UNMEASURED, cautious_hours
 from tpuflow.planner.estimate import hourly_usd
-from tpuflow.planner.speed import BANDWIDTH_SHARE
+from tpuflow.planner.speed import BANDWIDTH_SHARE, link_bandwidth
 from tpuflow.planner.text import amount, gibibytes
 from tpuflow.planner.workload import Workload
 from tpuflow.runs.plan import PredictPlan
@@ -56,7 +55,7 @@ def plan_prediction(settings: Settings, spec: ModelSpec, row: Schema, rows: Rows
     if are_prompts(row):
         flops *= rows.tokens / network.task.signature.length
     peak = capacity.rates(slice_)[0] * slice_.chip.speed.efficiency
-    row_bytes = 4 * rows.tokens or sum(column.row_bytes for column in row.inputs.values())
+    row_bytes = 4 * rows.tokens or row.row_bytes
     reading = max(row_bytes / HOST_BYTES_PER_SECOND, 1 / HOST_ROWS_PER_SECOND) / slice_.hosts
     seconds, batch, least = rows.total * max(flops / peak / slice_.devices, reading), 0, 0.0
     if generates(predict, spec, row):
@@ -132,16 +131,12 @@ def _decoding(
         2 * parameters * batch / peak / slice_.chip.speed.efficiency,
     )
     step += CACHE_READS * batch * length * token_bytes / bandwidth / BANDWIDTH_SHARE
-    step += weights * (shape["fsdp"] - 1) / _link_bytes(slice_)
+    links = link_bandwidth(slice_) / 2  # a replica lacks those that close the rings
+    step += weights * (shape["fsdp"] - 1) / links
     if heads and shape["tensor"] > 1:
         summed = 2 * batch * heads.queries * heads.size * network.dtype.itemsize
-        step += 2 * heads.layers * (SUM_SECONDS + summed / _link_bytes(slice_))
+        step += 2 * heads.layers * (SUM_SECONDS + summed / links)
     return batch, step, token_bytes
-
-
-def _link_bytes(slice_: Accelerator) -> float:
-    """That a device receives in a second, where the rings are not closed."""
-    return BANDWIDTH_SHARE * slice_.chip.speed.link_gb_per_s * 1e9 / 4 / slice_.chip.devices
 
 
 def _refusal(settings: Settings, needed: float, room: float, hours: float, price: float) -> str:

@@ -8,7 +8,7 @@ from tpuflow.config.settings import Settings
 from tpuflow.planner import capacity, search
 from tpuflow.planner.estimate import cautious
 from tpuflow.planner.search import Selection
-from tpuflow.planner.workload import MeshShape, Workload
+from tpuflow.planner.workload import Workload
 
 
 def deadline(settings: Settings) -> float:
@@ -19,12 +19,11 @@ def on_each_size(
     settings: Settings, workload: Workload, chip: Chip, target: str
 ) -> Iterator[Selection]:
     """Smallest first, of those that the target offers and that could hold the state."""
-    trained, _, frozen_bytes, _ = workload.share(MeshShape(1, 1, 1))
-    dense = (4 + workload.optimizer_bytes) * trained + frozen_bytes
+    dense = workload.trained_bytes + workload.frozen_bytes
     for name in hardware.sizes(chip):
         sized = availability.moved(settings, name)
         slice_ = sized.hardware
-        state = dense * slice_.slices + 8 * workload.table_share(MeshShape(1, 1, 1))
+        state = dense * slice_.slices + workload.table_bytes
         holds = state < capacity.room(slice_) * slice_.devices
         is_possible = holds and not availability.obstacle(sized, target)
         if is_possible and (found := search.estimate(sized, workload)):

@@ -65,6 +65,11 @@ def step_speed(
     return Speed(seconds, bound, useful / peak / seconds, 1 - done / padded if padded else 0)
 
 
+def link_bandwidth(slice_: Accelerator) -> float:
+    """Bytes a second that a device receives over all its links, where the rings are closed."""
+    return BANDWIDTH_SHARE * slice_.chip.speed.link_gb_per_s * 1e9 / 2 / slice_.chip.devices
+
+
 def _on_device(matmul: Matmul, rows: int, ways: int) -> Matmul:
     if not matmul.with_weights:
         return matmul._replace(times=matmul.times * rows / ways)
@@ -115,7 +120,7 @@ def _summed(values: float, ways: int) -> float:
 def _bandwidths(slice_: Accelerator, tensor: int) -> tuple[float, float, float]:
     """Bytes a second that a device receives along `tensor`, along the other axes, and from afar."""
     chip, traits = slice_.chip, slice_.chip.speed
-    links = BANDWIDTH_SHARE * traits.link_gb_per_s * 1e9 / 2 / chip.devices
+    links = link_bandwidth(slice_)
     network = BANDWIDTH_SHARE * traits.network_gbit_per_s * 1e9 / 8 / chip.devices
     if slice_.platform != "tpu":
         across = network * max(1, slice_.chips_per_host / tensor)

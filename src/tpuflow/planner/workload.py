@@ -61,7 +61,7 @@ class Workload:
         stated = spec.make_config().cost_model(network.task.signature)
         is_whole = not network.task.custom.has("forward")
         self.cost_model = stated if stated and is_whole else traced_cost_model(network)
-        self.row_bytes = sum(column.row_bytes for column in spec.preprocessing.row.inputs.values())
+        self.row_bytes = spec.preprocessing.row.row_bytes
         self._weights = collections.Counter(
             (
                 shape.shape,
@@ -83,6 +83,9 @@ class Workload:
         state = Optimizer(network, train or TrainSettings()).shapes().get("optimizer", {}).values()
         total = sum(like.size * like.dtype.itemsize for like in state)
         self.optimizer_bytes = total / max(1, self.share(one).trained)  # for each trained weight
+        # Of the whole state in training. A table has the sums of Adagrad beside it.
+        self.trained_bytes = (4 + self.optimizer_bytes) * self.share(one).trained
+        self.frozen_bytes, self.table_bytes = frozen_bytes, 8 * self.table_share(one)
 
     def table_share(self, mesh: MeshShape) -> float:
         """The values of embedding tables that lie on one device."""

@@ -65,7 +65,7 @@ def described(settings: Settings, named: str, key: str) -> tuple[Pretrained, Mod
 
 
 def _staged(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> str:
-    name, row, adapter = fingerprint(pretrained, spec), spec.preprocessing.row, pretrained.adapter
+    name, row = fingerprint(pretrained, spec), spec.preprocessing.row
     uri = layout.imported(name)
     if not storage.is_file(storage.join(uri, MODEL_FILE)):
         staging.stage(layout, pretrained, spec)
@@ -74,8 +74,8 @@ def _staged(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> str:
                 layout.tokenizer(row.tokenizer), storage.join(uri, TOKENIZER_FOLDER)
             )
         folder, adapted = (  # so that the storage may move
-            staging.weights_folder(layout, it).removeprefix(layout.imported(""))
-            for it in (pretrained, adapter)
+            it.removeprefix(layout.imported(""))
+            for it in staging.weights_folders(layout, pretrained)
         )
         checksums = {"files": int(name[:13], 16)}
         manifest = ModelManifest(

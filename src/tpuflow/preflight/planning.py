@@ -9,6 +9,7 @@ from tpuflow.planner import text
 from tpuflow.preflight import checks
 from tpuflow.runs.artifacts import Prepared, Run
 from tpuflow.runs.dataset import UNSPLIT, Dataset
+from tpuflow.runs.plan import Plan, PredictPlan
 from tpuflow.runs.registry import open_model
 from tpuflow.runs.warnings import keep_warnings
 
@@ -26,25 +27,18 @@ def plan(run: Run, prepared: Prepared) -> Run:
     from tpuflow.checkpoints.pretrained.staging import spec_of
     from tpuflow.planner.planner import make_plan, settings_for
 
-    dataset, target = Dataset.read(prepared.dataset), current_target()
+    dataset = Dataset.read(prepared.dataset)
     places = dataset.rows("train") * dataset.preprocessing.row.length
     made = make_plan(
         run.settings,
         spec_of(run, dataset.preprocessing),
-        target,
+        current_target(),
         predicts=run.kind.predicts,
         filled=prepared.tokens["train"] / places if places else 1,
         steps_done=steps_done(run),
         job_decides=True,
     )
-    made.write(run.uri("plan.json"))
-    if (deadline := run.settings.deadline_hours) and made.ranges["hours"][1] > deadline:
-        how = "will probably" if made.hours > deadline else "may"
-        progress.warn(f"The run {how} miss deadline_hours, {deadline:g}")
-    if overlong := targets.overlong(target, made.ranges["hours"][1]):
-        progress.warn(overlong)
-    if not run.kind.is_trial:  # whose warnings are the sweep's
-        keep_warnings(run)
+    _record(run, made)
     planned = settings_for(run.settings, made)
     return run.model_copy(update={"plan": made, "settings": planned, "unplanned": run.settings})
 
@@ -56,11 +50,20 @@ def _to_predict(run: Run, prepared: Prepared) -> Run:
     shards = dataset.splits.get(UNSPLIT if prepared.to_predict else "test", ())
     row, spec = dataset.preprocessing.row, open_model(run.model).spec
     made = plan_prediction(run.settings, spec, row, Rows.of(Blocks(run.layout, shards), row))
-    made.write(run.uri("plan.json"))
-    if run.settings.deadline_hours and made.ranges["hours"][1] > run.settings.deadline_hours:
-        progress.warn(f"The run may miss deadline_hours, {run.settings.deadline_hours:g}")
-        keep_warnings(run)
+    _record(run, made)
     return run.model_copy(update={"predict_plan": made})
+
+
+def _record(run: Run, made: Plan | PredictPlan) -> None:
+    """Store the plan, with a warning for each limit on time that it may pass."""
+    made.write(run.uri("plan.json"))
+    if (deadline := run.settings.deadline_hours) and made.ranges["hours"][1] > deadline:
+        how = "will probably" if made.hours > deadline else "may"
+        progress.warn(f"The run {how} miss deadline_hours, {deadline:g}")
+    if overlong := targets.overlong(current_target(), made.ranges["hours"][1]):
+        progress.warn(overlong)
+    if not run.kind.is_trial:  # whose warnings are the sweep's
+        keep_warnings(run)
 
 
 def go_ahead(run: Run) -> None:

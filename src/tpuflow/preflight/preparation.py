@@ -186,11 +186,10 @@ def _check_same_data(run: Run, then: Preprocessing, now: Preprocessing) -> None:
 
 def _check_champion(run: Run, dataset: str, spec: ModelSpec) -> None:
     """Learn now, and not after training, if the two cannot be compared."""
-    import jax
 
     from tpuflow.checkpoints.loading import load_model
     from tpuflow.checkpoints.probing import has_other_code
-    from tpuflow.parallel.sharding import make_mesh
+    from tpuflow.parallel.sharding import one_cpu_mesh
 
     registry = Registry.of(run.settings)
     if champion := registry.champion():
@@ -212,11 +211,7 @@ def _check_champion(run: Run, dataset: str, spec: ModelSpec) -> None:
                 raise InputError("It has another tokenizer, or another task.")
             rows = Dataset.read(contest_with(run, dataset, champion).theirs or dataset)
             if not storage.is_file(score_uri(run, model, rows)) and has_other_code(model.spec):
-                load_model(
-                    model,
-                    make_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.local_devices()[:1]),
-                    "float32",
-                )
+                load_model(model, one_cpu_mesh(), "float32")
         except InputError as error:
             raise InputError(
                 f"name: the champion of {registry.name!r} cannot read this data, so no new model "

@@ -93,12 +93,8 @@ def sample_rows(
 ) -> tuple[list[Shown], list[tuple[str, str]]]:
     """Return the first rows as the model would get them, and some that are rejected."""
     with _listed(_unrecorded(settings), date) as run:
-        parts, shown = 1, list[Shown]()
-        while True:
-            row, splits, rejected = first_parts(main_order(run), parts)
-            known, shown, parts = len(shown), first_rows(run.layout, row, splits, count), 4 * parts
-            if len(shown) in (count, known):
-                return shown, rejected
+        row, splits, rejected = first_parts(main_order(run), count)
+        return first_rows(run.layout, row, splits, count), rejected
 
 
 def _unrecorded(settings: Settings) -> Run:

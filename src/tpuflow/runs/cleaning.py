@@ -21,7 +21,7 @@ from tpuflow.runs.job import PROGRESS_FILE
 from tpuflow.runs.lock import is_held
 from tpuflow.runs.progress_watchdog import ProgressRecord
 from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
-from tpuflow.runs.sweep_space import trial_stem
+from tpuflow.runs.sweep_space import sweep_of, trial_stem
 
 DAY = 24 * 3600
 LIVE_DAYS = 3  # since an unfinished run was last active. Between its steps, it holds no lock
@@ -66,7 +66,7 @@ class _Seen(NamedTuple):
     def family(self) -> str:
         """A sweep and its trials go or stay together."""
         is_trial = self.run and self.run.kind.is_trial
-        return trial_stem(self.run_id.rpartition("-trial")[0] if is_trial else self.run_id)
+        return trial_stem(sweep_of(self.run_id) if is_trial else self.run_id)
 
 
 def survey(registry: Registry, days: float) -> Inventory:

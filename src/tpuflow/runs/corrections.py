@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from tpuflow.config import locations
 from tpuflow.core import storage
 from tpuflow.core.json_file import read_object
 from tpuflow.core.layout import Layout
-from tpuflow.core.manifests import fingerprint
 from tpuflow.models import catalogue
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs import published_files
@@ -16,9 +14,7 @@ _KEY = "model.init_from"
 
 def source_folder(uri: str, init_from: str) -> str:
     """Of a model from the Hub, the storage has kept the config.json alone."""
-    if init_from.startswith(locations.HUB):
-        return Layout(uri.rsplit("/", 3)[0]).imported(fingerprint(init_from))
-    return init_from
+    return published_files.weights_folder(Layout(uri.rsplit("/", 3)[0]), init_from)
 
 
 def source_config(uri: str, init_from: str) -> dict[str, Any]:

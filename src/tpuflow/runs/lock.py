@@ -57,8 +57,8 @@ def _lock(run: Run, folder: str) -> contextlib.AbstractContextManager[None]:
 
 def is_held(layout: Layout, run_id: str) -> bool:
     if not storage.is_local(layout.root):
-        last = max(filter(str.isdigit, storage.children(layout.run(run_id, "leases"))), default="")
-        lease = Lease.read(layout.run(run_id, "leases", last)) if last else None
+        last = _last_number(folder := layout.run(run_id))
+        lease = Lease.read(_uri(folder, last)) if last else None
         return bool(lease and lease.stamp and time.time() - lease.time < 10 * LEASE_SECONDS)
     try:
         with open(layout.run(run_id, ".lock")) as file:

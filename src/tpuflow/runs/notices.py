@@ -10,6 +10,7 @@ from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import Manifest, fingerprint
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Run
+from tpuflow.runs.sweep_space import sweep_of
 
 Kind = Literal["start", "failure", "drift", "candidate", "promotion", "success"]
 
@@ -33,7 +34,7 @@ def post(run: Run, kind: Kind, text: str = "", **details: Any) -> None:
     notice = Notice(
         kind=kind,
         pipeline="sweep" if is_trial else run.pipeline,
-        run_id=run.run_id.rpartition("-trial")[0] if is_trial else run.run_id,
+        run_id=sweep_of(run.run_id) if is_trial else run.run_id,
         date=str(run.date or ""),
         text=text,
         details=details,

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpuflow.config import locations
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.json_file import read_list, read_object
+from tpuflow.core.layout import Layout
+from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import Framing
 from tpuflow.models.generation_config import GENERATION_KEYS
 
@@ -23,6 +26,12 @@ def generation_of(key: str, folder: str, config: Mapping[str, Any]) -> dict[str,
 
 def dtype_of(config: Mapping[str, Any]) -> str:
     return str(config.get("dtype") or config.get("torch_dtype") or "")
+
+
+def weights_folder(layout: Layout, location: str) -> str:
+    """Those of the Hub are copied into storage. A folder is read where it lies."""
+    is_remote = location.startswith(locations.HUB)
+    return layout.imported(fingerprint(location)) if is_remote else location
 
 
 def pooling_of(key: str, folder: str) -> dict[str, Any]:

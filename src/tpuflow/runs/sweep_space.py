@@ -120,3 +120,12 @@ def _share(*key: object) -> float:
 def trial_stem(sweep_id: str) -> str:
     """What the ids of its trials start with, which leaves room for their numbers."""
     return sweep_id[:90]
+
+
+def trial_id(sweep_id: str, number: int) -> str:
+    return f"{trial_stem(sweep_id)}-trial{number}"
+
+
+def sweep_of(trial: str) -> str:
+    """The reverse of `trial_id`, as far as the stem holds it."""
+    return trial.rpartition("-trial")[0]

@@ -8,9 +8,8 @@ import struct
 import time
 from collections.abc import Mapping
 
-import google_crc32c
-
 from tpuflow.core import storage
+from tpuflow.core.crc import masked_crc
 from tpuflow.runs.artifacts import Run
 
 FOLDER = "tensorboard"
@@ -54,9 +53,4 @@ def _varint(value: int) -> bytes:
 
 def _record(event: bytes) -> bytes:
     length = struct.pack("<Q", len(event))
-    return length + _masked_crc(length) + event + _masked_crc(event)
-
-
-def _masked_crc(content: bytes) -> bytes:
-    crc = google_crc32c.value(content)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+    return length + masked_crc(length) + event + masked_crc(event)

@@ -16,6 +16,7 @@ from tpuflow.core.service_calls import TIMEOUT_SECONDS, Service, ServiceError
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.metrics_log import read_metrics
 from tpuflow.runs.recipe import FIXED_SECTIONS, flat
+from tpuflow.runs.sweep_space import sweep_of
 
 TOKEN, USER, PASSWORD = (f"MLFLOW_TRACKING_{name}" for name in ("TOKEN", "USERNAME", "PASSWORD"))
 _SIGN_IN = f"Set {TOKEN}, or {USER} and {PASSWORD}."
@@ -160,7 +161,7 @@ class _Tracked:
             "tpuflow.folder": run.uri(),
             "mlflow.user": run.occasion.by,
         }
-        if run.kind.is_trial and (sweep := look(run.run_id.rpartition("-trial")[0])):
+        if run.kind.is_trial and (sweep := look(sweep_of(run.run_id))):
             tags["mlflow.parentRunId"] = sweep["info"]["run_id"]
         body = {"experiment_id": experiment, "run_name": run.run_id, "tags": _pairs(tags)}
         body["start_time"] = str(_milliseconds())

@@ -39,6 +39,15 @@ def test_a_file_changes_its_base_and_each_path_starts_at_its_own_file(tmp_path, 
     assert run_form.merge(run_form.as_document(settings), "train", form, "") == settings
 
 
+@pytest.mark.parametrize(
+    "named", ['data: {mixture: [{source: "rows:Rows"}]}', 'predict: {source: "rows:Rows"}']
+)
+def test_code_is_looked_for_beside_the_file_that_names_it(tmp_path, monkeypatch, named):
+    monkeypatch.setenv(CODE_PATH_VARIABLE, "")
+    load_settings(write(tmp_path, base=f"name: a\n{named}", envs_prod="extends: ../base.yaml"))
+    assert os.environ[CODE_PATH_VARIABLE] == str(tmp_path)
+
+
 def test_a_base_that_two_share_undoes_neither(tmp_path):
     files = {"base": BASE, "a": "extends: base.yaml\ntrain: {seed: 5}", "b": "extends: base.yaml"}
     assert load_settings(write(tmp_path, **files, c="extends: [a.yaml, b.yaml]")).train.seed == 5

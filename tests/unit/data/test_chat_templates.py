@@ -16,8 +16,8 @@ from tpuflow.config import hub
 from tpuflow.config.settings import DataSettings
 from tpuflow.core.layout import Layout
 from tpuflow.core.schema import Preprocessing, Schema
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.documents import document_of
-from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.data.text.tokenizer_files import store_tokenizer
 
 pytestmark = pytest.mark.full
@@ -69,7 +69,9 @@ def tokenizers_for(name):
     (folder / "tokenizer_config.json").write_text(json.dumps(special))
     (folder / "template.jinja").write_text(source)
     layout = Layout(str(folder / "storage"))
-    ours = Tokenizer(layout, store_tokenizer(str(folder), layout, str(folder / "template.jinja")))
+    ours = ChatTokenizer(
+        layout, store_tokenizer(str(folder), layout, str(folder / "template.jinja"))
+    )
     kept.cleanup()
     return ours, transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 

@@ -18,8 +18,14 @@ from support.language import DECODER, all_pieces, logits_of, write_jsonl
 from support.runs import mesh_of, prepared_run, rows_of, settings_for, whole_run
 from tpuflow.checkpoints.pretrained.staging import spec_of
 from tpuflow.cli.main import app
+from tpuflow.config.settings import DataSettings
 from tpuflow.core.errors import InputError
+from tpuflow.data import file_parts
+from tpuflow.data.formats.contract import BadRow
+from tpuflow.data.text.documents import document_of
 from tpuflow.engine.network import Network
+from tpuflow.models.layers.logits import DenseLogits
+from tpuflow.models.tasks.base import Outputs
 from tpuflow.training.gradients import mean_gradients
 
 CALL = '{"name": "f", "arguments": {"x": 1}}'
@@ -218,6 +224,21 @@ def test_data_show_gives_the_first_rows_with_their_learnt_spans_and_the_rejected
     assert [row["id"] for row in found["rejected"]] == ["a.jsonl:1"]
 
 
+def test_data_show_goes_on_past_a_part_with_no_good_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_parts, "MAX_PART_FILES", 1)
+    write_jsonl(tmp_path / "b.jsonl", [{"text": "good"}])
+    found = shown(tmp_path, [{"other": 1}], f"data.source={tmp_path}/*.jsonl")
+    assert [row["id"] for row in (*found["rows"], *found["rejected"])] == ["b.jsonl:1", "a.jsonl:1"]
+
+
+@pytest.mark.parametrize(("at", "role", "is_prompt"), [(0, "usr", True), (1, "asistant", False)])
+def test_a_misspelt_role_is_named(at, role, is_prompt):
+    messages = [ASKED, ANSWER]
+    meant, messages[at] = messages[at]["role"], messages[at] | {"role": role}
+    with pytest.raises(BadRow, match=f"has the role '{role}'. Did you mean '{meant}'"):
+        document_of({"messages": messages}, "a", DataSettings(), is_prompt)
+
+
 def test_the_built_in_template_has_a_place_for_tools_and_reasoning(tmp_path):
     call = {"content": None, "reasoning": "hm", "tool_calls": [{"function": json.loads(CALL)}]}
     row = {"messages": [ASKED, ANSWER | call], "functions": [{"name": "f"}]}
@@ -261,6 +282,10 @@ def test_the_loss_weighs_each_turn_and_row(tmp_path):
     found = jax.jit(lambda w: mean_gradients(network, w, batch, jax.random.key(0), 1)[0])(weights)
     assert found["loss"] == pytest.approx(np.average(losses, weights=[1] * 3 + [8] * 3), 1e-5)
     assert found["loss"] != pytest.approx(losses.mean(), 1e-4)
+
+    task = network.spec.model_copy(update={"task": "support.own:TokenNumbers"}).make_task()
+    totals = task.totals(Outputs(DenseLogits(np.zeros((1, 64, 1), "f4"))), batch)
+    assert task.measures(totals).metrics["number"] == pytest.approx(targets[targets >= 0].mean())
 
 
 def test_calls_from_parquet_have_only_their_own_arguments(tmp_path):

@@ -72,6 +72,12 @@ def test_refusals(tmp_path, labels, changes, said):
         prepared_run(write_csv(tmp_path / "a.csv", rows), tmp_path / "s", *changes)
 
 
+@pytest.mark.parametrize("source", ["tfds:tpuflow.datasets.digits:Digits", "support.own:Squares"])
+def test_a_sheet_is_refused_where_there_are_no_files(tmp_path, source):
+    with pytest.raises(InputError, match=r"data\.sheet: is for files"):
+        prepared_run(source, tmp_path, "data.sheet=Sales")
+
+
 def dated_rows(spelling, days=200):
     moments = (START + datetime.timedelta(n % days) for n in range(200))
     rows = [{"id": n, "on": spelling(it), "label": n % 2} for n, it in enumerate(moments)]

@@ -16,6 +16,7 @@ from tpuflow.data import preparing as datasets
 from tpuflow.launch.training import train
 from tpuflow.models.spec import specify
 from tpuflow.planner import compiler, prices, search, slices, text
+from tpuflow.planner.alternatives import alternatives
 from tpuflow.planner.planner import make_plan
 from tpuflow.planner.planner import settings_for as planned_settings
 from tpuflow.planner.prices import price_list
@@ -200,6 +201,13 @@ def test_each_alternative_fits_as_it_is_given(llama, no_libtpu):
                 other.bytes_per_chip, rel=1e-6
             )
     assert len(descriptions) == 5
+
+
+def test_a_batch_too_small_for_any_larger_slice_is_raised(llama):
+    settings, spec = llama("accelerator=v5e-1", "train.batch_size=1", "model.size=llama3-70b")
+    found = alternatives(settings, Workload(spec, settings.train), "", None)
+    [larger] = [it.changes for it in found if "smallest" in it.description]
+    assert changed(settings, larger).train.batch_size > 1
 
 
 def test_auto_keeps_the_batch_and_what_the_user_chose(llama, no_libtpu):

@@ -4,13 +4,13 @@ import numpy as np
 
 from tpuflow.checkpoints.safetensors import Tensor
 from tpuflow.core.errors import InputError
-from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 
 NEIGHBOURS = 128
 ALIKE = 0.01  # of a usual row's norm
 
 
-def check_can_end(tokenizer: Tokenizer, head: Tensor) -> None:
+def check_can_end(tokenizer: ChatTokenizer, head: Tensor) -> None:
     """A token that pre-training never met has the same row of the head as other such tokens, or
     none. LoRA leaves the head as it is, so that token's logit can never be the highest."""
     rows = head.shape[0]

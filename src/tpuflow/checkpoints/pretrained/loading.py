@@ -47,15 +47,13 @@ def inherited_weights(
     if pretrained.format == "tpuflow":
         weights = _from_model(pretrained.location, network, wanted)
     elif pretrained.format == "orbax":
-        found, weights = plain_orbax.load(pretrained.location, network), {}
-        for name in [name for name in found if name in wanted]:
+        found, weights = plain_orbax.load(pretrained.location, network, wanted), {}
+        for name in list(found):
             weights |= network.held(name, found.pop(name))
     else:
         with_head = staging.keeps_head(pretrained.task, pretrained.classes, network.spec)
-        folders = (
-            staging.weights_folder(run.layout, it) for it in (pretrained, pretrained.adapter)
-        )
-        weights = from_safetensors(next(folders), network, with_head, next(folders), wanted)
+        folder, adapter = staging.weights_folders(run.layout, pretrained)
+        weights = from_safetensors(folder, network, with_head, adapter, wanted)
     if any(is_head(name) and name in wanted and name not in weights for name in network.own_shapes):
         progress.note(_NEW_HEAD)
     return weights
@@ -64,7 +62,8 @@ def inherited_weights(
 def _from_model(uri: str, network: Network, wanted: Container[str]) -> Weights:
     model, weights = open_model(uri), Weights()
     if names := [n for n in staging.inherited_names(model.spec, network.spec) if n in wanted]:
-        earlier, stored = load_model(model, network.mesh, "float32")
+        needed = {part for name in names for part in lora.parts_of(name)}
+        earlier, stored = load_model(model, network.mesh, "float32", wanted=needed)
         for name in names:  # one at a time, so that only one is there twice
             parts = {part: stored.pop(part) for part in lora.parts_of(name) if part in stored}
             merge = functools.partial(lora.merged, earlier.lora, name)

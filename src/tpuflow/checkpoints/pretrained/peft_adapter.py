@@ -20,6 +20,7 @@ from tpuflow.core.validation import validate
 from tpuflow.data.text.tokenizer_files import TOKENIZER_FILE
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.runs.artifacts import Adapter, Pretrained
+from tpuflow.runs.published_files import weights_folder
 from tpuflow.runs.reuse import Stamp
 
 CONFIG_FILE, TENSORS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -65,11 +66,9 @@ def with_adapter(key: str, base: Pretrained, named: str, layout: Layout) -> Pret
         )
     is_remote = named.startswith(locations.HUB)
     described, location = hub.describe(key, named) if is_remote else (named, named)
-    given, folder = _config_in(key, described), location
-    if is_remote:
-        folder = layout.imported(fingerprint(location))
-        if not storage.is_file(storage.join(folder, TENSORS_FILE)):
-            hub.copy(key, location, TENSORS_FILE, storage.join(folder, TENSORS_FILE))
+    given, folder = _config_in(key, described), weights_folder(layout, location)
+    if is_remote and not storage.is_file(storage.join(folder, TENSORS_FILE)):
+        hub.copy(key, location, TENSORS_FILE, storage.join(folder, TENSORS_FILE))
     tensors, config = tensors_in(folder, base.model), kind.model_validate(base.options)
     for name in tensors:
         if ".lora_" not in name and not re.fullmatch(_OF_HEADS, name):

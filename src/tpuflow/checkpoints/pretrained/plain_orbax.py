@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -19,10 +19,12 @@ _OF_NO_WEIGHT = {"step", "rngs", "rng", "key", *_OF_OPTIMIZERS}
 _USUAL_HOLDERS = {"", "params", "model", "state", "variables", "batch_stats", "weights"}
 
 
-def load(folder: str, network: Network) -> Weights:
-    """Each device reads its own share, and nothing but the weights is read."""
+def load(folder: str, network: Network, names: Container[str]) -> Weights:
+    """Each device reads its own share, and nothing but these weights is read."""
     with _opened(folder) as (reader, place, tree):
-        found = matched(tree, network)
+        found = {name: it for name, it in matched(tree, network).items() if name in names}
+        if not found:
+            return {}
         wanted = {stored: network.unquantized(name) for name, stored in found.items()}
 
         def like(path: Any, _: Any) -> Any:

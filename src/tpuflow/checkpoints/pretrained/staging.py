@@ -10,21 +10,21 @@ from tpuflow.checkpoints.pretrained import peft_adapter
 from tpuflow.checkpoints.pretrained.end_tokens import check_can_end
 from tpuflow.checkpoints.pretrained.finding import KEY
 from tpuflow.checkpoints.safetensors import Tensor
-from tpuflow.config import hub, locations
+from tpuflow.config import hub
 from tpuflow.core import progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.layout import Layout
-from tpuflow.core.manifests import fingerprint
 from tpuflow.core.schema import LOG_LOSSES, Preprocessing, Scale
 from tpuflow.data.id_lookups import have_same_ids
-from tpuflow.data.text.tokenizer import Tokenizer
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.engine.network import is_head, is_pooler, on_one_cpu, weight_shapes
 from tpuflow.models import catalogue, hub_mapping
 from tpuflow.models.layers.lora import is_adapter
 from tpuflow.models.spec import ModelSpec, specify
 from tpuflow.models.tasks.options import settled
-from tpuflow.runs.artifacts import Adapter, Pretrained, Run
+from tpuflow.runs.artifacts import Pretrained, Run
 from tpuflow.runs.frozen_models import frozen_specs
+from tpuflow.runs.published_files import weights_folder
 from tpuflow.runs.registry import Model, open_model
 
 COMPARED_ROWS = 1024
@@ -99,8 +99,7 @@ def shares_head(earlier: ModelSpec, spec: ModelSpec) -> bool:
 
 
 def _is_task(task: str, spec: ModelSpec) -> bool:
-    before, now = (it and (catalogue.task_entry(it).extends or it) for it in (task, spec.task))
-    return before == now
+    return catalogue.plain_task(task) == catalogue.plain_task(spec.task)
 
 
 def _head_of(learnt: Preprocessing) -> tuple[object, ...]:
@@ -121,11 +120,10 @@ def stage(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> None:
     if pretrained.format == "tpuflow":
         inherited_names(open_model(pretrained.location).spec, spec)
         return
-    folder = weights_folder(layout, pretrained)
+    folder, adapter = weights_folders(layout, pretrained)
     if folder != pretrained.location:
         _download(pretrained.location, folder)
-    terms, adapter = catalogue.hub_terms(spec.name), weights_folder(layout, pretrained.adapter)
-    tensors = listed_tensors(spec, folder, adapter)
+    terms, tensors = catalogue.hub_terms(spec.name), listed_tensors(spec, folder, adapter)
     with_head = keeps_head(pretrained.task, pretrained.classes, spec)
     found = tensors_of(spec, tensors, with_head, bool(adapter))
     for name in sorted(tensors.keys() - {name for names in found.values() for name in names}):
@@ -143,14 +141,13 @@ def stage(layout: Layout, pretrained: Pretrained, spec: ModelSpec) -> None:
     has_turns = spec.preprocessing.has_answers and spec.name == "decoder"
     if spec.options.get("lora_rank") and has_turns:
         [head] = found.get("head", found["embed"]).values()
-        check_can_end(Tokenizer(layout, spec.preprocessing.row.tokenizer), head)
+        check_can_end(ChatTokenizer(layout, spec.preprocessing.row.tokenizer), head)
 
 
-def weights_folder(layout: Layout, named: Pretrained | Adapter | None) -> str:
-    location = named.location if named else ""
-    return (
-        layout.imported(fingerprint(location)) if location.startswith(locations.HUB) else location
-    )
+def weights_folders(layout: Layout, pretrained: Pretrained) -> tuple[str, str]:
+    """That of the model, and that of its adapter if it has one."""
+    adapter = pretrained.adapter.location if pretrained.adapter else ""
+    return weights_folder(layout, pretrained.location), weights_folder(layout, adapter)
 
 
 def listed_tensors(spec: ModelSpec, folder: str, adapter: str = "") -> dict[str, Tensor]:

@@ -1,21 +1,19 @@
 """A sample of a split's named columns, in the order of time or else of the source."""
 
 import functools
-import posixpath
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tpuflow.config.settings import SPLITS
 from tpuflow.core import columns
 from tpuflow.core.layout import Layout
 from tpuflow.core.mixing import permutation
 from tpuflow.core.schema import CATEGORIES, ERROR, LABEL, NUMBERS, input_column
 from tpuflow.core.spellings import plain_label
 from tpuflow.data.blocks import Blocks
-from tpuflow.data.splitting.key_files import KEYS_FILE, read_keys
+from tpuflow.data.splitting.key_files import keys_in
 from tpuflow.runs.dataset import READERS, UNSPLIT, Dataset, Shard
 
 MAX_BLOCKS, MAX_ROWS, MAX_VALUES = 64, 2**16, 2**22
@@ -46,8 +44,7 @@ def sample_of(layout: Layout, dataset: Dataset, split: str) -> Columns:
     def times_in(shard: Shard) -> np.ndarray:
         if split == UNSPLIT or not dataset.splitting:
             return np.full(shard.rows, np.nan)
-        keys, splits = read_keys(layout.shards(posixpath.dirname(shard.path), KEYS_FILE))
-        return keys.time[splits == SPLITS.index(split)]
+        return keys_in(layout, shard, split).time
 
     def read(shard: Shard, at: int) -> pa.Table:
         rows = Blocks(layout, [shard]).read(at, [LABEL, ERROR, *map(input_column, inputs)])

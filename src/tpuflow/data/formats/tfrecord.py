@@ -1,12 +1,11 @@
 """TFRecord files of `tf.train.Example`, read without TensorFlow."""
 
-import struct
 from collections.abc import Iterator
 from typing import Any
 
-import google_crc32c
 from google.protobuf.message import DecodeError
 
+from tpuflow.core.crc import masked_crc
 from tpuflow.data.formats import unpacking
 from tpuflow.data.formats.contract import (
     MAX_RECORD_BYTES,
@@ -40,19 +39,14 @@ def cuts(opened: Opened, size: int) -> Iterator[ByteRange]:
 
 def records(file: Any) -> Iterator[bytes | BadRow]:
     while header := file.read(8):
-        if file.read(4) != _checksum(header):
+        if file.read(4) != masked_crc(header):
             raise BadFile("it is damaged, or is no TFRecord file")
         if (size := int.from_bytes(header, "little")) > MAX_RECORD_BYTES:
             raise BadFile(f"it has a record of over {MAX_RECORD_BYTES >> 20} MB")
         content, checksum = file.read(size), file.read(4)
         if len(checksum) < 4:
             raise BadFile("it is cut short")
-        yield content if checksum == _checksum(content) else BadRow("it fails its checksum")
-
-
-def _checksum(content: bytes) -> bytes:
-    crc = google_crc32c.value(content)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+        yield content if checksum == masked_crc(content) else BadRow("it fails its checksum")
 
 
 def _value(feature: Any) -> Any:

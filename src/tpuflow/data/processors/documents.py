@@ -8,11 +8,12 @@ from tpuflow.core.schema import NO_TARGET, TEXT, Schema
 from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.processors.packed import Packed
 from tpuflow.data.sources.contract import Request
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.documents import Document
 from tpuflow.data.text.lengths import length_for
 from tpuflow.data.text.pieces import Pieces, TooLong
 from tpuflow.data.text.rows import WEIGHTED
-from tpuflow.data.text.tokenizer import Tokenizer, Tokens
+from tpuflow.data.text.tokenizer import Tokens
 
 
 class Documents(Packed):
@@ -20,12 +21,12 @@ class Documents(Packed):
     length, longest, asks = 1024, 8192, "prompt"
 
     def row(self, request: Request) -> Schema:
-        tokenizer = Tokenizer(request.layout, request.tokenizer)
+        tokenizer = ChatTokenizer(request.layout, request.tokenizer)
         planes = 4 if WEIGHTED in (request.facts or {}) else 3
         return Schema(inputs={TEXT: tokenizer.column("tokens", planes, length_for(request))})
 
     def cut(
-        self, batch: Sequence[Document], tokenizer: Tokenizer, row: Schema
+        self, batch: Sequence[Document], tokenizer: ChatTokenizer, row: Schema
     ) -> Iterator[Pieces | BadRow]:
         texts = iter(tokenizer.texts([document for document in batch if document.text]))
         length, planes = row.length, row.inputs[TEXT].shape[0]

@@ -22,11 +22,11 @@ from tpuflow.data.processors.contract import (
 from tpuflow.data.sources.contract import Contents, Divided, Facts, Request
 from tpuflow.data.splitting.keys import Place
 from tpuflow.data.text import parts
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.documents import Document
 from tpuflow.data.text.pieces import Pieces
 from tpuflow.data.text.prompts import prompt_rows
 from tpuflow.data.text.rows import packed_rows
-from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.models.catalogue import task_entry
 from tpuflow.models.generation_config import check_generation
 from tpuflow.models.spec import ModelSpec
@@ -44,7 +44,7 @@ class Packed(Processor):
 
     @abc.abstractmethod
     def cut(
-        self, batch: Sequence[Document], tokenizer: Tokenizer, row: Schema
+        self, batch: Sequence[Document], tokenizer: ChatTokenizer, row: Schema
     ) -> Iterator[Pieces | BadRow]:
         """Yield the pieces of each document, or why it has none."""
 
@@ -64,7 +64,7 @@ class Packed(Processor):
     ) -> Iterator[Any]:
         if not row.is_packed:
             return found
-        tokenizer = Tokenizer(request.layout, row.tokenizer)
+        tokenizer = ChatTokenizer(request.layout, row.tokenizer)
         return packed_rows(found, self.cut, place, tokenizer, row, facts)
 
     def fit(

@@ -162,6 +162,9 @@ class Request:
             if getattr(self.data, key) != getattr(DataSettings(), key):
                 raise InputError(f"data.{key}: {why}. Remove it.")
 
+    def refuse_file_settings(self, source: str) -> None:
+        self.refuse_unused(f"is for files, and not for {source}", "columns", "encoding", "sheet")
+
     @property
     def partitions(self) -> dict[str, str | None]:
         return partitions_above(self.folder)

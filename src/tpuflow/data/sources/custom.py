@@ -80,6 +80,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
+    request.refuse_file_settings(request.location)
     stamps = Parts.read(request.layout.snapshot(f"parts-{snapshot}.json")).stamps
     folder = request.layout.fetched(fingerprint(request.location))
 

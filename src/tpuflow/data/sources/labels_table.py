@@ -65,7 +65,7 @@ def find_labels(
 def _labels(
     request: Request, others: Sequence[Listed], pictures: Sequence[Listed], facts: Facts
 ) -> Labels | None:
-    kinds = (formats.DELIMITED, "json_rows", "parquet", formats.WORKBOOK)
+    kinds = (formats.DELIMITED, formats.JSON, "parquet", formats.WORKBOOK)
     tables = [
         f for f in others if formats.format_name(f.path) in kinds and "submission" not in f.path
     ]

@@ -24,6 +24,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
+    request.refuse_file_settings(request.location)
     request.refuse_roles("names a column, and synthetic has none. Remove it.")
     row = wanted or request.processor.row(request)
     if row.inputs[TEXT].kind == "prompt":

@@ -37,7 +37,7 @@ def snapshot(request: Request) -> str:
 
 
 def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents:
-    request.refuse_unused("is for files, and not for TFDS", "columns", "encoding")
+    request.refuse_file_settings("TFDS")
     info, folder = tfds_builders.prepared(request, snapshot)
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in READERS:
@@ -66,12 +66,11 @@ def contents(request: Request, snapshot: str, wanted: Schema | None) -> Contents
         for index, record in enumerate(records(span), span.first):
             yield features.row(record, f"{span.tfds_split}:{index}", row, depth)
 
-    row_bytes = sum(column.row_bytes for column in row.inputs.values())
     parts = [
         Part(
             fingerprint(snapshot, features.choice, span.tfds_split, span.first, span.take, depth),
             split,
-            span.take * row_bytes,
+            span.take * row.row_bytes,
             functools.partial(read, span),
         )
         for split, span in spans

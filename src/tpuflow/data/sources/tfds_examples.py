@@ -10,7 +10,7 @@ import tensorflow_datasets as tfds
 from tpuflow.data.formats.contract import BadRow, gathered
 from tpuflow.data.processors.contract import Declared
 from tpuflow.data.sources.contract import Item, Records, Request, Row
-from tpuflow.data.sources.tfds_features import leaves_of, names_in, spelled_out
+from tpuflow.data.sources.tfds_features import class_name, leaves_of, names_in, spelled_out
 
 features = tfds.features
 
@@ -89,8 +89,7 @@ def _value(feature: Any, parsed: Any, is_nested: bool) -> Any:
     if isinstance(feature, features.Image):
         return parsed
     if isinstance(feature, features.ClassLabel):
-        index = int(parsed)
-        return None if index < 0 else feature.int2str(index) if feature.num_classes else str(index)
+        return class_name(feature, int(parsed))
     if np.dtype(feature.np_dtype).kind in "OSU":
         return _decoded(parsed.tolist() if isinstance(parsed, np.ndarray) else parsed)
     array = np.asarray(feature.decode_example_np(parsed))

@@ -103,10 +103,7 @@ class Features:
     def _read_label(self, value: Any) -> str | None:
         feature = self._all[self._label]
         if isinstance(feature, tfds.features.ClassLabel):
-            index = int(value)
-            return (
-                None if index < 0 else feature.int2str(index) if feature.num_classes else str(index)
-            )
+            return class_name(feature, int(value))
         return _spell(value) or None
 
     def _known(self, key: str, name: str) -> str:
@@ -193,6 +190,11 @@ def names_in(keys: Any) -> list[str]:
         return [keys]
     inner = keys.values() if isinstance(keys, Mapping) else keys or ()
     return [name for key in inner for name in names_in(key)]
+
+
+def class_name(feature: Any, index: int) -> str | None:
+    """TFDS gives -1 to a row with no label."""
+    return None if index < 0 else feature.int2str(index) if feature.num_classes else str(index)
 
 
 def _spell(value: Any) -> str:

@@ -16,8 +16,7 @@ MOST_RATERS = 50  # unless several people have labelled one measurement
 
 
 def repeat_by_chance(row: Schema, rows: Blocks) -> bool:
-    inputs = row.inputs
-    is_plain = all(column.kind in ("numbers", "categories") for column in inputs.values())
+    inputs, is_plain = row.inputs, row.is_plain
     width = sum(column.size for column in inputs.values()) if is_plain else 1
     sample = Sample(rows, max(1000, min(SAMPLE_ROWS, SAMPLE_VALUES // width)))
     names = [LABEL, CONTENT, *map(input_column, inputs if is_plain else ())]

@@ -8,13 +8,13 @@ import contextlib
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from tpuflow.core.errors import InputError
 from tpuflow.core.progress import Progress
+from tpuflow.data.prefetch import read_ahead
 from tpuflow.data.splitting.key_files import read_keys
 from tpuflow.data.splitting.keys import Keys, among
 from tpuflow.data.splitting.rule import LEFT_OUT, Moves, SplitRule
@@ -94,10 +94,9 @@ def keys_of(drafts: Sequence[Draft]) -> Iterator[tuple[Keys, np.ndarray]]:
         return keys.take(kept := draft.rule.keeps(keys)), splits[kept]
 
     meter = Progress("comparing the rows of parts", len(drafts))
-    with ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
-        for start in range(0, len(drafts), PARTS_AT_ONCE):
-            yield from pool.map(read, some := drafts[start : start + PARTS_AT_ONCE])
-            meter.advance(len(some))
+    for found in read_ahead(read, drafts, PARTS_AT_ONCE):
+        yield found
+        meter.advance()
 
 
 def _entries(

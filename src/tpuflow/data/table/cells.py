@@ -26,7 +26,7 @@ DATE = (
 )
 _USUAL_TYPES = dict.fromkeys((pa.string_view(), pa.large_string()), pa.string())
 _USUAL_TYPES |= {pa.binary_view(): pa.binary()}
-_TRUTHS = pa.array([word for pair in TRUTHS for word in pair])
+TRUTH_WORDS = pa.array([word for pair in TRUTHS for word in pair])
 _ANY_COLUMN, _ANY_TABLE = ColumnSchema(unit=None), TableSchema()
 _WHOLE = r"^(-?\d+)[.,]0{1,2}$"
 _ENDLESS = r"^[-+]?inf(inity)?$"
@@ -98,7 +98,7 @@ class Cells:
         distinct, column = self._distinct, self.column
         names = distinct.plain
         if column.truths:
-            places = pc.bit_wise_and(pc.index_in(names, _TRUTHS), 1)
+            places = pc.bit_wise_and(pc.index_in(names, TRUTH_WORDS), 1)
             names = pc.coalesce(pa.array(column.truths).take(places), names)
         if column.digits:  # however a spreadsheet, or a column of decimals, has written them
             bare = pc.replace_substring_regex(names, r'^(?:=")?0*(\d+)(?:\.0+)?"?$', r"\1")
@@ -194,7 +194,7 @@ class Cells:
         for at, word in zip(likely.tolist(), said.take(likely).to_pylist(), strict=True):
             numbers[at], units[at] = self._number(word), "".join(_UNIT.findall(word)[:1])
         if self.column.truths == TRUTHS[-1]:  # a column of 0 and 1, now as words
-            truths = _floats(pc.bit_wise_and(pc.index_in(said, _TRUTHS[:4]), 1))
+            truths = _floats(pc.bit_wise_and(pc.index_in(said, TRUTH_WORDS[:4]), 1))
             numbers[:-1] = np.where(np.isnan(truths), numbers[:-1], truths)
         is_void |= _flags(said.is_null()) | _flags(pc.match_substring_regex(said, _ENDLESS))
         is_void |= _flags(pc.is_in(distinct.plain, NO_NUMBER)) & (given is None)

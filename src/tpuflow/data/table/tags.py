@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import BETWEEN
-from tpuflow.core.spellings import TRUTHS
-from tpuflow.data.table.cells import Cells
+from tpuflow.data.table.cells import TRUTH_WORDS, Cells
 from tpuflow.data.table.roles import Reject
 
 FACTS = "(tags)"  # in place of a column's name, among facts
@@ -19,7 +18,6 @@ SEPARATORS, _SPACE, _LIST = ",;|", " ", "list"
 # As Python, NumPy, JSON and PostgreSQL write a list.
 _BRACKETED = re.compile(r"\[(.*)\]|\{(.*)\}|\((['\"].*|)\)", re.DOTALL)
 _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|("(?:[^"\\]|\\.)*")|([^,\s][^,]*)""", re.DOTALL)
-_TRUTHS = pa.array([word for pair in TRUTHS for word in pair])
 
 
 def tags_in(
@@ -78,7 +76,7 @@ def _joined(tags: Iterable[object]) -> str:
 def _of_truths(columns: Mapping[str, Cells], reject: Reject) -> pa.Array:
     each, is_known = [], True
     for name, cells in columns.items():
-        places = pc.index_in(Cells(cells.values).categories, _TRUTHS).fill_null(-1).to_numpy()
+        places = pc.index_in(Cells(cells.values).categories, TRUTH_WORDS).fill_null(-1).to_numpy()
         reject(places < 0, cells, f"its {name} is {{}}, and not yes or no, or 1 or 0")
         each.append(pa.array(np.where(places % 2 == 1, name + BETWEEN, "")))
         is_known &= places >= 0

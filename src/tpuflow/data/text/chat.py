@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.text.documents import Document
-from tpuflow.data.text.messages import REASONING, Message
+from tpuflow.data.text.messages import REASONING, REASONINGS, Message
 from tpuflow.data.text.templates import PLAIN_TEMPLATE, Template
 
 MAX_MESSAGES = 2000
 _MARK = "\U0010fffd"
 # Templates know one thing by different names. A row's own comes first, and the last is the usual.
 _SAME_ROLES = {"developer": ("system",), "tool": ("ipython", "observation", "function", "tool")}
-_REASONING_NAMES = (REASONING, "reasoning", "thinking")
+
 _NO_PLACE = "for which the chat template has no place (name another in data.chat_template)"
 
 
@@ -77,14 +77,14 @@ def _span_of(
     """Templates trim and rewrite messages, so one is found by what changes without it."""
     earlier, prompt = messages[:at], _leading(template, text, messages[:at], options, True)
     is_prompted, reach = bool(prompt), len(_leading(template, text, messages[: at + 1], options))
-    has_header = is_prompted and prompt != _leading(template, text, earlier, options)
     if is_prompted and "tool_calls" in messages[at] and messages[at + 1 :] and reach > len(prompt):
         return len(prompt), reach, reach  # what follows a call may depend on it, so it must stay
     marked = [*earlier, {"role": "assistant", "content": _MARK}, *messages[at + 1 :]]
     before, found, after = template.render(marked, options).partition(_MARK)
     start = _shared_start(text, before)
     # What the template adds after its own prompt, as `<think>`, the model must write.
-    if has_header or (is_prompted and not text[len(prompt) : start].strip()):
+    is_plain = not text[len(prompt) : start].strip()
+    if is_prompted and (is_plain or prompt != _leading(template, text, earlier, options)):
         start = min(start, len(prompt))
     stop = len(text) - _shared_start(text[start:][::-1], after[::-1])
     return (start, stop, max(stop, reach)) if found else None
@@ -99,7 +99,7 @@ def _leading(
 ) -> str:
     """Return the start of `text` that these first messages give, if they give one. Later turns
     may have made the template drop their reasoning."""
-    bare = [{key: it[key] for key in it if key not in _REASONING_NAMES} for it in messages]
+    bare = [{key: it[key] for key in it if key not in REASONINGS} for it in messages]
     for each in (messages, bare)[: bool(messages) + (bare != messages)]:
         with contextlib.suppress(BadRow):
             if text.startswith(found := template.render(each, options, is_prompt)):
@@ -138,7 +138,7 @@ def _translated(template: Template, document: Document) -> list[Message]:
                 f"it has the {name} of its {messages[at]['role']!r:.40} message, {_NO_PLACE}"
             )
         # Templates drop the reasoning of earlier turns on purpose.
-        if template.fields.isdisjoint(_REASONING_NAMES):
+        if template.fields.isdisjoint(REASONINGS):
             del messages[at][name]
     return [_message(template, message) for message in messages]
 
@@ -158,7 +158,7 @@ def _message(template: Template, message: Message) -> Message:
     if (names := _SAME_ROLES.get(role)) and role not in words:
         copied["role"] = next((name for name in names if name in words), names[-1])
     if REASONING in copied:
-        name = next((name for name in _REASONING_NAMES if name in template.fields), "")
+        name = next((name for name in REASONINGS if name in template.fields), "")
         reasoning = copied.pop(REASONING)
         if name:
             copied[name] = reasoning

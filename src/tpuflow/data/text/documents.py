@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tpuflow.config.settings import DataSettings
+from tpuflow.core.errors import suggest
 from tpuflow.data.formats.contract import BadRow, plain_name
 from tpuflow.data.splitting.keys import Key, hash_of
 from tpuflow.data.text.messages import (
@@ -27,6 +28,7 @@ PROMPTS = ("prompt", "instruction", "question", "input")
 RESPONSES = ("response", "completion", "output", "answer")
 TEXTS = ("text", "content", "sequence")
 SYSTEMS = ("system", "system_prompt")
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 # To pass over one of these would teach the model something else than the row means.
 UNREAD = (
     "history",
@@ -95,7 +97,7 @@ def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = F
         if message["role"] == role and (message["content"].strip() or "tool_calls" in message)
     }
     if "messages" in content and not spoken:
-        raise BadRow(f"it has no {lack}")
+        raise BadRow(f"it has no {lack}{_strange_role(messages)}")
     if not is_prompt:
         known = (*VERDICTS, *ROW_WEIGHTS) if messages else ROW_WEIGHTS[2:]
         marks = [name for name in known if name in fields and name != plain_name(data.label)]
@@ -109,6 +111,13 @@ def document_of(record: Any, place: str, data: DataSettings, is_prompt: bool = F
         place = id_of(record, data)
         key = key._replace(key=hash_of(place.encode()))
     return Document(place, key, **content)
+
+
+def _strange_role(messages: Sequence[Message]) -> str:
+    """A template may know other roles, so one is blamed only where the row lacks a turn."""
+    if role := next((it["role"] for it in messages if it["role"] not in USUAL_ROLES), ""):
+        return f", and a message has the role {role!r:.40}. {suggest(role, USUAL_ROLES)}"
+    return ""
 
 
 def _label_of(response: Message) -> str | None:

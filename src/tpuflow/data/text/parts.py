@@ -26,12 +26,12 @@ from tpuflow.data.sources.contract import (
 from tpuflow.data.table.kept import kept_schema
 from tpuflow.data.table.roles import NONE, Roles, roles_of, told_by
 from tpuflow.data.table.survey import survey
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.documents import Document, Unlearnt, document_of
 from tpuflow.data.text.messages import fields_of
 from tpuflow.data.text.passages import passages
 from tpuflow.data.text.prompts import prompt_rows
 from tpuflow.data.text.records import records_of
-from tpuflow.data.text.tokenizer import Tokenizer
 
 HOPELESS_ROWS = 1000
 _OF_TABLES = ("input", "categories")
@@ -125,7 +125,7 @@ def _documents(
 def _prompts(
     request: Request, row: Schema, kept: pa.Schema, part: list[InputSplit]
 ) -> Iterator[Rows | Row]:
-    tokenizer = Tokenizer(request.layout, row.tokenizer)
+    tokenizer = ChatTokenizer(request.layout, row.tokenizer)
 
     def rows(input_split: InputSplit, records: Records) -> Iterator[Rows]:
         for batch in records.batches:

@@ -8,8 +8,8 @@ import numpy as np
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import Schema
 from tpuflow.data.formats.contract import BadRow
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.documents import Document
-from tpuflow.data.text.tokenizer import Tokenizer
 
 Piece = dict[str, np.ndarray]  # for each input, all planes but the last
 
@@ -35,4 +35,4 @@ def room_in(length: int, frame: int, key: str) -> int:
     return length - frame
 
 
-Cutter = Callable[[Sequence[Document], Tokenizer, Schema], Iterator[Pieces | BadRow]]
+Cutter = Callable[[Sequence[Document], ChatTokenizer, Schema], Iterator[Pieces | BadRow]]

@@ -13,19 +13,19 @@ from tpuflow.data.formats.contract import BadRow, Batch
 from tpuflow.data.sources.contract import Facts, Rows
 from tpuflow.data.splitting.keys import Key, Keys
 from tpuflow.data.table.kept import kept_columns
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.documents import document_of, id_of
 from tpuflow.data.text.grammar import tokenizer_fault
 from tpuflow.data.text.messages import fields_of
 from tpuflow.data.text.openai_requests import custom_id, is_request, read_request
 from tpuflow.data.text.records import records_of
-from tpuflow.data.text.tokenizer import Tokenizer
 
 
 def prompt_rows(
     batch: Batch,
     path: str,
     data: DataSettings,
-    tokenizer: Tokenizer,
+    tokenizer: ChatTokenizer,
     column: Column,
     kept: pa.Schema,
 ) -> Rows:

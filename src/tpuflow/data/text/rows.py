@@ -11,11 +11,11 @@ from tpuflow.core.schema import TEXT, Schema
 from tpuflow.data.formats.contract import BadRow
 from tpuflow.data.sources.contract import Facts, Row, join_facts
 from tpuflow.data.splitting.keys import Keys, Place
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.documents import Document
 from tpuflow.data.text.lengths import needs
 from tpuflow.data.text.packing import Packer
 from tpuflow.data.text.pieces import Cutter, Pieces, TooLong
-from tpuflow.data.text.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**20  # tokenised together, on every core
 BATCHES_AHEAD = 3
@@ -30,7 +30,7 @@ def packed_rows(
     found: Iterable[Document | Row],
     cutter: Cutter,
     place: Place,
-    tokenizer: Tokenizer,
+    tokenizer: ChatTokenizer,
     row: Schema,
     facts: Facts,
 ) -> Iterator[Row]:

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from tpuflow.core.schema import TEXT, Preprocessing
+from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.grammar import Grammars, tokenizer_fault
-from tpuflow.data.text.tokenizer import Tokenizer
 from tpuflow.inference.generation.sampling import Rules
 from tpuflow.inference.generation.sequences import Sequence
 from tpuflow.models.generation_config import HONOURED
@@ -14,7 +14,7 @@ CONTEXT_TOKENS = 4  # on which the spelling of the next may depend
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, learnt: Preprocessing) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, learnt: Preprocessing) -> None:
         column, generation = learnt.row.inputs[TEXT], dict[str, Any](learnt.generation)
         self.tokenizer, self._heals = tokenizer, learnt.heals_prompts
         self.follows_prompt = column.kind == "tokens"  # else the prompt is an encoder's

@@ -23,7 +23,7 @@ from tpuflow.core.service_calls import Service
 TOKEN_VARIABLE, COOKIE_VARIABLE = "TPUFLOW_KUBEFLOW_TOKEN", "TPUFLOW_KUBEFLOW_COOKIE"
 PAGE_SIZE = 100
 TAIL_SECONDS = 15
-_PLAIN = {"_preload_content": False, "_request_timeout": service_calls.TIMEOUT_SECONDS}
+
 _SIGN_IN = (
     f"Put a fresh bearer token in {TOKEN_VARIABLE} or a session cookie in {COOKIE_VARIABLE}, or "
     "set kubeflow.iap_client_id."
@@ -65,7 +65,7 @@ class Connection:
         self.service = Service(f"Kubeflow at {self.host}", _reply_of, _FIXES)
 
     def send(self, api: str, method: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-        given = {name: value for name, value in options.items() if value} | _PLAIN
+        given = {name: value for name, value in options.items() if value} | service_calls.UNPARSED
 
         def request() -> Any:
             return getattr(getattr(self._client, f"_{api}_api"), method)(*arguments, **given)
@@ -93,7 +93,7 @@ class Connection:
     def _open(self, path: str) -> Any:
         def request() -> Any:
             call = self._client._run_api.api_client.call_api
-            return call(f"/{path}", "GET", auth_settings=["Bearer"], **_PLAIN)
+            return call(f"/{path}", "GET", auth_settings=["Bearer"], **service_calls.UNPARSED)
 
         return self._signed_in(request)
 

@@ -21,7 +21,6 @@ from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.config.targets import JOB_VARIABLE, REHEARSE_VARIABLE
-from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.failure import NO_SPACE, Explanation, Failure
 from tpuflow.core.lifeline import Lifeline
@@ -123,7 +122,7 @@ def _run(
     here = {"launch.prepare_tasks": settings.launch.prepare_tasks or 1}
     here |= {} if platforms == {"cpu"} else {"sweep.parallel": 1}
     settings = settings_from(settings.model_dump(), here.items())
-    schemes = set(map(storage.scheme, locations.places(settings).values()))
+    schemes = locations.schemes(settings)
     if schemes == {""}:
         checks.check_sources(settings, pipeline)
     environment = offline_environment(schemes, "tpu" in platforms, settings.vertex.has_registry)

@@ -108,17 +108,14 @@ class Vertex:
     def run(self, platform_id: str) -> RemoteRun | None:
         if not re.fullmatch(r"[a-z][-a-z0-9]{0,127}", platform_id):
             return None
-        name = f"{self._jobs.parent}/pipelineJobs/{platform_id}"
-        found = API.find(lambda: self._jobs.send("get_pipeline_job", name=name))
+        found = API.find(lambda: self._jobs.send("get_pipeline_job", name=self._job(platform_id)))
         return self._run(found) if found else None
 
     def explained(self, run: RemoteRun) -> RemoteRun:
         if run.going:
             settings = self._settings.model_copy(update={"storage": run.storage})
             return dataclasses.replace(run, waiting_for=awaited_by(settings, run.run_id))
-        found = self._jobs.call(
-            "get_pipeline_job", name=f"{self._jobs.parent}/pipelineJobs/{run.id}"
-        )
+        found = self._jobs.call("get_pipeline_job", name=self._job(run.id))
         failed = [task for task in found.job_detail.task_details if task.state.name == "FAILED"]
         for task in failed:
             if explanation := Explanation.within(task.error.message):
@@ -133,8 +130,7 @@ class Vertex:
         raise InputError(f"Vertex keeps the steps' logs in Cloud Logging. Read them at {run.link}")
 
     def cancel(self, platform_id: str) -> None:
-        name = f"{self._jobs.parent}/pipelineJobs/{platform_id}"
-        self._jobs.call("cancel_pipeline_job", name=name)
+        self._jobs.call("cancel_pipeline_job", name=self._job(platform_id))
 
     def create_schedule(self, pipeline: Compiled, cron: Cron, paused: bool) -> Schedule:
         timers, body = self._timers, message("Schedule", self.schedule_request(pipeline, cron))
@@ -179,6 +175,9 @@ class Vertex:
     @functools.cached_property
     def _timers(self) -> Connection:
         return Connection(self._vertex, "Schedule")
+
+    def _job(self, platform_id: str) -> str:
+        return f"{self._jobs.parent}/pipelineJobs/{platform_id}"
 
     def _labels(self, run_id: str) -> dict[str, str]:
         return run_labels(self._name, run_id) if run_id else {NAME_LABEL: label(self._name)}

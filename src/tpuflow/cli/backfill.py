@@ -28,11 +28,12 @@ def backfill_command(
     from tpuflow.backends.backfill import Here, OnPlatform, backfill, nights_of
 
     changes = assignments or []
-    nights = nights_of(load_settings(config, changes), pipeline, first, last, run_id)
+    settings = load_settings(config, changes)
+    nights = nights_of(settings, pipeline, first, last, run_id)
     with contextlib.ExitStack() as stack:
         runner: Here | OnPlatform
         if options.is_local(config, target, changes):
-            runner = Here(load_settings(config, changes), config, pipeline, changes)
+            runner = Here(settings, config, pipeline, changes)
             stack.callback(runner.stop)
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup

@@ -107,6 +107,10 @@ def places(settings: Settings) -> dict[str, str]:
     return {key: place for key, place in found.items() if place}
 
 
+def schemes(settings: Settings) -> set[str]:
+    return set(map(storage.scheme, places(settings).values()))
+
+
 def _paths(key: str, source: str) -> dict[str, str]:
     paths = list(map(source_path, sources.entries(source)))
     return {f"{key}[{at}]" if paths[1:] else key: path for at, path in enumerate(paths)}

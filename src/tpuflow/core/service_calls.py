@@ -14,6 +14,8 @@ from tpuflow.core.errors import TpuflowError, causes
 Result = TypeVar("Result")
 DELAYS = (1, 2, 4, 8)
 TIMEOUT_SECONDS = 60
+# For the generated clients of KFP and Kubernetes, which then give the reply as it came.
+UNPARSED = {"_preload_content": False, "_request_timeout": TIMEOUT_SECONDS}
 # Beside HTTP statuses: the request never left, or it left and no reply came.
 UNREACHABLE, NO_REPLY, BAD_CERTIFICATE = -1, -2, -3
 _NOT_DONE = (UNREACHABLE, 429, 503)

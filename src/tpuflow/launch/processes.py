@@ -21,6 +21,7 @@ from tpuflow.core.lifeline import Lifeline
 from tpuflow.launch import peers
 from tpuflow.launch.addresses import free_ports, with_port
 from tpuflow.launch.restarts import Restarts
+from tpuflow.launch.tails import tail_of
 from tpuflow.runs import job as protocol
 from tpuflow.runs import progress_watchdog
 from tpuflow.runs.job import Job
@@ -138,7 +139,4 @@ def _again(job: Job) -> str:
 
 
 def _tail(log: IO[bytes] | None) -> str:
-    if not log:
-        return ""
-    log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
-    return log.read().decode(errors="replace")
+    return tail_of(log, 4000) if log else ""

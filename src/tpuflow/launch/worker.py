@@ -26,9 +26,8 @@ from tpuflow.runs.job import (
     CHILD_FLAG,
     COMMAND,
     JAX_PLATFORMS,
-    JOIN_SECONDS,
-    JOIN_SECONDS_VARIABLE,
     Job,
+    join_seconds,
 )
 
 JOBS = {
@@ -123,7 +122,7 @@ def _work(job: Job, peers: Peers | None, is_child: bool) -> None:
 def _join(job: Job, slice_: Accelerator, peers: Peers | None) -> None:
     import jax
 
-    seconds = int(os.environ.get(JOIN_SECONDS_VARIABLE, JOIN_SECONDS))
+    seconds = join_seconds()
     late = Interrupted(
         f"{slice_.name} has {slice_.hosts} hosts, but they had not all started after {seconds} s. "
         "Look for a worker that failed or found no node."

@@ -1,6 +1,7 @@
 """What a launcher asks of its workers, and how they answer."""
 
 import dataclasses
+import os
 from typing import Any
 
 from pydantic import Field
@@ -33,6 +34,11 @@ def is_fault(exit_status: int) -> bool:
         Interrupted.exit_status,
         StartAgain.exit_status,
     )
+
+
+def join_seconds() -> int:
+    """How long a host waits for the others."""
+    return int(os.environ.get(JOIN_SECONDS_VARIABLE, JOIN_SECONDS))
 
 
 class Job(Manifest):

@@ -101,7 +101,7 @@ class Packed(Processor):
     def online(self, request: Request, row: Schema) -> OnlineReader:
         if row.is_packed:
             raise InputError("predict.output: documents are scored by the predict pipeline alone.")
-        how = request.data, Tokenizer(request.layout, row.tokenizer), row.inputs[TEXT]
+        how = request.data, ChatTokenizer(request.layout, row.tokenizer), row.inputs[TEXT]
         return lambda batch: prompt_rows(batch, request.key, *how, pa.schema([])).table
 
     def main_field(self, data: DataSettings, row: Schema) -> str:

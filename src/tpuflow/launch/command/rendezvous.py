@@ -15,10 +15,9 @@ from tpuflow.launch.addresses import free_ports
 from tpuflow.launch.peers import Peers
 from tpuflow.runs.job import (
     ATTEMPT_FOLDER,
-    JOIN_SECONDS,
-    JOIN_SECONDS_VARIABLE,
     RESTARTED_FILE,
     Job,
+    join_seconds,
 )
 
 
@@ -49,7 +48,7 @@ def meet(job: Job, peers: Peers | None) -> Meeting:
     if index is None:
         storage.write(job.uri(ATTEMPT_FOLDER, RESTARTED_FILE), b"")
         raise Interrupted("This worker was restarted alone, so the whole job must start again.")
-    seconds = int(os.environ.get(JOIN_SECONDS_VARIABLE, JOIN_SECONDS))
+    seconds = join_seconds()
     began = time.monotonic()
     while (present := _count(folder)) < count:
         if (waited := time.monotonic() - began) > seconds:

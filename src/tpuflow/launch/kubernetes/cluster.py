@@ -21,7 +21,6 @@ GROUPS = {
     "workflows": ("argoproj.io", "v1alpha1"),
 }
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_PLAIN = {"_preload_content": False, "_request_timeout": service_calls.TIMEOUT_SECONDS}
 
 
 def _reply_of(error: Exception) -> tuple[int, str] | None:
@@ -121,7 +120,9 @@ class Cluster:
         return self.get("workflows", name) if name else None
 
     def log_tail(self, pod: str, container: str, lines: int) -> str:
-        read = functools.partial(self._core.read_namespaced_pod_log, pod, self.namespace, **_PLAIN)
+        read = functools.partial(
+            self._core.read_namespaced_pod_log, pod, self.namespace, **service_calls.UNPARSED
+        )
         content = API.once(lambda: read(container=container, tail_lines=lines).data)
         return content.decode(errors="replace")
 
@@ -156,4 +157,4 @@ class Cluster:
 
 
 def parsed(method: Any, *arguments: Any, **options: Any) -> Object:
-    return json.loads(method(*arguments, **options, **_PLAIN).data)
+    return json.loads(method(*arguments, **options, **service_calls.UNPARSED).data)

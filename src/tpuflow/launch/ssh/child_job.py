@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tpuflow.config import locations
-from tpuflow.core import progress, storage
+from tpuflow.core import progress
 from tpuflow.core.errors import Interrupted
 from tpuflow.core.offline import offline_environment
 from tpuflow.core.user_code import CODE_PATH_VARIABLE
@@ -99,7 +99,7 @@ class SshJob:
 
     def _order(self, host: int, coordinator: str) -> dict[str, object]:
         settings = self._job.run.settings
-        schemes = set(map(storage.scheme, locations.places(settings).values()))
+        schemes = locations.schemes(settings)
         environment = offline_environment(schemes, on_tpu=not settings.on_cpu) | {
             peers.COORDINATOR_VARIABLE: coordinator,
             peers.HOST_VARIABLE: str(host),

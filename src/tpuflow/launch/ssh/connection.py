@@ -13,6 +13,7 @@ import tpuflow
 from tpuflow.config.platform_settings import LaunchSettings
 from tpuflow.core.errors import InputError
 from tpuflow.launch.ssh import remote
+from tpuflow.launch.tails import tail_of
 
 LOST = 255  # as ssh exits where the fault is its own
 GREETING_SECONDS = 120
@@ -76,8 +77,7 @@ class Connection:
         return LOST if status and status < 0 else status
 
     def tail(self) -> str:
-        self._errors.seek(max(0, self._errors.seek(0, 2) - remote.TAIL_BYTES))
-        return self._errors.read().decode(errors="replace").strip()
+        return tail_of(self._errors, remote.TAIL_BYTES).strip()
 
     def close(self) -> None:
         with self._process, self._errors:

@@ -14,6 +14,7 @@ import tpuflow
 from tpuflow.core.lifeline import Lifeline
 from tpuflow.launch import reaper
 from tpuflow.launch.addresses import free_ports
+from tpuflow.launch.tails import tail_of
 
 MODULE = "tpuflow.launch.ssh.remote"
 GREETING = "tpuflow greets: "  # which tells its line from what a login script prints
@@ -35,9 +36,8 @@ def main() -> int:
         status = reaper.keep(
             command, reaper.STOP, order["silence"], env=environment, stdout=log, stderr=log
         )
-        log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
         with contextlib.suppress(OSError):
-            os.write(2, log.read())
+            os.write(2, tail_of(log, TAIL_BYTES).encode())
     return status
 
 

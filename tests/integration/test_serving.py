@@ -1,5 +1,6 @@
 """The server gives the batch pipeline's results, follows the champion, and refuses bad requests."""
 
+import functools
 import gc
 import gzip
 import io
@@ -19,7 +20,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 import requests
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -167,27 +168,28 @@ CELLS = {
 }
 
 
-@given(
-    st.lists(
-        st.fixed_dictionaries(
-            {name: st.sampled_from(CELLS[name]) for name in ("monthly income", "city", "joined")},
-            optional={"age": st.sampled_from(CELLS["age"]), "plan": st.just("GOLD")},
-        ),
-        min_size=1,
-        max_size=3,
-    )
-)
-def test_a_request_is_read_as_a_file_of_its_rows(served, loaded, rows):
-    reply = served.v1(rows)
+@functools.cache
+def alone(model, row):
     try:
-        batch = loaded.predict(rows)
+        return model.predict([json.loads(row)]).to_pylist()[0]
     except tpuflow.InputError as error:
-        assert reply.status_code == 400 and str(error).partition(": ")[2] in reply.json()["error"]
-        return
-    if batch["error"].null_count:
-        assert_same(reply.json()["predictions"], batch)
-    else:
-        assert reply.status_code == 400 and batch["error"][0].as_py() in reply.json()["error"]
+        return {"error": str(error).partition(": ")[2]}
+
+
+ROW = st.fixed_dictionaries({name: st.sampled_from(cells) for name, cells in CELLS.items()})
+
+
+@given(st.lists(ROW, min_size=1, max_size=3))
+@example([NEW[0] | {"monthly income": it} for it in ("1.250", "2.500,25", 1.125)])
+@example([NEW[0] | {"joined": it} for it in ("03/04/2024", "13/02/2024", "03.04.2024")])
+def test_each_row_is_read_as_a_file_of_it_alone(served, loaded, rows):
+    rows = [NEW[1] | row for row in rows]
+    *found, _ = served.predictions([*rows, NEW[1]])
+    for row, ours in zip(rows, found, strict=True):
+        if (theirs := alone(loaded, json.dumps(row)))["error"]:
+            assert ours["error"][:20] == theirs["error"][:20] and ours["prediction"] is None
+        else:
+            assert_same([ours], [theirs])
 
 
 def metric(server, name):
@@ -198,14 +200,22 @@ def metric(server, name):
 def test_concurrent_requests_share_batches_and_not_their_spellings(served, monkeypatch):
     incomes = ["1.250", "1250,5", 3000, "2,000.5"] * 4
     requested = [[NEW[n % 7] | {"monthly income": it}] for n, it in enumerate(incomes)]
-    alone, version = list(map(served.predictions, requested)), served.follower.version()
+    singly, version = list(map(served.predictions, requested)), served.follower.version()
     answer = version.answer
     monkeypatch.setattr(version, "answer", lambda rows: time.sleep(0.2) or answer(rows))
     before = metric(served, "tpuflow_batch_rows_count")
     with ThreadPoolExecutor(16) as pool:
-        for together, expected in zip(pool.map(served.predictions, requested), alone, strict=True):
+        for together, expected in zip(pool.map(served.predictions, requested), singly, strict=True):
             assert_same(together, expected)
     assert metric(served, "tpuflow_batch_rows_count") - before < 12
+
+
+def test_unusual_values_are_counted(served):
+    before = metric(served, "tpuflow_unusual_values_total")
+    served.predictions([*NEW, NEW[0] | {"city": None, "monthly income": 5000}])
+    assert metric(served, "tpuflow_unusual_values_total") == before
+    served.predictions([NEW[0] | {"city": "Paris"}, NEW[0] | {"monthly income": 120_000}])
+    assert metric(served, "tpuflow_unusual_values_total") == before + 2
 
 
 def test_a_fault_in_the_model_fails_only_its_request(served, monkeypatch):
@@ -245,6 +255,7 @@ REFUSALS = [
     (V1, {"instances": [{"agee": 3, "city": "Köln"}]}, 400, "'agee'"),
     (V1, {"instances": [NEW[0] | {"age": "old"}]}, 400, "its age is 'old'"),
     (V1, {"instances": [NEW[0] | {"city": {"b64": "/w=="}}]}, 400, "Row 1"),
+    (V1, {"instances": [NEW[0] | {"city": ["Köln"]}]}, 400, "a list for 'city'"),
     ("/v1/models/other:predict", {"instances": NEW}, 404, "This server has 'it'"),
     ("/v1/models/it:explain", {"instances": NEW}, 405, ":predict"),
     ("/v2/models/it/versions/old/infer", tensor(), 404, "'old' is not served"),

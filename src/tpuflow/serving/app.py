@@ -98,7 +98,10 @@ class Server:
 
         def read() -> tuple[Callable[[pa.Table], Response], pa.Table, pa.Table]:
             call: Call = protocol(received)
-            return call.reply, *version.read(call.instances)
+            rows, kept = version.read(call.instances)
+            for column, count in version.unusual.counts(rows):
+                self._metrics.unusual.labels(column).inc(count)
+            return call.reply, rows, kept
 
         reply, rows, kept = await in_thread(self._readers, read)
         hold(rows.nbytes)

@@ -21,6 +21,9 @@ class Metrics:
         self.batch_rows = Histogram(
             "tpuflow_batch_rows", "Rows in a batch.", buckets=(1, 2, 4, 8, 16, 32), registry=own
         )
+        self.unusual = Counter(
+            "tpuflow_unusual_values", "Values unlike any in training.", ["column"], registry=own
+        )
         self.load_failures = Counter(
             "tpuflow_load_failures", "Failed attempts to load the champion.", registry=own
         )

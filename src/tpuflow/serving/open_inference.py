@@ -54,13 +54,15 @@ def metadata(model: str, version: Version) -> dict[str, Any]:
         "name": model,
         "versions": [version.name],
         "platform": "tpuflow",
-        "inputs": [_described(name, column) for name, column in version.fields.items()],
+        "inputs": [_described(name, column, version) for name, column in version.fields.items()],
         "outputs": [it | {"shape": [-1, *it["shape"][1:]]} for it in outputs],
     }
 
 
-def _described(name: str, column: Column) -> dict[str, Any]:
+def _described(name: str, column: Column, version: Version) -> dict[str, Any]:
     is_number = column.kind == "numbers" and (name in column.names or not column.names)
+    if version.table and name in version.table.columns:  # a bare 5 may mean 5% or 500%
+        is_number &= version.table.columns[name].unit != "%"
     shape = [-1, *column.shape] if is_number and not column.names else [-1]
     return {"name": name, "datatype": "FP64" if is_number else "BYTES", "shape": shape}
 

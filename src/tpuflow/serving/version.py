@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from tpuflow.config import locations
-from tpuflow.core import columns, storage
+from tpuflow.core import storage
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import ERROR, KEPT, Column
+from tpuflow.core.schema import CATEGORIES, ERROR, KEPT, Column, Preprocessing
 from tpuflow.data.formats.contract import BadFile, Batch, plain_name
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.table.fitting import table_of
@@ -23,6 +23,7 @@ from tpuflow.runs.registry import MODEL_FILE, ModelManifest, open_model
 from tpuflow.serving.pixels import as_stored
 from tpuflow.serving.refusal import Refusal
 from tpuflow.serving.resident import Resident
+from tpuflow.serving.unusual import Unusual
 
 MAX_ROWS, MAX_DECODED_BYTES = 10_000, 2**27  # of one request
 MAX_CELLS = 2**23  # rows times the fields that any of them has
@@ -45,20 +46,19 @@ class Version:
             is_for_a_model=True,
             table=table_of(resident.model.spec.preprocessing),
         )
-        self._read, self._schema = (
-            resident.processor.online(request, self.row),
-            columns.arrow_schema(self.row),
-        )
+        self._read = resident.processor.online(request, self.row)
+        self.table, self.unusual = request.table, Unusual(resident.model.spec.preprocessing)
         self.fields = _fields(resident)
         self._images = {name for name, column in self.fields.items() if column.kind == "image"}
+        self._scalars = _scalars(self.fields, resident.model.spec.preprocessing)
         size = sum(column.row_bytes for column in self.row.inputs.values())
         self.max_rows = max(1, min(MAX_ROWS, MAX_DECODED_BYTES // size))
         # Else a row's result would depend on the other requests in its batch.
         self.shares_batches = not task_entry(resident.model.spec.task).couples_rows
         self._predictor = resident.predictor()
         self.batch_rows = self._predictor.warm_up()
-        blank = self._read(Batch(1, [dict.fromkeys(self.fields)])).select(self._schema.names)
-        self.example = self.joined(self.answer(blank.cast(self._schema)), self._kept({}, 1))
+        blank = self._read(Batch(1, [dict.fromkeys(self.fields)]))
+        self.example = self.joined(self.answer(blank), self._kept({}, 1))
 
     def read(self, instances: Sequence[Any]) -> tuple[pa.Table, pa.Table]:
         """Return the rows for the model, and the columns to pass through."""
@@ -72,8 +72,8 @@ class Version:
         except BadFile as error:
             raise InputError(f"request: {error}.") from None
         if not rows[ERROR].null_count:
-            raise InputError(f"No row can be used. Row 1: {rows[ERROR][0]}.")
-        return rows.select(self._schema.names).cast(self._schema), self._kept(kept, len(rows))
+            raise InputError(f"No row can be used. Row 1: {str(rows[ERROR][0]).rstrip('.')}.")
+        return rows, self._kept(kept, len(rows))
 
     def check_rows(self, count: int) -> None:
         if count > self.max_rows:
@@ -105,6 +105,9 @@ class Version:
                     f"{', '.join(self.fields):.1000}."
                 )
             instance = {self._resident.main_field: instance}
+        for name in (name for name, it in instance.items() if isinstance(it, list)):
+            if plain_name(name) in self._scalars:
+                raise InputError(f"Row {number} has a list for {name!r:.80}. Give one value.")
         try:
             return {name: self._value(name, value) for name, value in instance.items()}
         except (InputError, ValueError, TypeError) as error:
@@ -150,6 +153,15 @@ def _fields(resident: Resident) -> dict[str, Column]:
         for name, column in inputs.items()
         for field in column.sources or [plain_name(name)]
     }
+
+
+def _scalars(fields: Mapping[str, Column], learnt: Preprocessing) -> set[str]:
+    """The fields in which a list would pass for a text, or for a category that is new."""
+    names = learnt.row.inputs[CATEGORIES].names if CATEGORIES in learnt.row.inputs else ()
+    pairs = zip(names, learnt.vocabularies, strict=False)
+    listed = {name for name, known in pairs if any(it.startswith("[") for it in known)}
+    kinds = ("categories", "sentence", "ids", "name")
+    return {name for name, column in fields.items() if column.kind in kinds} - listed
 
 
 def _name_of(location: str, resident: Resident) -> str:

@@ -104,6 +104,13 @@ def test_a_number_is_read_exactly_or_reported(tmp_path, name, cells, separator, 
         assert read(source, "x")[0] == pytest.approx(first)
 
 
+def test_the_fields_of_a_null_object_are_missing(tmp_path):
+    rows = labelled(plane=[{"built": n} if n % 9 else None for n in range(60)])
+    model = model_of(save(tmp_path / "a.jsonl", rows))
+    null, empty = (model.predict([{"n": 1, "plane": it}]) for it in (None, {"built": None}))
+    assert null == empty and null["error"].null_count == 1
+
+
 def test_large_numbers_keep_their_differences(tmp_path):
     found = read(
         save(tmp_path / "a.csv", labelled(x=[1_700_000_000_000 + n for n in range(99)])), "x"

@@ -114,7 +114,7 @@ class Processor(abc.ABC):
         return spec.preprocessing.row
 
     def online(self, request: Request, row: Schema) -> OnlineReader:
-        """Return what reads a request's records as a file of them is read, from any thread."""
+        """Return what reads a request's records into rows for the model, from any thread."""
         raise InputError(
             f"A model that reads {self.name} cannot be served. Use the predict pipeline."
         )

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tpuflow.config.locations import BYTES
 from tpuflow.config.settings import DataSettings, PredictSettings
+from tpuflow.core.columns import arrow_schema
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT, Kind, Preprocessing, Schema
 from tpuflow.data import formats
@@ -102,7 +103,8 @@ class Packed(Processor):
         if row.is_packed:
             raise InputError("predict.output: documents are scored by the predict pipeline alone.")
         how = request.data, ChatTokenizer(request.layout, row.tokenizer), row.inputs[TEXT]
-        return lambda batch: prompt_rows(batch, request.key, *how, pa.schema([])).table
+        names, kept = arrow_schema(row).names, pa.schema([])
+        return lambda batch: prompt_rows(batch, request.key, *how, kept).table.select(names)
 
     def main_field(self, data: DataSettings, row: Schema) -> str:
         return data.text or "prompt"

@@ -59,7 +59,7 @@ def decide(
 
     `others` are the facts of the table's other numbers, and `stored` is what a model has learnt.
     """
-    either = {fact: cell for fact, cell in sorted(facts.items()) if fact.startswith("either ")}
+    either = {fact: cell for fact, cell in sorted(facts.items()) if is_open(fact)}
     if not either:
         return "".join(sorted(_marks("shows", facts), reverse=True)[:1]) or stored.decimal, None
     # Files with another separator come from another program, which may have another convention.
@@ -72,6 +72,11 @@ def decide(
         f"nothing tells whether {next(iter(either.values()))} in the column {name} has decimals or "
         f"thousands{beside}. Save its numbers with a decimal point, and no marks for thousands."
     )
+
+
+def is_open(fact: str) -> bool:
+    """Whether it tells of a cell that may have decimals or thousands."""
+    return fact.startswith("either ")
 
 
 def _mark_for(

@@ -120,6 +120,7 @@ class RowEncoder:
         numeric = (name for name in (*self.numeric, self.roles.weight) if name in cells)
         facts = {name: cells[name].facts(batch.separator) for name in numeric}
         nothing, reject = Cells(pa.nulls(count)), rejecting(errors)
+        cells |= dict.fromkeys(self._within_nulls(cells), nothing)
         if why := self._lack(batch, cells):
             reject(np.ones(count), nothing, why)
         if not batch.has_header and self.needed:
@@ -199,6 +200,11 @@ class RowEncoder:
             hashing.splitmix(of_content + np.uint64(1)) if contents is None else contents,
             times,
         )
+
+    def _within_nulls(self, cells: Mapping[str, Cells]) -> list[str]:
+        """Where an object is null, its fields are missing."""
+        nulls = tuple(f"{name}." for name, it in cells.items() if it.values.type == pa.null())
+        return [name for name in self.needed if name not in cells and name.startswith(nulls)]
 
     def _lack(self, batch: Batch, cells: Mapping[str, Cells]) -> str:
         """Records may leave out a field that is sometimes missing, but not rename it."""
@@ -315,7 +321,7 @@ def _numbers(cells: Cells, name: str, reject: Reject, fix: str) -> np.ndarray:
     if unit or (unit is not None and cells.units.view(np.uint32).any()):
         # A bare amount is in the column's currency, but 5 may mean 5% or 500%.
         allowed = [unit] if unit == "%" else [unit, ""] if unit else [*"$€£¥", ""]
-        others = f"are in {unit}" if unit else "have no such sign"
+        others = f"are in {unit} (write its sign too)" if unit else "have no such sign"
         reject(
             ~np.isin(cells.units, allowed) & (sizes > 0),
             cells,

@@ -1,14 +1,20 @@
-"""Reads the records of one request to a server, as a JSON Lines file of them would be read."""
+"""Reads the records of one request to a server.
+
+A file's rows tell each other how numbers and dates are spelled. A request's may come from many
+programs, so a row that could be read in two ways is read alone, beside what the model has learnt.
+"""
 
 import dataclasses
-import functools
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from tpuflow.core.schema import Schema
+from tpuflow.core.columns import arrow_schema
+from tpuflow.core.errors import InputError
+from tpuflow.core.schema import ERROR, Schema
 from tpuflow.data.formats.contract import Batch
 from tpuflow.data.sources.contract import Facts, Request
+from tpuflow.data.table import decimals, times
 from tpuflow.data.table.encoding import RowEncoder
 from tpuflow.data.table.parts import row_encoder
 from tpuflow.data.table.roles import Roles
@@ -24,19 +30,37 @@ _IMAGE, _OTHER = Profile(kind="image", stored_as=""), Profile(kind="numbers", st
 class Reader:
     def __init__(self, request: Request, processor: "Tabular", row: Schema) -> None:
         self._request, self._processor, self._row = request, processor, row
-        self._encode = processor.encoder(request, row)
+        self._encode, self._schema = processor.encoder(request, row), arrow_schema(row)
 
     def __call__(self, batch: Batch) -> pa.Table:
         columns = batch.columns()
         profiles = {n: _IMAGE if it.type == pa.binary() else _OTHER for n, it in columns.items()}
         surveyed = Survey(columns=profiles, has_header=False, has_records=True, is_typed=True)
-        encoder = functools.partial(self._encoder, surveyed)
-        first = encoder(None)
+        first = self._encoder(surveyed, None)
         rows = first.rows(batch, self._request.key, self._encode, columns)
-        # The cells may show other decimal marks, or another order of dates, than training had.
-        if rows.facts and _spellings(final := encoder(rows.facts)) != _spellings(first):
+        try:
+            final = self._encoder(surveyed, rows.facts) if rows.facts else first
+        except InputError as error:
+            if len(batch) > 1:
+                return self._in_halves(batch)
+            why = f"{error}".removeprefix(f"{self._request.key}: ")
+            why += " Or send JSON numbers." * ("thousands" in why)
+            place = rows.table.column_names.index(ERROR)
+            return self._shaped(rows.table.set_column(place, ERROR, pa.array([why])))
+        is_changed = _spellings(final) != _spellings(first)
+        facts = {fact for of_column in rows.facts.values() for fact in of_column}
+        is_open = any(map(decimals.is_open, facts)) or (is_changed and times.EITHER in facts)
+        if is_open and len(batch) > 1:
+            return self._in_halves(batch)
+        if is_changed:
             rows = final.rows(batch, self._request.key, self._encode, columns)
-        return rows.table
+        return self._shaped(rows.table)
+
+    def _in_halves(self, batch: Batch) -> pa.Table:
+        return pa.concat_tables(map(self, batch.pieces(-(-len(batch) // 2))))
+
+    def _shaped(self, rows: pa.Table) -> pa.Table:
+        return rows.select(self._schema.names).cast(self._schema)
 
     def _encoder(self, surveyed: Survey, facts: Facts | None) -> RowEncoder:
         request = dataclasses.replace(self._request, facts=facts)

@@ -14,7 +14,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.data.table.cells import Cells
 
 FACTS = "(times)"  # in place of a column's name, among facts
-_DAY_FIRST, _MONTH_FIRST, _EITHER = "day first", "month first", "either"
+_DAY_FIRST, _MONTH_FIRST, EITHER = "day first", "month first", "either"
 _NUMBERS, _DATES = "numbers", "dates"
 _OPEN_ORDER = re.compile(r"(\d\d?)([-/.])(\d\d?)\2\d{2,4}\b")
 _ZONED = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$")
@@ -52,7 +52,7 @@ def are_absolute(facts: Mapping[str, str]) -> bool:
 
 
 def of_order(facts: Mapping[str, str]) -> dict[str, str]:
-    return {fact: facts[fact] for fact in (_DAY_FIRST, _MONTH_FIRST, _EITHER) if fact in facts}
+    return {fact: facts[fact] for fact in (_DAY_FIRST, _MONTH_FIRST, EITHER) if fact in facts}
 
 
 def is_day_first(
@@ -66,9 +66,9 @@ def is_day_first(
             )
     if {_DAY_FIRST, _MONTH_FIRST} & facts.keys():
         return _DAY_FIRST in facts
-    if _EITHER in facts and usual is None:
+    if EITHER in facts and usual is None:
         raise InputError(
-            f"{key}: no date in {column} shows whether {facts[_EITHER]!r:.40} starts with "
+            f"{key}: no date in {column} shows whether {facts[EITHER]!r:.40} starts with "
             "the day or the month. Write them as 2026-12-31."
         )
     return usual
@@ -77,7 +77,7 @@ def is_day_first(
 def _parsed(text: str, day_first: bool | None, facts: dict[str, str]) -> float:
     if order := _OPEN_ORDER.match(text):
         first, second = int(order[1]), int(order[3])
-        shown = _MONTH_FIRST if second > 12 else _EITHER
+        shown = _MONTH_FIRST if second > 12 else EITHER
         facts.setdefault(_DAY_FIRST if first > 12 or order[2] == "." else shown, text)
     if not re.search(r"\d", text) or len(text) > 100:  # or `May` would be a date
         return math.nan

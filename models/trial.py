@@ -37,6 +37,7 @@ def tried(spec: ModelSpec) -> ModelSpec:
         )
         shapes.append(shapes_fingerprint(module))
         _check_axes(name, module)
+        _check_real(name, module)
         key, rows = jax.random.key(0), task.example(ROWS)
         batch = _with_vectors(module, task, task.for_training(rows, key))
         main = jax.tree.leaves(next(iter(task.model_inputs(batch).values())))[0]
@@ -73,6 +74,16 @@ def _try_generation(model: Bound, task: Task, batch: Arrays) -> None:
         if found.ndim != 2 or found.shape[1] < task.signature.outputs:
             fix = "`prefill` and `decode_step` give the logits of one token for each row."
             raise task.misfit(found, (ROWS, task.signature.outputs), fix)
+
+
+def _check_real(name: str, module: nnx.Module) -> None:
+    for path, found in jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(module))):
+        if jnp.issubdtype(getattr(found, "dtype", float), jnp.complexfloating):
+            raise InputError(
+                f"{KEY}: {jax.tree_util.keystr(path, simple=True, separator='.')} of {name} is "
+                "complex. Keep its real and imaginary parts as two weights, and join them with "
+                "jax.lax.complex where they are used."
+            )
 
 
 def _check_axes(name: str, module: nnx.Module) -> None:

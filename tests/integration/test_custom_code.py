@@ -166,6 +166,47 @@ def test_changed_code_trains_anew_and_cannot_take_weights_that_do_not_fit(
         tpuflow.load_model(first.model)
 
 
+NOISY = """
+from tpuflow.models import call
+class Noisy:
+    def forward(self, models, batch, keys):
+        return call(models["model"], batch).sum(-1)
+    def loss(self, outputs, labels):
+        return {} * outputs**2
+    def predict(self, models, batch, keys):
+        return {} * self.forward(models, batch, keys)
+"""
+
+
+@pytest.mark.full
+def test_a_changed_task_cannot_change_what_a_stored_model_predicts(photos, tmp_path, monkeypatch):
+    def write(*factors):
+        (tmp_path / "noisy.py").write_text(NOISY.format(*factors))
+        monkeypatch.delitem(sys.modules, "noisy", raising=False)
+        importlib.invalidate_caches()
+
+    monkeypatch.setenv(user_code.CODE_PATH_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write(1, 1)
+    changes = "task=noisy:Noisy", "model.options={width: 4, depth: 1}", *SHORT
+    uri = whole_run(settings_for(photos, tmp_path / "storage", *changes)).model
+    before = tpuflow.load_model(uri).predict(photos)
+    write(20, 1)
+    assert tpuflow.load_model(uri).predict(photos) == before
+    write(1, 1.05)
+    with pytest.raises(InputError, match="the code of noisy:Noisy has changed"):
+        tpuflow.load_model(uri)
+
+
+def test_complex_weights_are_refused_before_training(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv(user_code.CODE_PATH_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    code = MINE.replace("import helper", "").replace("helper.WIDTH,", "2,")
+    (tmp_path / "wavy.py").write_text(code.replace("inputs, 2,", "inputs, 2, param_dtype='c8',"))
+    with pytest.raises(InputError, match=r"a\.bias of wavy:Net is complex"):
+        prepared_run(photos, tmp_path / "storage", "model.name=wavy:Net")
+
+
 @pytest.mark.full
 @pytest.mark.long
 def test_the_starter_project_trains_on_two_hosts_resumes_and_compiles(tmp_path):

@@ -49,6 +49,48 @@ def test_embeddings_are_those_of_sentence_transformers(tmp_path, pooling):
     np.testing.assert_allclose(ours.to_pylist(), theirs, atol=1e-4, rtol=0)
 
 
+def test_an_adapter_pools_and_cuts_in_its_own_way(tmp_path):
+    from peft import LoraConfig
+    from sentence_transformers import SentenceTransformer
+
+    theirs = SentenceTransformer(str(embedder(tmp_path / "base", "pooling_mode_cls_token")))
+    theirs.add_adapter(LoraConfig(r=2, task_type="FEATURE_EXTRACTION", init_lora_weights=False))
+    theirs.max_seq_length, theirs.tokenizer.truncation_side = 9, "left"
+    theirs.save(str(adapter := tmp_path / "adapter"))
+    changed(adapter / "tokenizer_config.json", truncation_side="left")
+    changed(tmp_path / "base/1_Pooling/config.json", pooling_mode_weightedmean_tokens=True)
+    ours = tpuflow.load_model(adapter).predict(TEXTS)["prediction"].to_pylist()
+    np.testing.assert_allclose(ours, theirs.encode(TEXTS), atol=1e-4)
+
+
+def changed(file, **fields):
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+@pytest.mark.long
+def test_a_rerankers_length_holds_on_import_and_export(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    pairs = [{"a": "Is the bridge open?", "b": text} for text in TEXTS]
+    texts = [tuple(pair.values()) for pair in pairs]
+    CrossEncoder(RERANKER, max_length=12).save(str(folder := tmp_path / "model"))
+    changed(folder / "tokenizer_config.json", truncation_side="left")
+    model = tpuflow.load_model(folder, {"data.input": "a,b", "predict.batch_size": 3})
+    ours = model.predict(pairs)["prediction"].to_pylist()
+    assert ours == pytest.approx(CrossEncoder(str(folder)).predict(texts), abs=1e-3)
+    rows = [{"a": f"q{n}", "b": "yes", "label": n % 3} for n in range(60)]
+    changes = ("model.name=", f"model.init_from={folder}", "task=regress", "data.input=a,b")
+    changes += ("data.length=10", "train.steps=1", "task_options.loss=squared")
+    settings = settings_for(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "s", *changes)
+    out = exported(settings, tmp_path / "out", "hf", uri := whole_run(settings).model)
+    ours = tpuflow.load_model(uri).predict(pairs)["prediction"].to_pylist()
+    assert ours == pytest.approx(CrossEncoder(str(out)).predict(texts), abs=1e-3)
+    usage = folder / "config_sentence_transformers.json"
+    changed(usage, prompts={"q": "find: "}, default_prompt_name="q")
+    with pytest.raises(InputError, match="default prompt"):
+        tpuflow.load_model(folder)
+
+
 def test_a_pooling_that_is_not_implemented_is_refused_by_name(tmp_path):
     with pytest.raises(InputError, match="weightedmean"):
         tpuflow.load_model(embedder(tmp_path / "model", "pooling_mode_weightedmean_tokens"))

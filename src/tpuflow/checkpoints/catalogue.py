@@ -13,7 +13,7 @@ from tpuflow.runs import bases
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.bases import Base
 from tpuflow.runs.recipe import Recipe, check_same_recipe
-from tpuflow.runs.registry import Model, open_model
+from tpuflow.runs.registry import Model, TaskProbe, open_model
 
 
 class Checkpoint(Manifest):
@@ -29,6 +29,7 @@ class Checkpoint(Manifest):
     # None for one that was saved by the clock or to leave: the best must not depend on chance.
     validation: dict[str, float] | None
     probe: tuple[float, ...] = ()
+    task_probe: TaskProbe | None = None
     stale: int = 0  # validations in a row that have brought no gain
     base: Base | None = None  # LoRA's frozen weights, which are then not among its own
 
@@ -43,7 +44,8 @@ class Checkpoint(Manifest):
             folder = bases.arrays_uri(run.layout, base.name)
             model = model.model_copy(update={"base": base.checksums, "base_arrays": folder})
         uri = run.model_uri(f"{run.run_id}-{model.identity[:8]}")
-        return model.model_copy(update={"lookups": lookups, "uri": uri, "probe": self.probe})
+        probes = {"probe": self.probe, "task_probe": self.task_probe}
+        return model.model_copy(update={"lookups": lookups, "uri": uri, **probes})
 
 
 def checkpoint_uri(run: Run, step: int, *path: str) -> str:

@@ -114,5 +114,6 @@ def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -
         step=checkpoint.step,
         lineage=lineage,
         probe=checkpoint.probe,
+        task_probe=checkpoint.task_probe,
         statistics=statistics_of(sample_of(run.layout, rows, "train")) if rows else {},
     )

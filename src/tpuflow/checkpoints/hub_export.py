@@ -24,6 +24,8 @@ def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> No
     config = spec.make_config()
     described = terms.config_of(config, spec.preprocessing.row, plain_task(spec.task))
     described |= head_config(spec)
+    if described.get("problem_type") == "regression":  # or a CrossEncoder would add a sigmoid
+        described["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
     with open_weights(model) as stored:
         shapes, pieces = dict[str, tuple[int, ...]](), []
         for weight, shape in weight_shapes(spec).items():

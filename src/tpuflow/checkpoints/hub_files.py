@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 
 from tpuflow.core import storage
-from tpuflow.core.schema import Framing
+from tpuflow.core.schema import TEXT, Framing
 from tpuflow.data.text.chat_tokenizer import ChatTokenizer
 from tpuflow.data.text.templates import PLAIN_TEMPLATE
 from tpuflow.data.text.tokenizer import USUAL_MASKS
@@ -54,7 +54,10 @@ def _write_tokenizer(spec: ModelSpec, folder: str) -> dict[str, Any]:
             known = (token for token in usual if inner.token_to_id(token) is not None)
             named[kind] = named.get(kind) or next(known, None)
         named["pad_token"] = named["pad_token"] or named["eos_token"]
-        named["model_max_length"] = spec.options.get("max_length")
+        column = spec.preprocessing.row.inputs[TEXT]
+        is_cut = column.kind == "sentence"  # so that the export reads as much as the model did
+        named["model_max_length"] = column.shape[-1] if is_cut else spec.options.get("max_length")
+        named["truncation_side"] = "left" if column.cuts_left else "right"
     if int(str(spec.options.get("text_kinds", 0))) > 1:
         named["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     write_json(folder, CONFIG_FILE, named)

@@ -70,6 +70,7 @@ class Column(Record):
     framing: Framing | None = None
     heals: bool = False  # whether a prompt's last space is left to the response's first token
     is_cut: bool = False  # whether a longer passage is cut short, as its published model does
+    cuts_left: bool = False  # whether a text that is cut loses its start
 
     @property
     def sources(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from jax.sharding import Mesh
 
 from tpuflow.checkpoints.loading import load_model
+from tpuflow.checkpoints.probing import check_same_task
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import KEPT, Schema
@@ -40,6 +41,7 @@ class Predictor:
         network, self._weights = load_model(
             model, mesh, settings.compute_dtype, settings.predict.quantize
         )
+        check_same_task(model, network, self._weights)
         self.answerer = answerer(settings, network, row, model.uri)
 
     def results(

@@ -45,6 +45,11 @@ def described(settings: Settings, named: str, key: str) -> tuple[Pretrained, Mod
             f"{key}: the pooling in the modules.json of {named} is implemented only for bert. "
             "Choose such a model."
         )
+    if pretrained.has_prompt and task in ("classify", "regress"):
+        raise InputError(
+            f"{key}: the default prompt in the config_sentence_transformers.json of {named} is not "
+            "implemented. Remove it there, and put it before each text."
+        )
     if not task and "headless" in options:
         task, options = "masked", options | {"headless": True}
     if task not in catalogue.model_entry(pretrained.model).tasks:
@@ -93,8 +98,9 @@ def _row(settings: Settings, pretrained: Pretrained) -> Schema:
         image = Column(kind="image", shape=shape, framing=pretrained.framing)  # type: ignore[arg-type]
         return Schema(inputs={"image": image})
     tokenizer = store_tokenizer(pretrained.tokenizer, Layout(settings.storage))
-    # So that no text is cut that it can read.
+    # So that no text is cut that its own libraries would read whole.
     usual = processor.longest if processor.is_tabular else processor.length
+    usual = min(usual, pretrained.length or usual) if processor.is_tabular else usual
     length = data.length or min(usual, int(str(pretrained.options.get("max_length") or usual)))
     settings = settings_from(settings.model_dump(), [("data.length", length)])
     row = processor.row(Request.to_train(settings, tokenizer))

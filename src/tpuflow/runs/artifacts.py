@@ -48,6 +48,8 @@ class Pretrained(Record):
     classes: tuple[str, ...] = ()
     unusable_head: str = ""  # the name of one that it has, and tpuflow lacks
     unpooled: bool = False  # whether it has a way to make embeddings that tpuflow lacks
+    length: int = 0  # at which its own libraries cut a text
+    has_prompt: bool = False  # that sentence-transformers puts before each text
     generation: dict[str, JsonValue] = {}
     framing: Framing | None = None
     dtype: str = ""  # that its weights were published in

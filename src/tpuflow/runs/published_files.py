@@ -14,6 +14,7 @@ from tpuflow.models.generation_config import GENERATION_KEYS
 
 POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _BILINEAR, _BICUBIC = 2, 3
+_ENDLESS = 2**20  # tokens
 
 
 def generation_of(key: str, folder: str, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,10 +53,9 @@ def pooling_of(key: str, folder: str) -> dict[str, Any]:
     reading = read_object(key, storage.join(folder, "sentence_bert_config.json"))
     tokenizing = read_object(key, storage.join(folder, "tokenizer_config.json"))
     using = read_object(key, storage.join(folder, "config_sentence_transformers.json"))
-    prompt = (using.get("prompts") or {}).get(using.get("default_prompt_name"))
     unknown = {
         f"its pooling is {modes!s:.100}": len(modes) != 1 or modes[0] not in POOLINGS.values(),
-        "its config_sentence_transformers.json has a default prompt": prompt,
+        "its config_sentence_transformers.json has a default prompt": has_prompt(key, folder),
         "its config_sentence_transformers.json sets truncate_dim": using.get("truncate_dim"),
         "its sentence_bert_config.json sets do_lower_case": (
             reading.get("do_lower_case") and not tokenizing.get("do_lower_case")
@@ -63,12 +63,21 @@ def pooling_of(key: str, folder: str) -> dict[str, Any]:
     }
     if why := next((why for why, holds in unknown.items() if holds), ""):
         return {"unpooled": why}
-    length = reading.get("max_seq_length") or tokenizing.get("model_max_length") or 2**20
-    return {
-        "pooling": modes[0],
-        "normalize": len(kinds) == 3,
-        "embedded_length": min(length, 2**20),
-    }
+    length = length_of(key, folder) or _ENDLESS
+    return {"pooling": modes[0], "normalize": len(kinds) == 3, "embedded_length": length}
+
+
+def length_of(key: str, folder: str) -> int:
+    """The tokens at which a text is cut, or 0."""
+    reading = read_object(key, storage.join(folder, "sentence_bert_config.json"))
+    tokenizing = read_object(key, storage.join(folder, "tokenizer_config.json"))
+    length = reading.get("max_seq_length") or tokenizing.get("model_max_length")
+    return int(length) if isinstance(length, int | float) and 0 < length < _ENDLESS else 0
+
+
+def has_prompt(key: str, folder: str) -> bool:
+    using = read_object(key, storage.join(folder, "config_sentence_transformers.json"))
+    return bool((using.get("prompts") or {}).get(using.get("default_prompt_name")))
 
 
 def framing_of(key: str, given: Mapping[str, Any], side: int) -> Framing | None:

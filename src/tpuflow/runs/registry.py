@@ -25,6 +25,13 @@ BASE_FOLDER = "arrays-base"
 _VERSION = re.compile(r"[^.].*-[0-9a-f]{8}")
 
 
+class TaskProbe(Record):
+    """What a user's task predicted for fixed inputs, and the fingerprint of its code."""
+
+    code: str
+    answers: tuple[float, ...]
+
+
 class Model(Record):
     """A model whose weights lie in a checkpoint or in the registry."""
 
@@ -38,6 +45,7 @@ class Model(Record):
     lookups: str = ""  # the URI of the folder that its preprocessing names
     uri: str = ""  # of its folder in the registry, which for a checkpoint is yet to be written
     probe: tuple[float, ...] = ()
+    task_probe: TaskProbe | None = None
 
     @property
     def identity(self) -> str:
@@ -88,6 +96,7 @@ class ModelManifest(Manifest):
     adapter: str = ""  # the same for a PEFT adapter
     base: dict[str, int] = {}  # the checksums of the weights that LoRA has frozen
     probe: tuple[float, ...] = ()  # a user's own model's outputs for fixed inputs
+    task_probe: TaskProbe | None = None
     seen: SeenRecord | None = None
     statistics: Statistics = {}
 
@@ -147,6 +156,7 @@ def open_model(uri: str) -> Model:
         lookups=storage.join(uri, LOOKUPS_FOLDER),
         uri=uri,
         probe=found.probe,
+        task_probe=found.task_probe,
     )
 
 

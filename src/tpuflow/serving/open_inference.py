@@ -44,17 +44,31 @@ def call(received: Received) -> Call:
     if len(columns) == 1 and version.takes_bare_values and not version.row.processor:
         columns = dict(zip(version.fields, columns.values(), strict=False))
     rows = zip(*columns.values(), strict=True)
-    return Call([dict(zip(columns, row, strict=True)) for row in rows], reply)
+    records = [dict(zip(columns, row, strict=True)) for row in rows]
+    return Call(list(map(_nested, records)) if version.row.processor else records, reply)
+
+
+def _nested(record: dict[str, Any]) -> dict[str, Any]:
+    """A user's processor gets `a.b` within the object `a`, as JSON would have it."""
+    nested: dict[str, Any] = {}
+    for name, value in sorted(record.items(), key=lambda it: it[0]):
+        place, (*parents, last) = nested, name.split(".")
+        for parent in parents:
+            if not isinstance(place := place.setdefault(parent, {}), dict):
+                raise InputError(f"The input {name!r:.80} lies within another. Send one of them.")
+        place[last] = value
+    return nested
 
 
 def metadata(model: str, version: Version) -> dict[str, Any]:
     example = version.example
     outputs = (tensors.written(name, example[name])[0] for name in example.column_names)
+    fields = {} if version.row.processor else version.fields  # which only its code knows
     return {
         "name": model,
         "versions": [version.name],
         "platform": "tpuflow",
-        "inputs": [_described(name, column, version) for name, column in version.fields.items()],
+        "inputs": [_described(name, column, version) for name, column in fields.items()],
         "outputs": [it | {"shape": [-1, *it["shape"][1:]]} for it in outputs],
     }
 

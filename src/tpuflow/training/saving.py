@@ -76,7 +76,7 @@ class Saver:
     ) -> None:
         """Give the latest save, or else `saved`, the fields that follow from validation and its
         probe. Only then can it push out an older checkpoint."""
-        run, saving, fields = self._run, self._saving, {**measured, "probe": self._probe(weights)}
+        run, saving, fields = self._run, self._saving, {**measured, **self._probe.fields(weights)}
 
         def write() -> None:
             manifest = saved or (saving and saving.result())

@@ -24,6 +24,7 @@ def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretraine
     """For an adapter, this is its base model, with the adapter."""
     folder, location = _located(settings, named, key)
     adapter, adapter_key = settings.model.lora.adapter if key == KEY else "", "model.lora.adapter"
+    usage = folder  # an adapter may say for itself how texts are cut and pooled
     if storage.is_file(storage.join(folder, peft_adapter.CONFIG_FILE)):
         if adapter not in ("", location):
             raise InputError(f"{adapter_key}: {key} is an adapter too. Name the base model there.")
@@ -31,7 +32,8 @@ def find_pretrained(settings: Settings, named: str, key: str = KEY) -> Pretraine
         if not storage.is_file(storage.join(folder, "config.json")):
             named = peft_adapter.base_of(key, folder)
             folder, location = _located(settings, named, key)
-    found = _described(settings, named, key, folder, location)
+    usage = usage if storage.is_file(storage.join(usage, "modules.json")) else folder
+    found = _described(settings, named, key, folder, location, usage)
     if not adapter:
         return found
     return peft_adapter.with_adapter(adapter_key, found, adapter, Layout(settings.storage))
@@ -45,7 +47,9 @@ def _located(settings: Settings, named: str, key: str) -> tuple[str, str]:
     return folder, folder
 
 
-def _described(settings: Settings, named: str, key: str, folder: str, location: str) -> Pretrained:
+def _described(
+    settings: Settings, named: str, key: str, folder: str, location: str, usage: str
+) -> Pretrained:
     if storage.is_file(storage.join(folder, MODEL_FILE)):
         spec, content = (stored := open_model(folder)).spec, stored.identity
         # Its adapters are merged into its weights as it is loaded.
@@ -76,7 +80,7 @@ def _described(settings: Settings, named: str, key: str, folder: str, location: 
         key, storage.join(folder, hub_mapping.PREPROCESSOR)
     )
     (model, options), (task, classes) = _translate(config), hub_mapping.head_of(config)
-    pooling = published_files.pooling_of(key, folder)
+    pooling = published_files.pooling_of(key, usage)
     can_pool = "pooling" in catalogue.model_class(model).Config.model_fields
     options |= pooling if can_pool else {}
     if pooling and task == "masked":  # sentence-transformers keeps that name, and drops the head
@@ -101,6 +105,8 @@ def _described(settings: Settings, named: str, key: str, folder: str, location: 
         task=task,
         classes=classes,
         unusable_head="" if task else hub_mapping.head_name(config),
+        length=published_files.length_of(key, usage),
+        has_prompt=published_files.has_prompt(key, usage),
         unpooled=bool(pooling) and not can_pool,
         generation=published_files.generation_of(key, folder, config) if generates else {},
         framing=framing,

@@ -76,7 +76,7 @@ class Text(Tabular):
                 for at, sentence in enumerate(texts)
                 if not any(sentence)
             }
-            rows, lengths = tokenizer.sentences(texts, column.shape[1])
+            rows, lengths = tokenizer.sentences(texts, column.shape[1], column.cuts_left)
             # Every row is as long as the longest, so a rare one is cut rather than slow all down.
             usual = int(np.quantile(lengths, WHOLE_SHARE, method="higher")) if len(rows) else 0
             return Encoded(from_numpy(rows, column), errors, facts=needs(TEXT, usual))

@@ -37,6 +37,8 @@ class Reader:
         profiles = {n: _IMAGE if it.type == pa.binary() else _OTHER for n, it in columns.items()}
         surveyed = Survey(columns=profiles, has_header=False, has_records=True, is_typed=True)
         first = self._encoder(surveyed, None)
+        if len(batch) > 1 and first.id in columns and columns[first.id].null_count:
+            return self._in_halves(batch)  # for a row that gives no id needs none
         rows = first.rows(batch, self._request.key, self._encode, columns)
         try:
             final = self._encoder(surveyed, rows.facts) if rows.facts else first

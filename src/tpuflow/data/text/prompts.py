@@ -48,7 +48,9 @@ def prompt_rows(
                 if column.kind == "prompt":
                     tokens = tokenizer.prompt(document, column.heals)
                 else:
-                    tokens = tokenizer.passage(document, column.size if column.is_cut else 0)
+                    tokens = tokenizer.passage(
+                        document, column.size * column.is_cut, column.cuts_left
+                    )
                 # Its own limit decides the room, and is held to the model's when it generates.
                 has_own_room = column.kind == "prompt" and "max_new_tokens" in own
                 labels[at], prompts[at] = document.answer, _checked(tokens, column, has_own_room)

@@ -36,12 +36,12 @@ class Tokens(NamedTuple):
 
 
 @functools.lru_cache(4)
-def _parsed(content: bytes, cut_at: int = 0) -> tokenizers.Tokenizer:
+def _parsed(content: bytes, cut_at: int = 0, cuts_left: bool = False) -> tokenizers.Tokenizer:
     """Parsing takes up to a second. The result is never changed, so threads may share it."""
     parsed = tokenizers.Tokenizer.from_buffer(content)
     parsed.no_padding()
     if cut_at:
-        parsed.enable_truncation(cut_at)
+        parsed.enable_truncation(cut_at, direction="left" if cuts_left else "right")
     else:
         parsed.no_truncation()
     return parsed
@@ -70,8 +70,13 @@ class Tokenizer:
 
     def column(self, kind: Kind, planes: int, length: int) -> Column:
         vocabulary = max(self._inner.get_vocab().values()) + 1
+        is_cut = kind in ("sentence", "maskable")
         return Column(
-            kind=kind, shape=(planes, length), tokenizer=self._name, vocabulary=vocabulary
+            kind=kind,
+            shape=(planes, length),
+            tokenizer=self._name,
+            vocabulary=vocabulary,
+            cuts_left=is_cut and self._config.get("truncation_side") == "left",
         )
 
     def maskable_column(self, length: int) -> Column:
@@ -100,7 +105,7 @@ class Tokenizer:
         return framed
 
     def sentences(
-        self, texts: Sequence[Sequence[str]], length: int
+        self, texts: Sequence[Sequence[str]], length: int, cuts_left: bool = False
     ) -> tuple[np.ndarray, list[int]]:
         """Return a `sentence` for each text or pair, and its whole length. The longer of a pair is
         cut first."""
@@ -109,7 +114,9 @@ class Tokenizer:
         lengths = list(map(len, encoded))
         long = [at for at, tokens in enumerate(lengths) if tokens > length]
         texts_to_cut = [given[at] for at in long]
-        cut = _parsed(self.content, length).encode_batch_fast(texts_to_cut) if long else []
+        cut = (
+            _parsed(self.content, length, cuts_left).encode_batch_fast(texts_to_cut) if long else []
+        )
         for at, found in zip(long, cut, strict=True):
             encoded[at] = found
         rows = np.zeros((len(texts), 2, length), np.int32)
@@ -134,10 +141,12 @@ class Tokenizer:
             results.append(Tokens(ids, np.full(len(ids), document.weight, np.float32)))
         return results
 
-    def passage(self, document: Document, length: int = 0) -> list[int]:
+    def passage(self, document: Document, length: int = 0, cuts_left: bool = False) -> list[int]:
         """The tokens of a whole text, or of all before a response, cut at `length` if given."""
         [(before, body, after)] = self.framed([document.text or source_of(document)])
-        body = body[: length - len(before) - len(after)] if length else body
+        if length:
+            room = length - len(before) - len(after)
+            body = body[max(0, len(body) - room) :] if cuts_left else body[:room]
         return [*before, *body.tolist(), *after] if len(body) else []
 
     def text_of(self, tokens: Sequence[int], before: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-# Lets a run's steps start and watch their workers. Apply it in each namespace that has runs:
+# Lets a run's steps start and watch their workers, and deploy. Apply it in each namespace with runs:
 #   kubectl apply -n NAMESPACE -f deploy/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -17,6 +17,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, get, list]  # create, to ask in a dry run whether a worker would be admitted
+  # For `deploy.to: kserve` alone. A retirement stops the service, so nothing deletes it.
+  - apiGroups: [serving.kserve.io]
+    resources: [inferenceservices]
+    verbs: [create, get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

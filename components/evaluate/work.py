@@ -1,11 +1,14 @@
 """The evaluate step."""
 
+from tpuflow.core import storage
 from tpuflow.inference.verdict import baselines
 from tpuflow.launch.scoring import scores_on_test
 from tpuflow.models.catalogue import judged_metric
 from tpuflow.runs import tracking
 from tpuflow.runs.artifacts import Evaluated, Exported, Prepared, Run, status
-from tpuflow.runs.registry import Registry
+from tpuflow.runs.dataset import Dataset
+from tpuflow.runs.model_card import write_card
+from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
 from tpuflow.runs.warnings import keep_warnings
 
 
@@ -17,7 +20,7 @@ def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
     measured = {"test": score.measures.metrics, "validation": exported.validation}
     tracking.log_results(run.with_defaults(prepared.chosen), measured)
     keep_warnings(run)
-    return Evaluated(
+    evaluated = Evaluated(
         status=status(score.execution == run.execution),
         measures=score.measures,
         baseline=baseline.measures.metrics,
@@ -26,3 +29,6 @@ def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
         diagnosis=score.diagnosis,
         first_answers=start.diagnosis.answers if start else (),
     )
+    manifest = ModelManifest.read(storage.join(exported.uri, MODEL_FILE))
+    write_card(exported.uri, manifest, Dataset.read(prepared.dataset), evaluated)
+    return evaluated

@@ -3,14 +3,18 @@
 import posixpath
 
 from tpuflow.config.settings import Settings
-from tpuflow.core import storage
+from tpuflow.config.targets import current_target
+from tpuflow.core import progress, storage
+from tpuflow.core.errors import TpuflowError
 from tpuflow.inference.scores import Score
 from tpuflow.inference.verdict import judge
+from tpuflow.launch.deployment import follow_champion
 from tpuflow.launch.scoring import scores_on_test
 from tpuflow.preflight.contest import contest_with
 from tpuflow.runs import notices, reuse
 from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, Verdict
 from tpuflow.runs.registry import MODEL_FILE, Candidate, ModelManifest, Promotion, Registry, now
+from tpuflow.runs.warnings import keep_warnings
 
 
 def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluated) -> Verdict:
@@ -30,7 +34,7 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
         champion = last if last and last.version else None
         earlier = next((found for found in history if _alike(found.version, version)), None)
         if earlier and not run.is_rehearsal:
-            announce(run.settings)
+            _announce(run)
             return _repeated(run, earlier, history[-1])
         contest = contest_with(run, prepared.dataset, champion) if champion else None
         promoted, reason = judge(run.settings, score, start, contest, meet)
@@ -39,15 +43,14 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
             reason = f"a rehearsal is never promoted. In a real run, this model {outcome}: {reason}"
             return Verdict(status="ran", promoted=False, reason=reason)
         if not promoted:
-            # Its run was cut off, or the copy is damaged.
-            if last != reuse.find(Promotion, registry.uri("champion.json")):
-                announce(run.settings)
+            _catch_up(run, last)
             return Verdict(status="ran", promoted=False, reason=reason)
         if why := _held(run, prepared, champion):
             approval = f"To approve it, use `tpuflow models promote CONFIG {version}`"
             said = f"{reason}. It is left as a candidate, because {why}. {approval}"
             if registry.nominate(version, Candidate(run_id=run.run_id, reason=reason)):
                 notices.post(run, "candidate", said, model=exported.uri, metrics=dict(metrics))
+            _catch_up(run, last)
             return Verdict(status="ran", promoted=False, is_candidate=True, reason=said)
         record = Promotion(
             number=last.number + 1 if last else 1,
@@ -59,7 +62,7 @@ def promote(run: Run, prepared: Prepared, exported: Exported, evaluated: Evaluat
             time=now(),
         )
         if registry.add(record):
-            announce(run.settings)
+            _announce(run, is_new=True)
             return Verdict(status="ran", promoted=True, reason=reason)
 
 
@@ -88,13 +91,35 @@ def _held(run: Run, prepared: Prepared, champion: Promotion | None) -> str:
     return ""
 
 
-def announce(settings: Settings) -> None:
+def announce(settings: Settings, deploys: bool = True, refresh: bool = False) -> None:
     """Pass the last promotion on to those who do not read the records."""
-    Registry.of(settings).publish()
-    if settings.vertex.model_id:
-        from tpuflow.components.promote.vertex_registry import register_champion
+    registry = Registry.of(settings)
+    registry.publish()
+    try:
+        follow_champion(settings, deploys, refresh)
+    except TpuflowError as error:
+        # Or a person would repeat a rollback, and so go further back.
+        champion = registry.champion()
+        state = f"The champion is {champion.version}" if champion else "There is no champion"
+        retry = "Once that is mended, `tpuflow models deploy CONFIG` passes it on."
+        error.args = (f"{error} {state} all the same. {retry}",)
+        raise
 
-        register_champion(settings)
+
+def _announce(run: Run, is_new: bool = False) -> None:
+    """A local run deploys nothing: no image need hold its code, and kubectl may point anywhere."""
+    deploys = bool(current_target())
+    announce(run.settings, deploys)
+    if is_new and run.settings.deploy.to and not deploys:
+        progress.warn("A local run does not deploy its champion. Use `tpuflow models deploy`")
+    keep_warnings(run)
+
+
+def _catch_up(run: Run, last: Promotion | None) -> None:
+    """The last promotion's run may have been cut off, or the copy of its record be damaged."""
+    copy = reuse.find(Promotion, Registry.of(run.settings).uri("champion.json"))
+    if last != copy or (run.settings.deploy.to and current_target()):
+        _announce(run)
 
 
 def _alike(version: str, other: str) -> bool:

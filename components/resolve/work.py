@@ -10,7 +10,8 @@ from tpuflow.components.as_typed import as_typed
 from tpuflow.components.resolve.occasion import occasion_of, schedule_of
 from tpuflow.components.resolve.upstream import Upstream
 from tpuflow.components.workflow import own_workflow
-from tpuflow.config import dates, overrides, run_form
+from tpuflow.config import dates, overrides, run_form, targets
+from tpuflow.config.pipeline_kinds import kind_of
 from tpuflow.config.settings import Settings
 from tpuflow.config.settings_file import settings_from
 from tpuflow.config.targets import JOB_VARIABLE
@@ -19,7 +20,8 @@ from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.core.failure import Failure
 from tpuflow.core.layout import Layout
 from tpuflow.core.manifests import fingerprint
-from tpuflow.preflight import checks, resolution
+from tpuflow.launch.deployment import check_platform
+from tpuflow.preflight import checks, deployment, resolution
 from tpuflow.runs import claims, notices, reuse
 from tpuflow.runs.artifacts import Occasion, Run
 from tpuflow.runs.notices import Notice
@@ -57,6 +59,8 @@ def resolve(fields: Mapping[str, Any], data: Any) -> Run:
         day = date or str(
             dates.day_of(datetime.datetime.fromisoformat(occasion.time), settings.timezone)
         )
+        if targets.current_target() and kind_of(pipeline).trains and settings.deploy.to:
+            _check_deployment(settings)
         if not data:
             return resolution.resolve(settings, pipeline, run_id, date, occasion)
         if fields["data_source"]:
@@ -91,6 +95,15 @@ def _on_artifact(
         claims.claim(run, upstream.name)
         upstream.store()  # for `tpuflow clean` may have come before the claim
     return run
+
+
+def _check_deployment(settings: Settings) -> None:
+    settings = settings.model_copy(
+        update={"image": settings.image or os.environ[targets.IMAGE_VARIABLE]}
+    )
+    checks.check_compilable(settings)
+    deployment.check_place(settings, targets.current_target())
+    check_platform(settings)
 
 
 def _experiment(in_file: Settings, merged: Settings, extra: str) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ PATHS = {
     "jobs": "apis/batch/v1",
     "workflows": "apis/argoproj.io/v1alpha1",
     "jobsets": "apis/jobset.x-k8s.io/v1alpha2",
+    "inferenceservices": "apis/serving.kserve.io/v1beta1",
 }
 ANY_KIND = """
 apiVersion: apiextensions.k8s.io/v1

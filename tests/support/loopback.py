@@ -33,7 +33,7 @@ class Loopback:
             def do_GET(self):
                 owner._serve(self)
 
-            do_POST = do_DELETE = do_GET
+            do_POST = do_DELETE = do_PATCH = do_GET
 
             def log_message(self, *_):
                 pass

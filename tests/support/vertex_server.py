@@ -54,12 +54,19 @@ def check_pipeline_job(body):
     assert body["runtimeConfig"]["gcsOutputDirectory"].startswith("gs://")
 
 
+def finished(kind):
+    response = {"@type": f"type.googleapis.com/google.cloud.aiplatform.v1.{kind}"}
+    return {"name": f"{PARENT}/operations/1", "done": True, "response": response}
+
+
 class VertexServer(Loopback):
     def __init__(self):
         super().__init__()
         self.items = {kind: [] for kind in KINDS}
         self.runs, self.schedules, self.jobs = self.items.values()
         self.models = []  # the versions of one
+        self.endpoint = None
+        self.splits = []  # each traffic split that it has had, by the models' display names
         self.settings = [
             f"vertex.endpoint={self.url}",
             "vertex.project=my-project",
@@ -76,6 +83,8 @@ class VertexServer(Loopback):
     def answer(self, request):
         if f"{PARENT}/models" in request.path:
             return self._model(request, urllib.parse.unquote(request.path).rpartition("/")[2])
+        if f"{PARENT}/endpoints" in request.path:
+            return self._endpoint(request, request.path.partition(":")[2])
         match = re.fullmatch(rf"/v1/({PARENT}/(\w+)(/[^:]+)?)(?::(\w+))?", request.path)
         name, kind, is_one, verb = match.groups()
         if not is_one:
@@ -104,11 +113,10 @@ class VertexServer(Loopback):
             self.models.append(
                 {**json.loads(request.body)["model"], "versionId": str(len(self.models) + 1)}
             )
-            self._alias(self.models[-1], upload.model.version_aliases)
-            response = {
-                "@type": "type.googleapis.com/google.cloud.aiplatform.v1.UploadModelResponse"
-            }
-            return {"name": f"{PARENT}/operations/1", "done": True, "response": response}
+            assert bool(upload.model.artifact_uri) <= bool(upload.model.container_spec.image_uri)
+            first = ["default"] * (len(self.models) == 1)
+            self._alias(self.models[-1], [*upload.model.version_aliases, *first])
+            return finished("UploadModelResponse")
         wanted, _, verb = last.partition("@")[2].partition(":")
         for model in self.models:
             if wanted in (model["versionId"], *model["versionAliases"]):
@@ -119,6 +127,50 @@ class VertexServer(Loopback):
                     )
                 return model
         raise Refusal(404, f"{last} not found")
+
+    def _endpoint(self, request, verb):
+        """With the rules that the SDK's documentation of each request gives."""
+        if request.path.endswith("/endpoints"):
+            assert re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", request.query["endpointId"])
+            check_labels(types.Endpoint.from_json(request.body).labels)
+            if self.endpoint:
+                raise Refusal(409, "already exists")
+            name = f"{PARENT}/endpoints/{request.query['endpointId']}"
+            self.endpoint = json.loads(request.body) | {"name": name, "etag": "0"}
+            self.endpoint |= {"deployedModels": [], "trafficSplit": {}}
+            return finished("Endpoint")
+        if not (endpoint := self.endpoint) or endpoint["name"] not in request.path:
+            raise Refusal(404, "no such endpoint")
+        if request.method == "GET":
+            return json.loads(json.dumps(endpoint))
+        deployed, reply = {it["id"]: it for it in endpoint["deployedModels"]}, endpoint
+        if verb == "deployModel":
+            assert not types.DeployModelRequest.from_json(request.body).traffic_split
+            model = json.loads(request.body)["deployedModel"]
+            assert re.fullmatch(r"[0-9]{1,10}", model["id"])
+            assert model["dedicatedResources"]["minReplicaCount"] >= 1
+            version = model["model"].rpartition("@")[2]
+            assert self.models[int(version) - 1]["containerSpec"]["imageUri"]
+            if model["id"] in deployed:
+                raise Refusal(409, "already exists")
+            endpoint["deployedModels"].append(model | {"modelVersionId": version})
+            reply = finished("DeployModelResponse")
+        elif verb == "undeployModel":
+            key = types.UndeployModelRequest.from_json(request.body).deployed_model_id
+            if endpoint["trafficSplit"].get(key) or key not in deployed:
+                raise Refusal(400, "it has traffic, or is not deployed")
+            endpoint["deployedModels"].remove(deployed[key])
+            reply = finished("UndeployModelResponse")
+        else:
+            change = types.Endpoint.from_json(request.body)
+            assert request.query["updateMask"] == "trafficSplit"
+            if change.etag != endpoint["etag"]:
+                raise Refusal(409, "the etag is stale")
+            split = endpoint["trafficSplit"] = dict(change.traffic_split)
+            assert not split or sum(split.values()) == 100
+            self.splits.append({deployed[key]["displayName"]: it for key, it in split.items()})
+        endpoint["etag"] = str(len(self.requests))
+        return reply
 
     def _alias(self, model, aliases):
         assert all(re.fullmatch(r"[a-z][a-zA-Z0-9-]{0,126}[a-z0-9]", alias) for alias in aliases)

@@ -14,6 +14,7 @@ from tpuflow.data.seen import Seen
 from tpuflow.runs import bases, reuse
 from tpuflow.runs.artifacts import Exported, Run, Trained, status
 from tpuflow.runs.dataset import Dataset, dataset_uri
+from tpuflow.runs.model_card import copy_card, write_card
 from tpuflow.runs.registry import (
     BASE_FOLDER,
     LOOKUPS_FOLDER,
@@ -47,7 +48,8 @@ def export_best(run: Run, dataset: str = "") -> Exported:
         try:
             manifest = manifest_of(run, best, dataset)
             tokenizer = run.layout.tokenizer(run.tokenizer)
-            write_model(model, tokenizer, uri, manifest, seen_in(run, manifest))
+            rows = reuse.find(Dataset, dataset_uri(run.layout, dataset)) if dataset else None
+            write_model(model, tokenizer, uri, manifest, seen_in(run, manifest), rows)
         except DamagedArrays as error:
             Owned(ownership.MODEL, uri, is_proven=True).remove()  # its name is its weights' digest
             if best.base and (damage := catalogue.base_damage(run, best.base)):
@@ -65,7 +67,12 @@ def export_best(run: Run, dataset: str = "") -> Exported:
 
 
 def write_model(
-    model: Model, tokenizer: str, uri: str, manifest: ModelManifest, seen: Seen
+    model: Model,
+    tokenizer: str,
+    uri: str,
+    manifest: ModelManifest,
+    seen: Seen,
+    dataset: Dataset | None = None,
 ) -> None:
     """As files, so that this needs no accelerator and little memory, however large the model."""
     arrays = storage.join(uri, "arrays")
@@ -85,9 +92,10 @@ def write_model(
     if model.spec.preprocessing.lookups:
         storage.copy_folder(model.lookups, storage.join(uri, LOOKUPS_FOLDER))
     record = seen.write(storage.join(uri, SEEN_FILE))
-    manifest.model_copy(update={"spec": model.spec, "seen": record}).write(
-        storage.join(uri, MODEL_FILE)
-    )
+    manifest = manifest.model_copy(update={"spec": model.spec, "seen": record})
+    copy_card(model.uri, uri)
+    write_card(uri, manifest, dataset)  # where there was none to copy
+    manifest.write(storage.join(uri, MODEL_FILE))
 
 
 def manifest_of(run: Run, checkpoint: catalogue.Checkpoint, dataset: str = "") -> ModelManifest:

@@ -11,6 +11,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.engine.network import weight_shapes
 from tpuflow.models import catalogue
 from tpuflow.models.catalogue import plain_task
+from tpuflow.runs.model_card import copy_card
 from tpuflow.runs.registry import Model
 
 _TABLES = ("embed", "unembed", "head")  # with a row for each token, and too large to read whole
@@ -44,5 +45,6 @@ def write_hub_model(model: Model, tokenizer: str, target: str, dtype: str) -> No
             pieces.append(iter([np.zeros(1)]))
         shapes = {terms.full_name(config, name): shape for name, shape in shapes.items()}
         safetensors.write_tensors(target, shapes, dtype, itertools.chain(*pieces))
+    copy_card(model.uri, target)
     described = write_companions(spec, tokenizer, target) | described
     write_json(target, "config.json", described | {"dtype": dtype, "torch_dtype": dtype})

@@ -14,6 +14,7 @@ from tpuflow.models import catalogue
 from tpuflow.models.catalogue import plain_task
 from tpuflow.models.layers.lora import is_adapter, lora_of
 from tpuflow.parallel import quantized_weights
+from tpuflow.runs.model_card import copy_card
 from tpuflow.runs.registry import Lineage, Model
 
 _TASK_TYPES = {"decoder": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM", "bert": "SEQ_CLS"}
@@ -43,6 +44,7 @@ def write_adapter(model: Model, tokenizer: str, target: str, dtype: str, lineage
     safetensors.write_tensors(
         target, shapes, dtype, iter(tensors.values()), peft_adapter.TENSORS_FILE
     )
+    copy_card(model.uri, target)
     write_companions(spec, tokenizer, target)
     if head:
         write_json(target, peft_adapter.HEAD_FILE, head | {"ignore_mismatched_sizes": True})

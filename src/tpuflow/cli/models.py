@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from tpuflow.cli import options
+from tpuflow.config.settings import Settings
 from tpuflow.runs.registry import Promotion, Registry
 
-app = typer.Typer(help="List a model's versions, and choose its champion.", no_args_is_help=True)
+app = typer.Typer(help="List versions, and choose and deploy the champion.", no_args_is_help=True)
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record.")]
 
 
@@ -57,7 +58,7 @@ def promote_command(
     """Approve a candidate, or make any version the champion, whatever its metrics."""
     from tpuflow.components.promote.by_hand import promote_version
 
-    settings = options.opened(config, assignments)
+    settings = _pinned(options.opened(config, assignments))
     _show(promote_version(settings, version, reason), as_json)
 
 
@@ -71,7 +72,7 @@ def rollback_command(
     """Make the champion before this one the champion again."""
     from tpuflow.components.promote.by_hand import roll_back
 
-    settings = options.opened(config, assignments)
+    settings = _pinned(options.opened(config, assignments))
     _show(roll_back(settings, reason), as_json)
 
 
@@ -88,6 +89,25 @@ def retire_command(
     _show(retire(options.opened(config, assignments), reason), as_json)
 
 
+@app.command("deploy")
+def deploy_command(
+    config: options.Config,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the manifest, and do not apply it.")
+    ] = False,
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Deploy the champion with today's settings and image, as after a deployment has failed."""
+    from tpuflow.components.promote.by_hand import deploy, manifest
+
+    settings = _pinned(options.opened(config, assignments))
+    if dry_run:
+        options.show_document(manifest(settings), as_json)
+    else:
+        _show(deploy(settings), as_json)
+
+
 @app.command("history")
 def history_command(
     config: options.Config, assignments: options.Assignments = None, as_json: options.Json = False
@@ -96,6 +116,15 @@ def history_command(
     history = Registry.of(options.opened(config, assignments)).promotions()
     rows = [(it.time, it.version or "(no champion)", it.by, it.reason) for it in history]
     options.show_table({"promotions": [it.model_dump() for it in history]}, rows, as_json)
+
+
+def _pinned(settings: Settings) -> Settings:
+    """With the image's digest, as a submitted run has it."""
+    if not settings.deploy.to or not settings.image or "@" in settings.image:
+        return settings
+    from tpuflow.backends.doctor.images import pinned_image
+
+    return settings.model_copy(update={"image": pinned_image(settings)})
 
 
 def _show(promotion: Promotion, as_json: bool) -> None:

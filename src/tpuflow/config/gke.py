@@ -35,11 +35,15 @@ def doubt(settings: Settings) -> str:
 
 def check_place(settings: Settings, key: str, place: str) -> None:
     mounts = settings.kubeflow.volumes.values()
-    if storage.is_local(place) and not any(map(PurePosixPath(place).is_relative_to, mounts)):
+    if storage.is_local(place) and not any(holds(mount, place) for mount in mounts):
         raise InputError(
             f"{key}: {place} is a local path that no volume holds, so the cluster cannot reach "
             "it. Use gs:// or s3://, or mount a claim there with kubeflow.volumes."
         )
+
+
+def holds(mount: str, place: str) -> bool:
+    return PurePosixPath(place).is_relative_to(mount)
 
 
 def node_selector(settings: Settings) -> dict[str, str]:

@@ -141,7 +141,7 @@ class VertexSettings(Record):
     ] = ""
     """Each champion becomes the default version of this model in the Model Registry."""
     serving_image: str = ""
-    """With it, the champion's folder is uploaded as that version's artifact."""
+    """A server of your own for that version, in place of `tpuflow serve` in `image`."""
 
     @property
     def has_registry(self) -> bool:

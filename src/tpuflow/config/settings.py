@@ -15,6 +15,7 @@ from pydantic import (
 
 from tpuflow.config import hardware, sources
 from tpuflow.config.chips import CHIPS
+from tpuflow.config.deploy_settings import DeploySettings
 from tpuflow.config.lora import LoraSettings
 from tpuflow.config.operations import MlflowSettings, NotifySettings
 from tpuflow.config.pipeline_kinds import kind_of
@@ -529,6 +530,8 @@ class Settings(Record):
     """Scoring on the test split."""
     promote: PromoteSettings = PromoteSettings()
     """See [promotion](models.md#promotion)."""
+    deploy: DeploySettings = DeploySettings()
+    """See [deploying](deploying.md)."""
     predict: PredictSettings = PredictSettings()
     """See [predictions](predictions.md)."""
     sweep: SweepSettings = SweepSettings()

@@ -1,4 +1,4 @@
-"""The machines that Vertex AI offers for training."""
+"""The machines that Vertex AI offers for training and for serving."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 
 STEP_HOURS = 168
+SERVING_CPUS, SERVING_GB_PER_CPU = (2, 4, 8, 16, 32), {"standard": 3.75, "highmem": 6.5}
 SUCCESSORS = {"v4": "v6e", "v5p": "v6e"}
 
 
@@ -67,6 +68,18 @@ def machine_spec(slice_: Accelerator) -> dict[str, Any]:
         return machine | {"tpuTopology": slice_.topology}
     count = count if slice_.platform == "gpu" else slice_.chips * slice_.chip.cores
     return machine | {"acceleratorType": offer.accelerator_type, "acceleratorCount": count}
+
+
+def serving_machine(cpus: int, memory_gb: int) -> str:
+    """The smallest that has both."""
+    for count in SERVING_CPUS:
+        for kind, each in SERVING_GB_PER_CPU.items():
+            if count >= cpus and count * each >= memory_gb:
+                return f"n1-{kind}-{count}"
+    raise InputError(
+        f"deploy.cpus and deploy.memory_gb: no n1 machine on Vertex has {cpus} CPUs and "
+        f"{memory_gb} GB. Ask for at most 32 and 208."
+    )
 
 
 def _nearest(slice_: Accelerator) -> str:

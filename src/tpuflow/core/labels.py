@@ -20,6 +20,10 @@ def run_labels(name: str, run_id: str) -> dict[str, str]:
     return {NAME_LABEL: label(name), RUN_LABEL: label(run_id)}
 
 
+def model_labels(name: str, storage: str) -> dict[str, str]:
+    """Staging and production may share a name, and must not cancel or replace each other."""
+    return {NAME_LABEL: label(name), STORAGE_LABEL: fingerprint(storage)[:16]}
+
+
 def child_labels(name: str, storage: str, run_id: str) -> dict[str, str]:
-    """Staging and production may share a name and a run id, and must not cancel each other."""
-    return run_labels(name, run_id) | {STORAGE_LABEL: fingerprint(storage)[:16]}
+    return run_labels(name, run_id) | model_labels(name, storage)

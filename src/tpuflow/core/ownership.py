@@ -25,10 +25,15 @@ _ORBAX = (
 )
 _PREDICTIONS = r"_(plan|manifest)\.json|_receipts/\d+|part-\d+\.(parquet|jsonl)"
 _TOKENIZER = r"(tokenizer|tokenizer_config|generation_config)\.json"
+_HUB = (
+    r"(\w+_|1_Pooling/)?config\.json|modules\.json"
+    r"|(adapter_)?model[\d\w-]*\.safetensors(\.index\.json)?"
+)
 _MODEL = (
     rf"(model|evaluation|candidate)\.json|{_ORBAX}|tokenizer/{_TOKENIZER}|lookups/[\w-]+\.parquet"
 )
-_MODEL += r"|lookups/manifest\.json|seen\.parquet"
+_MODEL += r"|lookups/manifest\.json|seen\.parquet|README\.md"
+_MODEL += rf"|huggingface/({_TOKENIZER}|{_HUB}|README\.md)"
 _JOB = (
     r"(job|pulse)\.json|heartbeat|done/[0-9a-f]+|settled/[0-9a-f-]+\.json|failures/\d+-\d+\.json"
     r"|log/\d+-[\w.-]+|attempt/(stopped|restarted|(hosts|finished)/\d+)"
@@ -55,10 +60,6 @@ class Kind(NamedTuple):
 RUN = Kind(("activity.json", "run.json"), _RUN)
 PREDICTIONS = Kind(("_plan.json", "_manifest.json"), _PREDICTIONS)
 MODEL = Kind(("model.json",), _MODEL)
-_HUB = (
-    r"(\w+_|1_Pooling/)?config\.json|modules\.json"
-    r"|(adapter_)?model[\d\w-]*\.safetensors(\.index\.json)?"
-)
 EXPORT = Kind((), f"{_MODEL}|{_TOKENIZER}|{_HUB}")
 BASE = Kind(("manifest.json",), rf"manifest\.json|{_ORBAX}")
 DATASET = Kind(("manifest.json",), r"manifest\.json|rejected\.jsonl")

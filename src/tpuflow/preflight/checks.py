@@ -14,6 +14,7 @@ from tpuflow.core.errors import InputError, suggest
 from tpuflow.core.layout import Layout
 from tpuflow.data.processors import processor_for
 from tpuflow.models import answer_metrics, catalogue
+from tpuflow.preflight import deployment
 from tpuflow.runs import sweep_space
 
 MAX_NAME = 100
@@ -178,6 +179,7 @@ def check_given(settings: Settings, trains: bool) -> None:
             check_promotion(settings, task)
     if not trains:
         return
+    deployment.check_given(settings)
     if (optimizer := settings.train.optimizer) != "adamw" and not user_code.is_reference(optimizer):
         raise InputError(
             f"train.optimizer: {optimizer!r:.80} is unknown. Write adamw, one of Optax's such as "
@@ -258,6 +260,8 @@ def check_places(settings: Settings, pipeline: str, target: str) -> None:
     for key, place in locations.places(settings).items():
         if key.partition("[")[0] not in unread:
             platform.check_place(settings, key, place)
+    if kind_of(pipeline).trains:
+        deployment.check_place(settings, target)
 
 
 def child_jobs(settings: Settings, pipeline: str) -> list[Settings]:

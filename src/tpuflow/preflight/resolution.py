@@ -19,7 +19,7 @@ from tpuflow.core.manifests import Manifest
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.models import answer_metrics
-from tpuflow.preflight import checks, generation, inheritance, run_ids
+from tpuflow.preflight import checks, deployment, generation, inheritance, run_ids
 from tpuflow.preflight.dating import dated
 from tpuflow.runs import claims, notices, sweep_space, tracking
 from tpuflow.runs.artifacts import Occasion, Run
@@ -80,6 +80,7 @@ def resolve(
         begun = _begun(settings, run_id)
         settings, pretrained, tokenizer, longest = inheritance.for_training(settings, begun)
         checks.check_promotion(settings, settings.task)
+        deployment.check_trained(settings, pretrained)
         for metric in answer_metrics.asked(settings).values():
             answer_metrics.measure_of(metric)  # which refuses a function that cannot be called
     checks.check_prediction(settings)
@@ -133,6 +134,7 @@ def resolve_trial(sweep: Run, settings: Settings, run_id: str) -> Run:
         checks.check_for_target(settings, "sweep", target)
     begun = _begun(settings, run_id)
     settings, pretrained, tokenizer, longest = inheritance.for_training(settings, begun)
+    deployment.check_trained(settings, pretrained)
     if tokenizer != sweep.tokenizer:
         raise InputError(
             "Its tokenizer is not that of the other trials, so their losses differ in kind."

@@ -21,7 +21,7 @@ from tpuflow.runs.statistics import Statistics
 
 MODEL_FILE, TOKENIZER_FOLDER, LOOKUPS_FOLDER = "model.json", "tokenizer", "lookups"
 EVALUATION_FILE, SEEN_FILE, CANDIDATE_FILE = "evaluation.json", "seen.parquet", "candidate.json"
-BASE_FOLDER = "arrays-base"
+BASE_FOLDER, HUB_FOLDER, CARD_FILE = "arrays-base", "huggingface", "README.md"
 _VERSION = re.compile(r"[^.].*-[0-9a-f]{8}")
 
 

@@ -10,7 +10,7 @@ from support import command
 from support.kfp_server import KfpServer
 from support.quota_server import QuotaServer
 from support.vertex_server import VertexServer
-from tpuflow.backends.doctor import diagnose, kubeflow
+from tpuflow.backends.doctor import deployment, diagnose, kubeflow
 from tpuflow.backends.doctor.findings import Finding, examine
 from tpuflow.backends.doctor.kubeflow.view import USUAL_ACCOUNTS
 from tpuflow.backends.doctor.kubeflow.workers import RIGHTS
@@ -122,7 +122,7 @@ def test_a_check_that_hangs_is_left_behind():
 def test_the_rights_that_are_checked_are_those_that_are_shipped():
     role, binding = yaml.safe_load_all((command.ROOT / "deploy/rbac.yaml").read_text())
     shipped = {(r["apiGroups"][0], r["resources"][0]): tuple(r["verbs"]) for r in role["rules"]}
-    assert shipped == RIGHTS
+    assert shipped == RIGHTS | deployment.RIGHTS
     assert {subject["name"] for subject in binding["subjects"]} == set(USUAL_ACCOUNTS)
 
 

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Callable
 
 from tpuflow.backends.contract import BACKENDS
+from tpuflow.backends.doctor.deployment import check_deployment
 from tpuflow.backends.doctor.findings import Checks, Finding, examine
 from tpuflow.backends.doctor.images import check_images
 from tpuflow.backends.doctor.storage import check_retention, check_storage
@@ -72,6 +73,8 @@ def _quick_checks(settings: Settings, pipeline: str, target: str) -> Checks:
         checks.child_jobs(settings, pipeline),
     )
     found = {**_storage_checks(settings, target), **module.checks(settings, jobs)}
+    if settings.deploy.to and kind_of(pipeline).trains:
+        found["deployment"] = functools.partial(check_deployment, settings)
     # A command has no plan to tell how long it takes, so only its limit can.
     if overlong := targets.overlong(target, settings.launch.max_hours):
         found["duration"] = lambda: Finding("warning", f"launch.max_hours: {overlong}")

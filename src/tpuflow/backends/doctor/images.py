@@ -55,6 +55,16 @@ def pinned(settings: Settings, pipeline: str, target: str, skip_checks: bool) ->
     return settings.model_copy(update={key: reference for key, reference, _ in lookups})
 
 
+def pinned_image(settings: Settings) -> str:
+    """The same for `image` alone, to deploy it."""
+    target = "kubeflow" if settings.deploy.to == "kserve" else "vertex"
+    _, reference, finding = _look_up(settings, "image", target)
+    if finding.state == "failed":
+        raise InputError(f"image: {finding.text}")
+    progress.note(f"image: {finding.text}")
+    return reference
+
+
 def _lookups(settings: Settings, pipeline: str, target: str) -> Iterator[Lookup]:
     yield _look_up(settings, "image", target)
     if settings.gpu_image:

@@ -19,7 +19,9 @@ GROUPS = {
     "jobsets": ("jobset.x-k8s.io", "v1alpha2"),
     "jobs": ("batch", "v1"),
     "workflows": ("argoproj.io", "v1alpha1"),
+    "inferenceservices": ("serving.kserve.io", "v1beta1"),
 }
+FIELD_MANAGER = "tpuflow"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -53,6 +55,7 @@ class Cluster:
         except config.ConfigException as error:
             raise TpuflowError(f"There is no way into the Kubernetes API: {error}") from None
         options.retries = False  # ours know which requests are safe to repeat
+        self.host = options.host
         self.api = api = client.ApiClient(options)
         self._objects, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
         self._batch = client.BatchV1Api(api)
@@ -82,6 +85,14 @@ class Cluster:
             if error.status == 409 and (found := self.get(plural, body["metadata"]["name"])):
                 return found
             raise
+
+    def apply(self, plural: str, body: Object, dry_run: bool = False) -> None:
+        """Server-side, so that the fields which others have set stay."""
+        query = [("force", "true"), *[("dryRun", "All")] * dry_run]
+        self._patch(plural, body["metadata"]["name"], body, "apply-patch+yaml", query)
+
+    def patch(self, plural: str, name: str, change: Object) -> None:
+        self._patch(plural, name, change, "merge-patch+json", [])
 
     def delete(self, plural: str, name: str) -> None:
         send = self._objects.delete_namespaced_custom_object
@@ -151,6 +162,24 @@ class Cluster:
     def _list(self, plural: str, **query: Any) -> list[Object]:
         read = self._objects.list_namespaced_custom_object
         return API.call(lambda: parsed(read, *self._path(plural), **query))["items"]
+
+    def _patch(
+        self, plural: str, name: str, body: Object, kind: str, query: list[tuple[str, str]]
+    ) -> None:
+        """The client's own method knows only one kind of patch."""
+        group, version, namespace, _ = self._path(plural)
+        send = functools.partial(
+            parsed,
+            self.api.call_api,
+            f"/apis/{group}/{version}/namespaces/{namespace}/{plural}/{name}",
+            "PATCH",
+            query_params=[("fieldManager", FIELD_MANAGER), ("fieldValidation", "Strict"), *query],
+            header_params={"Content-Type": f"application/{kind}"},
+            body=body,
+            auth_settings=["BearerToken"],
+            _return_http_data_only=True,
+        )
+        API.call(send)
 
     def _path(self, plural: str) -> tuple[str, ...]:
         return *GROUPS[plural], self.namespace, plural

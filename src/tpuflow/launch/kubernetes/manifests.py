@@ -150,7 +150,8 @@ def _job_spec(job: Job, pod: Manifest) -> Manifest:
 def _pod(job: Job, identity: Identity, first_host: str) -> Manifest:
     settings = job.run.settings
     slice_, kubeflow = settings.hardware, settings.kubeflow
-    volumes = _volumes(settings)
+    shared_memory = {"name": "volume-0", "emptyDir": {"medium": "Memory"}}
+    volumes: list[tuple[str, Manifest]] = [("/dev/shm", shared_memory), *named_volumes(settings)]
     chips = {gke.RESOURCES[slice_.platform]: str(slice_.chips_per_host)}
     container = {
         "name": CONTAINER,
@@ -159,11 +160,7 @@ def _pod(job: Job, identity: Identity, first_host: str) -> Manifest:
         "env": [
             {"name": peers.COORDINATOR_VARIABLE, "value": f"{first_host}:{COORDINATOR_PORT}"},
             _from_annotation(peers.HOST_VARIABLE, "batch.kubernetes.io/job-completion-index"),
-            *(
-                {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
-                for secret, keys in kubeflow.secrets.items()
-                for key in keys
-            ),
+            *secret_variables(settings),
         ],
         "resources": {"requests": chips, "limits": chips},
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes],
@@ -195,14 +192,22 @@ def _pod(job: Job, identity: Identity, first_host: str) -> Manifest:
     return {"metadata": {"labels": job.labels, "annotations": notes}, "spec": spec}
 
 
-def _volumes(settings: Settings) -> list[tuple[str, Manifest]]:
+def secret_variables(settings: Settings) -> list[Manifest]:
+    return [
+        {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+        for secret, keys in settings.kubeflow.secrets.items()
+        for key in keys
+    ]
+
+
+def named_volumes(settings: Settings) -> list[tuple[str, Manifest]]:
+    """Those of the settings, each with its path."""
     kubeflow = settings.kubeflow
-    sources: list[tuple[str, Manifest]] = [("/dev/shm", {"emptyDir": {"medium": "Memory"}})]
-    sources += [
+    sources: list[tuple[str, Manifest]] = [
         (p, {"persistentVolumeClaim": {"claimName": c}}) for c, p in kubeflow.volumes.items()
     ]
     sources += [(p, {"secret": {"secretName": s}}) for s, p in kubeflow.secret_files.items()]
-    return [(path, {"name": f"volume-{n}", **source}) for n, (path, source) in enumerate(sources)]
+    return [(path, {"name": f"volume-{n}", **it}) for n, (path, it) in enumerate(sources, 1)]
 
 
 def _from_annotation(variable: str, annotation: str) -> Manifest:

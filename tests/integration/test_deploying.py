@@ -10,7 +10,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from support.cluster import Namespace, api_server
+from support.cluster import KSERVE_CRD, Namespace, api_server
 from support.command import ROOT
 from support.contracts import contract
 from support.runs import settings_for
@@ -23,6 +23,7 @@ from tpuflow.config.settings_file import settings_from
 from tpuflow.core import storage
 from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.launch.deployment import check_platform, inference_service, vertex_endpoint
+from tpuflow.launch.kubernetes.cluster import Cluster
 from tpuflow.preflight import checks, deployment
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.registry import Promotion, Registry
@@ -79,7 +80,7 @@ def cluster(tmp_path_factory):
             patch.setenv("KUBECONFIG", bare.kubeconfig)
             with pytest.raises(InputError, match="KServe is not installed"):
                 check_platform(deploying("gs://b", f"kubeflow.namespace={bare.name}"))
-        server.install("InferenceService", contract("inferenceservice-crd-*.yaml.gz"))
+        server.install("InferenceService", contract(KSERVE_CRD))
         yield server
 
 
@@ -87,6 +88,7 @@ def cluster(tmp_path_factory):
 def team(cluster, monkeypatch):
     """It enforces the restricted level, and tpuflow has only the rights in deploy/rbac.yaml."""
     namespace = Namespace(cluster)
+    namespace.step = namespace.step_environment("promote")
     level = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     cluster.request("PATCH", f"api/v1/namespaces/{namespace.name}", level)
     monkeypatch.setenv("KUBECONFIG", namespace.kubeconfig)
@@ -132,6 +134,10 @@ def test_a_service_follows_promotions_rollbacks_and_a_retirement(team, store):
     assert folder_served(team) == SECOND and "imagePullSecrets" not in predictor
     assert (notes["team"], predictor["maxReplicas"]) == ("a", 7)
 
+    if contract(KSERVE_CRD):
+        misspelt = by_hand.manifest(settings) | {"spec": {"predictor": {"maxReplica": 1}}}
+        with pytest.raises(TpuflowError, match="maxReplica"):
+            Cluster(team.name).apply(KSERVE, misspelt)
     before = team.list(KSERVE)
     work.announce(team.settings(store, "image=other:1"))
     assert team.list(KSERVE) == before
@@ -173,7 +179,7 @@ def test_only_a_run_on_a_platform_deploys_and_it_catches_up(team, store, monkeyp
     work._announce(run, is_new=True)
     [warning] = (store / "runs/one/warnings/0").iterdir()
     assert not team.list(KSERVE) and "local run does not deploy" in warning.read_text()
-    for name, value in team.step_environment("promote").items():
+    for name, value in team.step.items():
         monkeypatch.setenv(name, value)
     work._catch_up(run, Registry.of(settings).last_promotion())
     assert folder_served(team) == FIRST
@@ -215,6 +221,7 @@ def test_vllm_serves_the_merged_export_from_a_volume_or_a_bucket(team, store, gs
     assert words[-3:] == ['{"temperature": 0, "top_p": 0.5}', "--seed", "3"]
     assert predictor["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
     assert predictor["nodeSelector"] == {"cloud.google.com/gke-accelerator": "nvidia-l4"}
+    assert (export / "README.md").read_text().startswith(f"# `{LORA}`")
     assert b"lora" not in (export / "model.safetensors").read_bytes()
     made = {file: file.stat().st_mtime_ns for file in export.iterdir()}
     by_hand.deploy(settings)
@@ -280,7 +287,7 @@ def test_others_models_keep_their_traffic_and_a_broken_move_is_completed(vertex)
     vertex.endpoint["deployedModels"].append({"id": "7", "displayName": "theirs"})
     vertex.endpoint["trafficSplit"] = {ours: 70, "7": 30}
     for version, broken in ((SECOND, "PATCH .*"), (THIRD, "POST .*:undeployModel")):
-        vertex.fail(broken, 403, times=2)  # the first is taken for another process's doing
+        vertex.fail(broken, 403)
         with pytest.raises(TpuflowError, match="tpuflow models deploy"):
             by_hand.promote_version(settings, version)
     by_hand.deploy(settings)

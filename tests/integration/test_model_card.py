@@ -77,7 +77,6 @@ def test_a_runs_version_and_its_export_have_the_card(tmp_path):
     given = (*LEARNER, "data.label=plan", "data.id=code")
     summary = whole_run(settings_for(source, tmp_path / "storage", *given))
     card = Path(summary.model, "README.md").read_text()
-    print(card)
     counts = " | ".join(str(summary.rows[split]) for split in ("train", "validation", "test"))
     assert f"| rows | {counts} |" in card and f"only {summary.rows['test']} rows" in card
     assert f"| `loss` | {summary.metrics['loss']:.4g} | {summary.baseline['loss']:.4g} |" in card

@@ -22,6 +22,7 @@ PATHS = {
     "jobsets": "apis/jobset.x-k8s.io/v1alpha2",
     "inferenceservices": "apis/serving.kserve.io/v1beta1",
 }
+KSERVE_CRD = "inferenceservice-crd-*.yaml.gz"
 ANY_KIND = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -37,6 +38,13 @@ spec:
       subresources: {status: {}}
       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 """
+
+
+def definition(kind, packed):
+    """Without a packed one, the kind takes any fields."""
+    _, group, version = PATHS[plural := f"{kind.lower()}s"].split("/")
+    loose = ANY_KIND % {"kind": kind, "plural": plural, "group": group, "version": version}
+    return gzip.decompress(packed.read_bytes()).decode() if packed else loose
 
 
 class ApiServer:
@@ -73,11 +81,8 @@ class ApiServer:
         )
 
     def install(self, kind, packed=None):
-        """Without a packed definition, the kind takes any fields."""
-        _, group, version = PATHS[plural := f"{kind.lower()}s"].split("/")
-        loose = ANY_KIND % {"kind": kind, "plural": plural, "group": group, "version": version}
-        definition = gzip.decompress(packed.read_bytes()).decode() if packed else loose
-        self.kubectl("create", "-f", "-", given=definition)
+        self.kubectl("create", "-f", "-", given=definition(kind, packed))
+        plural = f"{kind.lower()}s"
         eventually(lambda: self.request("GET", f"{PATHS[plural]}/{plural}").ok)
 
 

@@ -65,7 +65,7 @@ def card_of(
     limits = limits_of(manifest, dataset, evaluated, is_tested=bool(metrics))
     parts = [
         f"# {code(posixpath.basename(uri))}",
-        f"A {code(spec.name)} for the task {code(spec.task)}, trained with tpuflow.",
+        f"The model {code(spec.name)} for the task {code(spec.task)}, trained with tpuflow.",
         *("## Data", *_data(manifest, dataset)),
         *("## Settings", "Those that were not the defaults:", block(given, "yaml")),
         *("## Metrics", _metrics(metrics, evaluated)),

@@ -98,7 +98,7 @@ def _of_inputs(manifest: ModelManifest) -> Iterator[str]:
     if IDS in inputs:
         yield "Of a user or an item that train lacked, it has learnt nothing by its id."
     if learnt.classes and not catalogue.task_entry(manifest.spec.task).learns_tags:
-        yield f"It gives any row one of its {len(learnt.classes):,} classes, even one of none."
+        yield f"It always answers one of its {len(learnt.classes):,} classes, whatever the row is."
     if learnt.loss in LOG_LOSSES:
         yield "It predicts only positive numbers, up to twice the largest label of train."
     if TEXT in inputs and (length := learnt.row.length):

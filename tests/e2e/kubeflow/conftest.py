@@ -6,7 +6,9 @@ import shlex
 
 import pytest
 
+from support.cluster import KSERVE_CRD, definition
 from support.command import result_of, sets
+from support.contracts import contract
 from support.data import csv_text, customers
 from support.real_kubeflow import Project, results_of
 from tpuflow.config import overrides
@@ -66,3 +68,16 @@ def new_project(folder):
 def trained(new_project):
     (project := new_project()).run("first")
     return project
+
+
+@pytest.fixture(scope="session")
+def kserve(new_project):
+    """A cluster without KServe gets its CRD for a while, which is enough to apply a service."""
+    kubectl, name = new_project().kubectl, "crd/inferenceservices.serving.kserve.io"
+    if kubectl("get", name, "--ignore-not-found"):
+        yield
+        return
+    kubectl("create", "-f", "-", given=definition("InferenceService", contract(KSERVE_CRD)))
+    kubectl("wait", "--for=condition=Established", name)
+    yield
+    kubectl("delete", name)

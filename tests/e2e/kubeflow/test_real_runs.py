@@ -81,14 +81,14 @@ def test_a_schedule_fires_twice(trained, local):
         assert_same_results(trained.summary(run.run_id)["predictions"], local[1])
 
 
-def test_train_on_a_volume_between_two_commands(new_project, local):
+def test_train_on_a_volume_between_two_commands(new_project, local, kserve):
     name, bucket = f"tpuflow-test-{secrets.token_hex(4)}", new_project()
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}}
     project = bucket.changed(
         f"kubeflow.volumes.{name}=/data",
         *("storage=/data/tpuflow", "data.source=/data/in/customers.csv"),
-        "predict.source=/data/in/new.csv",
+        *("predict.source=/data/in/new.csv", "deploy.to=kserve", f"deploy.name={name}"),
     )
 
     def copy(source, target):
@@ -101,10 +101,15 @@ def test_train_on_a_volume_between_two_commands(new_project, local):
     try:
         copy(bucket.settings.data.source.rpartition("/")[0], "/data/in")
         project.run(name)
+        service = json.loads(project.kubectl("get", "inferenceservice", name, "-o", "json"))
         copy(f"/data/tpuflow/predictions/{name}", bucket.settings.storage)
     finally:
+        project.kubectl("delete", "inferenceservice", name, "--ignore-not-found")
         project.kubectl("delete", "pvc", name, "--wait=false")
     assert_same_results(bucket.settings.storage, local[1])
+    predictor = service["spec"]["predictor"]
+    assert predictor["containers"][0]["command"][4].startswith(f"/data/tpuflow/models/churn/{name}")
+    assert predictor["volumes"][0]["persistentVolumeClaim"]["claimName"] == name
 
 
 def test_a_sweep_picks_the_trial_that_learns(new_project, local):

@@ -89,7 +89,9 @@ class Cluster:
     def apply(self, plural: str, body: Object, dry_run: bool = False) -> None:
         """Server-side, so that the fields which others have set stay."""
         query = [("force", "true"), *[("dryRun", "All")] * dry_run]
-        self._patch(plural, body["metadata"]["name"], body, "apply-patch+yaml", query)
+        # The server reads it as YAML, which lacks JSON's way to escape a character beyond U+FFFF.
+        content, kind = json.dumps(body, ensure_ascii=False), "apply-patch+yaml; charset=utf-8"
+        self._patch(plural, body["metadata"]["name"], content.encode(), kind, query)
 
     def patch(self, plural: str, name: str, change: Object) -> None:
         self._patch(plural, name, change, "merge-patch+json", [])
@@ -164,7 +166,7 @@ class Cluster:
         return API.call(lambda: parsed(read, *self._path(plural), **query))["items"]
 
     def _patch(
-        self, plural: str, name: str, body: Object, kind: str, query: list[tuple[str, str]]
+        self, plural: str, name: str, body: Object | bytes, kind: str, query: list[tuple[str, str]]
     ) -> None:
         """The client's own method knows only one kind of patch."""
         group, version, namespace, _ = self._path(plural)

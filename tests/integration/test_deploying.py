@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import requests
 import yaml
 from typer.testing import CliRunner
 
@@ -14,6 +15,7 @@ from support.cluster import KSERVE_CRD, Namespace, api_server
 from support.command import ROOT
 from support.contracts import contract
 from support.runs import settings_for
+from support.servers import eventually, free_port, running
 from support.vertex_server import PARENT, VertexServer
 from tpuflow.backends.doctor.deployment import check_deployment
 from tpuflow.cli import models as command
@@ -299,6 +301,23 @@ def test_others_models_keep_their_traffic_and_a_broken_move_is_completed(vertex)
         check_platform(settings)
 
 
+@pytest.mark.full
+def test_the_command_in_the_manifest_serves_the_version(store, tmp_path):
+    settings = deploying(store, f"data.id={ODD}", "deploy.name=churn")
+    record(settings, FIRST)
+    [container] = by_hand.manifest(settings)["spec"]["predictor"]["containers"]
+    words, port = expanded(container["command"])[1:], free_port()
+    words[words.index("--host") + 1], words[words.index("--port") + 1] = "127.0.0.1", port
+    url = f"http://127.0.0.1:{port}"
+    with running(tmp_path, sys.executable, *words):
+        ready = url + container["readinessProbe"]["httpGet"]["path"]
+        eventually(lambda: requests.get(ready).ok, ignoring=[OSError])
+        inputs = requests.get(f"{url}/v2/models/churn").json()["inputs"]
+        row = {it["name"]: 1 for it in inputs} | {ODD: "mine"}
+        reply = requests.post(f"{url}/v1/models/churn:predict", json={"instances": [row]}).json()
+    assert (reply["model_version"], reply["predictions"][0]["id"]) == (FIRST, "mine")
+
+
 def test_the_manifest_is_printed_with_no_cluster(store, monkeypatch):
     monkeypatch.setattr("os.environ", {"KUBECONFIG": str(store / "none")})
     record(settings := deploying(store, "deploy.memory_gb=9"), FIRST)
@@ -326,6 +345,8 @@ ON_VERTEX = ("deploy.to=vertex", "vertex.model_id=m", "vertex.project=p", "verte
         ([*DECODER, *ON_VERTEX], "deployed to kserve"),
         (["deploy.accelerator=l4-1"], "is for vLLM"),
         (["model.name=t5", "task=seq2seq"], "only a decoder"),
+        (["model.name=bert", "task=contacts"], "no server takes"),
+        ([*DECODER, "predict.output=score"], "scores documents"),
         ([*DECODER, "deploy.vllm_image="], "are needed"),
         ([*DECODER, "predict.quantize=int8"], "would ignore it"),
         ([*DECODER, "deploy.accelerator=v6e-16"], "one host"),

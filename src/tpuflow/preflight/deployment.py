@@ -11,6 +11,8 @@ from tpuflow.config.settings import Settings
 from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TEXT, Column, Schema
+from tpuflow.data.processors import processor_for
+from tpuflow.data.processors.contract import Processor
 from tpuflow.models import catalogue
 from tpuflow.runs.artifacts import Pretrained
 
@@ -18,6 +20,7 @@ VLLM_TPUS = ("v5e", "v6e", "tpu7x")
 VLLM_MEMORY_SHARE = 0.9  # of a device, which vLLM takes by default
 VLLM_WORKING_BYTES = 2 * 2**30  # an estimate of a device's activations and compiled programs
 LENGTH_STEP = 1024
+GENERATES = "it generates text"
 _OF_VLLM = ("accelerator", "vllm_image", "vllm_args")
 _GOOGLE_REGISTRY = r"([a-z0-9-]+-docker\.pkg\.dev|([a-z]+\.)?gcr\.io)/"
 _ELSEWHERE = "Remove deploy.to, and use the predict pipeline or `tpuflow export`."
@@ -56,11 +59,24 @@ def is_in_google_registry(image: str) -> bool:
     return bool(re.match(_GOOGLE_REGISTRY, image))
 
 
+def serving_fault(settings: Settings, model: str, task: str) -> str:
+    """Say why `tpuflow serve` would refuse the model, if so."""
+    processor, output = processor_for(model, task), settings.predict.output
+    if catalogue.task_entry(task).generates and output == "auto":
+        return GENERATES
+    if processor.packs and output == "score":
+        return "it scores documents"
+    return f"it reads {processor.name}" if type(processor).online is Processor.online else ""
+
+
 def check_server(settings: Settings, model: str, task: str) -> bool:
     """Refuse a model that nothing would serve, and return whether vLLM does."""
     deploy = settings.deploy
     is_own_server = deploy.to == "vertex" and settings.vertex.serving_image
-    if is_own_server or not catalogue.task_entry(task).generates:
+    fault = "" if is_own_server else serving_fault(settings, model, task)
+    if fault and fault != GENERATES:
+        raise InputError(f"deploy.to: no server takes this model, because {fault}. {_ELSEWHERE}")
+    if not fault:
         if given := next((key for key in _OF_VLLM if getattr(deploy, key)), ""):
             raise InputError(f"deploy.{given}: is for vLLM, which does not serve this. Remove it.")
         return False
@@ -71,9 +87,8 @@ def check_server(settings: Settings, model: str, task: str) -> bool:
             "deploy.to: a language model is deployed to kserve. Use that, or name a server of "
             "your own in vertex.serving_image."
         )
-    for key, plain in {"output": "auto", "quantize": "none"}.items():
-        if getattr(settings.predict, key) != plain:
-            raise InputError(f"predict.{key}: vLLM would ignore it. Remove it, or deploy.to.")
+    if settings.predict.quantize != "none":
+        raise InputError("predict.quantize: vLLM would ignore it. Remove it, or deploy.to.")
     if not deploy.accelerator or not deploy.vllm_image:
         raise InputError(
             "deploy.accelerator and deploy.vllm_image: are needed to serve a language model. Name "

@@ -88,11 +88,11 @@ def _of_inputs(manifest: ModelManifest) -> Iterator[str]:
             yield f"It sees images at {column.shape[1]}x{column.shape[0]}, and no finer detail."
     if ranges:
         yield f"It was fitted on {_listed(ranges)}, and is untested beyond."
-    if column := inputs.get(CATEGORIES):
+    if CATEGORIES in inputs:
         # Of many categories, some would be as personal as a row.
         known = (
             f"{code(name)} ({_some(values) if 0 < len(values) <= SHOWN else f'{len(values):,}'})"
-            for name, values in zip(column.names, learnt.vocabularies, strict=False)
+            for name, values in zip(inputs[CATEGORIES].names, learnt.vocabularies, strict=False)
         )
         yield f"It knows only the categories of train, and others add nothing: {_listed(known)}."
     if IDS in inputs:

@@ -50,7 +50,7 @@ def _of_kserve(view: "View", settings: Settings) -> Finding:
     if compared.state != "ok" or not (found and version):
         return compared
     conditions = found.get("status", {}).get("conditions", ())
-    ready = next((it for it in conditions if it["type"] == "Ready"), {})
+    ready: dict[str, str] = next((it for it in conditions if it["type"] == "Ready"), {})
     if ready.get("status") == "True":
         return compared
     why = f"{service_name(settings)} is to serve {version}, and is not ready."

@@ -9,8 +9,7 @@ from tpuflow.core.manifests import fingerprint
 from tpuflow.launch.deployment import server
 from tpuflow.launch.vertex.connection import API, Connection, message, parent_of
 from tpuflow.launch.vertex.manifests import encryption
-from tpuflow.models.catalogue import task_entry
-from tpuflow.preflight.deployment import is_in_google_registry
+from tpuflow.preflight.deployment import is_in_google_registry, serving_fault
 from tpuflow.runs.registry import Registry, open_model
 
 UPLOAD_SECONDS = 3600
@@ -78,9 +77,8 @@ def _unservable(settings: Settings, version: str) -> str:
         return "the storage is not on gs://"
     if not is_in_google_registry(settings.image):
         return "`image` names none in Artifact Registry"
-    if task_entry(open_model(Registry.of(settings).uri(version)).spec.task).generates:
-        return "it generates text, and vertex.serving_image names no server for that"
-    return ""
+    spec = open_model(Registry.of(settings).uri(version)).spec
+    return serving_fault(settings, spec.name, spec.task)
 
 
 def _model_name(settings: Settings) -> str:

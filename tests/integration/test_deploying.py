@@ -14,7 +14,8 @@ from typer.testing import CliRunner
 from support.cluster import KSERVE_CRD, Namespace, api_server
 from support.command import ROOT
 from support.contracts import contract
-from support.runs import settings_for
+from support.data import customers, write_csv
+from support.runs import LEARNER, launched, settings_for, whole_run
 from support.servers import eventually, free_port, running
 from support.vertex_server import PARENT, VertexServer
 from tpuflow.backends.doctor.deployment import check_deployment
@@ -27,7 +28,6 @@ from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.launch.deployment import check_platform, inference_service, vertex_endpoint
 from tpuflow.launch.kubernetes.cluster import Cluster
 from tpuflow.preflight import checks, deployment
-from tpuflow.runs.artifacts import Run
 from tpuflow.runs.registry import Promotion, Registry
 
 SAMPLES = ROOT / "tests/samples/2/storage"
@@ -174,18 +174,21 @@ def test_the_last_promotion_stands_when_two_race(team, store, monkeypatch):
 
 
 @pytest.mark.full
-def test_only_a_run_on_a_platform_deploys_and_it_catches_up(team, store, monkeypatch):
-    settings = team.settings(store)
-    run = Run(run_id="one", execution="0", pipeline="train", settings=settings)
-    record(settings, FIRST)
-    work._announce(run, is_new=True)
-    [warning] = (store / "runs/one/warnings/0").iterdir()
-    assert not team.list(KSERVE) and "local run does not deploy" in warning.read_text()
+def test_only_a_run_on_a_platform_deploys_and_it_checks_first(team, tmp_path, monkeypatch):
+    source, place = write_csv(tmp_path / "data/a.csv", customers(300)), tmp_path / "storage"
+    given = (*LEARNER, "data.label=plan", "data.id=code", "deploy.to=kserve", f"image={IMAGE}")
+    given += (f"kubeflow.namespace={team.name}", f"kubeflow.volumes.work={tmp_path}")
+    local = whole_run(settings := settings_for(source, place, *given))
+    assert local.promoted and not team.list(KSERVE) and "not deploy" in local.warnings[0]
+
     for name, value in team.step.items():
         monkeypatch.setenv(name, value)
-    work._catch_up(run, Registry.of(settings).last_promotion())
-    assert folder_served(team) == FIRST
+    assert not whole_run(settings, run_id="two").promoted
+    assert local.model.endswith(folder_served(team))
     assert served(team)[1]["serviceAccountName"] == "pipeline-runner"
+    with pytest.raises(TpuflowError, match="follows another storage"):
+        whole_run(settings_for(source, tmp_path / "staging", *given))
+    assert not launched
 
 
 @pytest.mark.full

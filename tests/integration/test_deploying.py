@@ -28,6 +28,7 @@ from tpuflow.core.errors import InputError, TpuflowError
 from tpuflow.launch.deployment import check_platform, inference_service, vertex_endpoint
 from tpuflow.launch.kubernetes.cluster import Cluster
 from tpuflow.preflight import checks, deployment
+from tpuflow.runs.artifacts import Run
 from tpuflow.runs.registry import Promotion, Registry
 
 SAMPLES = ROOT / "tests/samples/2/storage"
@@ -295,6 +296,7 @@ def test_others_models_keep_their_traffic_and_a_broken_move_is_completed(vertex)
         vertex.fail(broken, 403)
         with pytest.raises(TpuflowError, match="tpuflow models deploy"):
             by_hand.promote_version(settings, version)
+        assert check_deployment(settings).state == ("warning" if version == SECOND else "ok")
     by_hand.deploy(settings)
     assert deployed(vertex) == ["theirs", THIRD]
     by_hand.retire(settings)
@@ -332,6 +334,15 @@ def test_the_manifest_is_printed_with_no_cluster(store, monkeypatch):
     with pytest.raises(InputError, match="no volume holds"):
         by_hand.promote_version(deploying(store, "kubeflow.volumes="), SECOND)
     assert Registry.of(settings).champion().version == FIRST
+
+
+@pytest.mark.parametrize(("own_code", "image"), [({}, IMAGE), ({"task": "0"}, "then:1")])
+def test_a_users_own_code_comes_from_the_image_that_trained_it(store, own_code, image):
+    record(settings := deploying(store), FIRST)
+    then = {"settings": deploying(store, "image=then:1"), "occasion": {"platform": "kubeflow"}}
+    run = Run(run_id="table", execution="0", pipeline="train", own_code=own_code, **then)
+    run.write(run.uri("run.json"))
+    assert by_hand.manifest(settings)["spec"]["predictor"]["containers"][0]["image"] == image
 
 
 DECODER = ("model.name=decoder", "task=language", *VLLM)

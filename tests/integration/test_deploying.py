@@ -116,7 +116,7 @@ def folder_served(team):
 
 
 @pytest.mark.full
-def test_a_service_follows_promotions_rollbacks_and_a_retirement(team, store):
+def test_a_service_follows_promotions_rollbacks_and_a_retirement(team, store, monkeypatch):
     settings = team.settings(store, *ACCESS, f"data.id={ODD}", "predict.columns=null")
     check_platform(settings)
     assert not team.list(KSERVE)
@@ -138,6 +138,7 @@ def test_a_service_follows_promotions_rollbacks_and_a_retirement(team, store):
     assert (notes["team"], predictor["maxReplicas"]) == ("a", 7)
 
     if contract(KSERVE_CRD):
+        monkeypatch.setattr("tpuflow.core.service_calls.DELAYS", ())  # the server answers 500
         misspelt = by_hand.manifest(settings) | {"spec": {"predictor": {"maxReplica": 1}}}
         with pytest.raises(TpuflowError, match="maxReplica"):
             Cluster(team.name).apply(KSERVE, misspelt)

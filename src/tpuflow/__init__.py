@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tpuflow.backends.foreground import run
     from tpuflow.backends.in_process import LoadedModel, load_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Client",
     "InputError",

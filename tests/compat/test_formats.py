@@ -11,6 +11,7 @@ import tpuflow
 from support.command import ROOT
 from support.runs import whole_run
 from support.samples import ADAPTED, MODELS, SAMPLES, manifest_kinds, settings_of, stored_manifests
+from tpuflow.core import user_code
 from tpuflow.core.layout import Layout
 from tpuflow.inference import ledger
 from tpuflow.preflight.resolution import resolve
@@ -94,6 +95,19 @@ def test_adapters_on_a_stored_base_score_as_they_did_and_train_on(sample, tmp_pa
     assert [scores[name] for name in before["id"]] == pytest.approx(before["score"], 1e-5)
     longer = whole_run(settings_of(folder, "text", *ADAPTED, "train.steps=3"), run_id="adapted")
     assert longer.resumed_from_step == 2 and len(list(folder.glob("storage/bases/*/arrays*"))) == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sample", RELEASES[1:], ids=lambda path: path.name)
+def test_a_model_with_a_card_and_a_tasks_probe_predicts_as_it_did(sample, tmp_path, monkeypatch):
+    code = (sample / "guarded_task.py").read_text()
+    (tmp_path / "guarded_task.py").write_text(f"{code}# An edit makes the probe count.\n")
+    monkeypatch.setenv(user_code.CODE_PATH_VARIABLE, str(tmp_path))
+    [model] = sample.glob("storage/models/guarded/guarded-*")
+    assert open_model(str(model)).task_probe and model.name in (model / "README.md").read_text()
+    found = tpuflow.load_model(model).predict(sample / "incoming/table.csv")["prediction"]
+    expected = json.loads((sample / "guarded.json").read_text())["prediction"]
+    assert found.to_pylist() == pytest.approx(expected, abs=1e-5)
 
 
 @every_release

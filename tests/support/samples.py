@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import json
+import os
 import pkgutil
 import shutil
 import socket
@@ -16,6 +17,7 @@ from support.families import ratings
 from support.language import sums, write_jsonl
 from support.runs import settings_for, whole_run
 from tpuflow.components.promote.by_hand import promote_version
+from tpuflow.core import user_code
 from tpuflow.core.errors import InputError
 from tpuflow.core.manifests import Manifest
 from tpuflow.runs.registry import Candidate, Registry
@@ -84,6 +86,7 @@ def write_sample(folder):
         for passing in ("report.html", ".lock"):
             (folder / "storage/runs" / name / passing).unlink()
     write_adapted(folder)
+    write_guarded(folder)
 
 
 def write_adapted(folder):
@@ -93,6 +96,34 @@ def write_adapted(folder):
     for passing in ("report.html", ".lock"):
         (folder / "storage/runs/adapted" / passing).unlink()
     shutil.rmtree(folder / "storage/results")
+
+
+GUARDED = """from tpuflow.models import call
+
+
+class Total:
+    def forward(self, models, batch, keys):
+        return call(models["model"], batch).sum(-1)
+
+    def loss(self, outputs, labels):
+        return (outputs - 1) ** 2
+
+    def predict(self, models, batch, keys):
+        return 2 * self.forward(models, batch, keys)
+"""
+
+
+def write_guarded(folder):
+    """A model with its card, and with the probe of a user's task."""
+    (folder / "guarded_task.py").write_text(GUARDED)
+    os.environ[user_code.CODE_PATH_VARIABLE] = str(folder)
+    changes = "name=guarded", "task=guarded_task:Total", "data.label=", "data.ignore=plan"
+    settings = settings_of(folder, "table", *changes, "predict={}")
+    model = whole_run(settings, run_id="guarded").model
+    found = tpuflow.load_model(model).predict(folder / "incoming/table.csv")
+    (folder / "guarded.json").write_text(json.dumps(found.select(["prediction"]).to_pydict()))
+    for passing in ("runs/guarded", "predictions/guarded", "results"):
+        shutil.rmtree(folder / "storage" / passing)
 
 
 if __name__ == "__main__":

@@ -301,6 +301,9 @@ def has_time(settings: Settings) -> bool:
 def _check_places_and_dates(settings: Settings) -> None:
     dates.zone_named("timezone", settings.timezone)
     data = settings.data
+    read = " ".join((*locations.data_sources(settings).values(), settings.predict.source))
+    if data.manual_dir and data.all_sources and locations.TFDS not in read:
+        raise InputError("data.manual_dir: is for TFDS datasets, and no source is one. Remove it.")
     if data.mixture and data.source:
         raise InputError("data.mixture: stands in place of data.source. Remove one of them.")
     mixed = [place for it in data.mixture for place in sources.entries(it.source)]

@@ -51,8 +51,7 @@ class Version:
         self.fields = _fields(resident)
         self._images = {name for name, column in self.fields.items() if column.kind == "image"}
         self._scalars = _scalars(self.fields, resident.model.spec.preprocessing)
-        size = sum(column.row_bytes for column in self.row.inputs.values())
-        self.max_rows = max(1, min(MAX_ROWS, MAX_DECODED_BYTES // size))
+        self.max_rows = max(1, min(MAX_ROWS, MAX_DECODED_BYTES // self.row.row_bytes))
         # Else a row's result would depend on the other requests in its batch.
         self.shares_batches = not task_entry(resident.model.spec.task).couples_rows
         self._predictor = resident.predictor()

@@ -64,6 +64,7 @@ def test_tags_from_columns_of_yes_and_no(tmp_path):
         (["a", "b"], ["train.patience=2", "data.validation_share=0"], "needs validation"),
         (["a", "b"], ["evaluate.by=region"], "evaluate.by: there is no column"),
         (["a", "b"], ["data.sheet=Sales"], "is for Excel workbooks"),
+        (["a", "b"], ["data.manual_dir=/files"], "is for TFDS datasets"),
     ],
 )
 def test_refusals(tmp_path, labels, changes, said):

@@ -81,10 +81,9 @@ def contents(
             warnings.append(f"{names} has no {encoder.label}, so it is left out as unlabelled")
             del divided[split]
     how = request.reading, encoder.key(surveyed.has_records), request.learns_numbers
-    is_plain = all(column.kind in ("numbers", "categories") for column in row.inputs.values())
     read = functools.partial(_read, request, processor, encoder)
     parts = parts_of(
-        divided, how, read, "one core" if is_plain and not surveyed.has_records else ""
+        divided, how, read, "one core" if row.is_plain and not surveyed.has_records else ""
     )
     return Contents(
         row,
@@ -207,7 +206,7 @@ def _read(
     request: Request, processor: "Tabular", encoder: RowEncoder, part: list[InputSplit]
 ) -> Iterator[Rows | Row]:
     encode = processor.encoder(request, encoder.row)
-    at_once = DECODED_BYTES // sum(column.row_bytes for column in encoder.row.inputs.values()) or 1
+    at_once = DECODED_BYTES // encoder.row.row_bytes or 1
 
     def rows(name: str, records: Records) -> Iterator[Rows]:
         for batch in records.batches:

@@ -13,6 +13,7 @@ from tpuflow.cli.backfill import backfill_command
 from tpuflow.cli.clean import clean_command
 from tpuflow.cli.compile import compile_command
 from tpuflow.cli.doctor import doctor_command
+from tpuflow.cli.export import export_checkpoint_command, export_command
 from tpuflow.cli.image import image_command
 from tpuflow.cli.init import init_command
 from tpuflow.cli.plan import plan_command
@@ -44,8 +45,9 @@ app.command("upload")(upload_command)
 app.command("submit")(submit_command)
 app.command("schedule")(schedules.schedule_command)
 app.command("backfill")(backfill_command)
-app.command("export")(checkpoints.export_command)
 app.command("serve")(serve_command)
+app.command("export")(export_command)
+checkpoints.app.command("export")(export_checkpoint_command)
 app.command("clean")(clean_command)
 app.command("schema")(schema_command)
 app.add_typer(checkpoints.app, name="checkpoints")

@@ -6,13 +6,13 @@ from typing import Any
 from tpuflow.core.errors import InputError
 
 
-def imported(module: str, extra: str) -> Any:
+def imported(module: str, extra: str, who: str = "data.source: reading it") -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != (library := module.partition(".")[0]):
             raise
         raise InputError(
-            f"data.source: reading it needs {library}. Install tpuflow's extra `{extra}`, and for "
+            f"{who} needs {library}. Install tpuflow's extra `{extra}`, and for "
             f"an image list {library} in the requirements.txt of `tpuflow image --code`."
         ) from None

@@ -60,7 +60,8 @@ class Kind(NamedTuple):
 RUN = Kind(("activity.json", "run.json"), _RUN)
 PREDICTIONS = Kind(("_plan.json", "_manifest.json"), _PREDICTIONS)
 MODEL = Kind(("model.json",), _MODEL)
-EXPORT = Kind((), f"{_MODEL}|{_TOKENIZER}|{_HUB}")
+_SAVED_MODEL = r"(saved_model|fingerprint)\.pb|variables/variables\.(index|data-\d+-of-\d+)"
+EXPORT = Kind((), f"{_MODEL}|{_TOKENIZER}|{_HUB}|{_SAVED_MODEL}")
 BASE = Kind(("manifest.json",), rf"manifest\.json|{_ORBAX}")
 DATASET = Kind(("manifest.json",), r"manifest\.json|rejected\.jsonl")
 SHARDS = Kind(("manifest.json",), rf"{DATASET.names}|(train|validation|test|all|keys)\.parquet")

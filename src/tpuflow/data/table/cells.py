@@ -28,7 +28,8 @@ _USUAL_TYPES = dict.fromkeys((pa.string_view(), pa.large_string()), pa.string())
 _USUAL_TYPES |= {pa.binary_view(): pa.binary()}
 TRUTH_WORDS = pa.array([word for pair in TRUTHS for word in pair])
 _ANY_COLUMN, _ANY_TABLE = ColumnSchema(unit=None), TableSchema()
-_WHOLE = r"^(-?\d+)[.,]0{1,2}$"
+WHOLE = r"^(-?\d+)[.,]0{1,2}$"
+CODE = r'^(?:=")?0*(\d+)(?:\.0+)?"?$'
 _ENDLESS = r"^[-+]?inf(inity)?$"
 _UNIT = re.compile("[$€£¥%]")
 _DRESSING = re.compile(r"\s*[$€£¥%]\s*|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
@@ -101,7 +102,7 @@ class Cells:
             places = pc.bit_wise_and(pc.index_in(names, TRUTH_WORDS), 1)
             names = pc.coalesce(pa.array(column.truths).take(places), names)
         if column.digits:  # however a spreadsheet, or a column of decimals, has written them
-            bare = pc.replace_substring_regex(names, r'^(?:=")?0*(\d+)(?:\.0+)?"?$', r"\1")
+            bare = pc.replace_substring_regex(names, CODE, r"\1")
             padded = pc.ascii_lpad(bare, column.digits, "0")
             names = pc.if_else(pc.ascii_is_decimal(bare), padded, names)
         return pc.if_else(self._is_no_category, None, names).take(distinct.places)
@@ -127,6 +128,11 @@ class Cells:
         """The sign that each number has, such as € or %."""
         return self._read.units
 
+    @property
+    def missing_numbers(self) -> list[float]:
+        """What `data.missing` comes to in this column, with NaN for its words."""
+        return [self._number(spelling.lower()) for spelling in self._table.missing or ()]
+
     def facts(self, separator: str) -> dict[str, str]:
         """What the cells show of how their numbers are written."""
         if self.values.type != pa.string():
@@ -145,7 +151,7 @@ class Cells:
         if not pc.all(pc.string_is_ascii(plain)).as_py():
             plain = pc.utf8_normalize(plain, "NFKC")
         if pc.any(may_be_whole := pc.ends_with(plain, "0")).as_py():
-            whole = pc.replace_substring_regex(plain.filter(may_be_whole), _WHOLE, r"\1")
+            whole = pc.replace_substring_regex(plain.filter(may_be_whole), WHOLE, r"\1")
             plain = pc.replace_with_mask(plain, may_be_whole.fill_null(False), whole)
         if (given := self._table.missing) is None:
             return _Distinct(text, plain, pc.is_in(plain, MISSING), coded.indices)
@@ -183,7 +189,7 @@ class Cells:
     def _read(self) -> _Numbers:
         count, given = len(self.values), self._table.missing
         if (numbers := self._plain_numbers) is not None:
-            codes = [self._number(spelling.lower()) for spelling in given or ()]
+            codes = self.missing_numbers
             numbers = np.where(np.isin(numbers, codes), np.nan, numbers) if codes else numbers
             return _Numbers(numbers, np.zeros(count, bool), np.zeros(count, "U1"))
         distinct = self._distinct

@@ -13,7 +13,7 @@ from tpuflow.data.table.roles import Reject
 
 DAY = 86_400
 NUMBERS, CATEGORIES = ("days since 1970", "day", "hour"), ("weekday", "month")
-_WEEKDAYS = pa.array(["thu", "fri", "sat", "sun", "mon", "tue", "wed"])  # as 1970 began
+WEEKDAYS = pa.array(["thu", "fri", "sat", "sun", "mon", "tue", "wed"])  # as 1970 began
 
 
 def named(column: str, parts: tuple[str, ...]) -> list[str]:
@@ -32,7 +32,7 @@ def parts_of(name: str, cells: Cells, reject: Reject, facts: Facts) -> dict[str,
     months = dates.astype("datetime64[M]")
     values = known / DAY, 1 + (dates - months).astype(int), rest / 3600, 1 + months.astype(int) % 12
     *numbers, month = (pa.array(it, mask=unknown) for it in values)
-    weekday = _WEEKDAYS.take(pa.array(days.astype(int) % 7, mask=unknown))
+    weekday = WEEKDAYS.take(pa.array(days.astype(int) % 7, mask=unknown))
     every = zip(named(name, NUMBERS + CATEGORIES), (*numbers, weekday, month), strict=True)
     return {part: Cells(array) for part, array in every}
 

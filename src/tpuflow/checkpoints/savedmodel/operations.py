@@ -282,7 +282,7 @@ _ELEMENTWISE = {name: getattr(tf.math, name) for name in _SAME_NAME.split()} | {
     "select_n": _select,
 }
 _HINTS = ("copy", "name", "stop_gradient", "optimization_barrier", "sharding_constraint")
-RULES: dict[str, Rule] = {
+RULES: dict[str, Any] = {
     "integer_pow": lambda step, x: x ** step.params["y"],
     "round": _round,
     "convert_element_type": lambda step, x: tf.cast(x, step.results[0].dtype),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 UNCLEAR = -1  # an orientation that Pillow may read otherwise
@@ -33,7 +34,7 @@ class _Bytes:
 
     def number(self, at: Any, size: int, is_little: Any = False) -> tf.Tensor:
         places = tf.minimum(tf.cast(at, tf.int64)[..., None] + list(range(size)), self.size)
-        powers = tf.constant([256**place for place in range(size)], tf.int64)
+        powers = 256 ** np.arange(size, dtype=np.int64)
         digits = tf.cast(tf.gather(self._values, places), tf.int64)
         return tf.reduce_sum(digits * tf.where(is_little, powers, powers[::-1]), -1)
 
@@ -46,16 +47,13 @@ class _Bytes:
 
     def chain(self, first: int, goes_on: Callable[..., Any], step: Callable[..., Any]) -> tf.Tensor:
         """Return where each of the file's segments begins."""
-
-        def advance(at: tf.Tensor, found: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
-            return at + step(at), found.write(found.size(), at)
-
-        last, found = tf.while_loop(
-            lambda at, _: (at < self.size) & goes_on(at),
-            advance,
-            (tf.constant(first, tf.int64), tf.TensorArray(tf.int64, 0, True, element_shape=[])),
+        [starts] = tf.while_loop(
+            lambda found: (found[-1] < self.size) & goes_on(found[-1]),
+            lambda found: [tf.concat([found, [found[-1] + step(found[-1])]], 0)],
+            [tf.constant([first], tf.int64)],
+            shape_invariants=[tf.TensorShape([None])],
         )
-        return found.write(found.size(), last).stack()
+        return starts
 
 
 def of_jpeg(content: tf.Tensor) -> Header:

@@ -2,10 +2,10 @@
 
 import tempfile
 
-from tpuflow.checkpoints.stored_weights import plain_task
 from tpuflow.config.settings import Settings
 from tpuflow.core import extras, progress, storage
 from tpuflow.core.errors import InputError
+from tpuflow.models.catalogue import plain_task
 from tpuflow.models.spec import ModelSpec
 from tpuflow.runs.registry import Model
 
@@ -49,7 +49,7 @@ def _check(spec: ModelSpec, settings: Settings) -> None:
             f"the processor {spec.processor} of the model {spec.name}, but only that of images "
             "and tables"
         )
-    if plain_task(spec) not in TASKS:
+    if plain_task(spec.task) not in TASKS:
         raise refusal(f"the task {spec.task}, but only {', '.join(TASKS)} and what extends them")
     if settings.predict.output == "score":
         raise refusal("predict.output: score, which is for text and recommenders", "Remove it.")

@@ -16,11 +16,11 @@ from tpuflow.checkpoints.savedmodel.graph import Graph
 from tpuflow.checkpoints.savedmodel.operations import Unsupported
 from tpuflow.checkpoints.savedmodel.program import trace
 from tpuflow.checkpoints.savedmodel.results import results
-from tpuflow.checkpoints.stored_weights import plain_task
 from tpuflow.config.settings import Settings
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import input_column
 from tpuflow.engine.network import Network, Weights, on_one_cpu
+from tpuflow.models.catalogue import plain_task
 from tpuflow.models.contracts import KEYS, Arrays
 from tpuflow.models.runtime import Runtime
 from tpuflow.runs.registry import Model
@@ -31,7 +31,7 @@ CHECKED_ROWS, TOLERANCE = 4, 1e-3  # made-up rows give larger activations than r
 def save(model: Model, settings: Settings, folder: str) -> dict[str, str]:
     """Return the column that each input stands for."""
     learnt, embeds = model.spec.preprocessing, settings.predict.output == "embedding"
-    columns, kind = Columns(learnt, settings.data.missing), plain_task(model.spec)
+    columns, kind = Columns(learnt, settings.data.missing), plain_task(model.spec.task)
     with jax.default_device(jax.devices("cpu")[0]):
         answer, variables = _translated(model, embeds)
     specs = columns.specs()

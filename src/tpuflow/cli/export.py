@@ -120,7 +120,11 @@ def _export(source: Exportable, out: str, as_format: Format, dtype: Dtype) -> di
 def _show(made: dict[str, Any], what: str, as_json: bool) -> None:
     renamed = {name: column for name, column in made.get("inputs", {}).items() if name != column}
     lines = [f"The column {column!r} is its input {name}" for name, column in renamed.items()]
-    options.show(made, "\n".join([f"Exported {what} to {made['uri']}", *lines]), as_json)
+    options.show(
+        made,
+        "\n".join([f"Exported {what} to {made['uri']}, in the format {made['format']}", *lines]),
+        as_json,
+    )
 
 
 # Each writer imports its own module, since the other commands must start without JAX.

@@ -67,7 +67,9 @@ class Evaluator:
             totals |= jax.tree.map(np.float64, tally)
         measures = task.measures(totals)
         if observed:
-            measures = measures.joined(task.ranker(observed)(np.float64(observed[MASK]), False))
+            measures = measures.joined(
+                task.ranker(observed)(observed[MASK].astype(np.float64), False)
+            )
         return measures, calibration
 
 

@@ -45,6 +45,7 @@ class MlpConfig(ModelConfig):
 
 class Mlp(nnx.Module):
     Config = MlpConfig
+    BY_CATEGORY = ("categories",)
     SIZES: ClassVar[dict[str, dict[str, Any]]] = {
         "small": {},
         "base": {"width": 1024, "depth": 3},

@@ -10,11 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.stats
 
+import tpuflow
 from support.coins import as_chats, coin_rows, write_scans
 from support.command import ROOT
 from support.data import customers, write_csv
 from support.language import DECODER, sums, write_jsonl
-from support.runs import prepared_run, settings_for, whole_run
+from support.runs import LEARNER, prepared_run, settings_for, whole_run
 from tpuflow.components.promote.by_hand import promote_version
 from tpuflow.core.errors import InputError
 from tpuflow.data import seen
@@ -232,3 +233,34 @@ def test_of_racing_promotions_one_wins(tmp_path):
 def test_a_missing_model_is_explained(tmp_path, wanted, message):
     with pytest.raises(InputError, match=message):
         Registry.of(settings_for("x", tmp_path)).locate(wanted)
+
+
+@pytest.mark.full
+def test_a_model_that_goes_on_learns_new_categories_and_keeps_the_old(tmp_path):
+    def parcels(carriers, first):
+        rows = [
+            {
+                "id": n,
+                "carrier": carriers[n % len(carriers)],
+                "depot": "xyz"[n // 4 % 3],
+                "kg": n % 397,
+            }
+            for n in range(first, first + 400)
+        ]
+        return [it | {"label": it["carrier"] in ("b", "new bad")} for it in rows]
+
+    changes = ("data.id=id", *LEARNER, "data.drift=ignore")
+    source = write_csv(tmp_path / "a.csv", parcels(["b", "o"], 0))
+    first = whole_run(settings_for(source, tmp_path / "s", *changes))
+    write_csv(source, later := parcels(["b", "new bad", "new good", "o"], 400))
+    settings = settings_for(source, tmp_path / "s", *changes, "model.init_from=champion")
+    second = whole_run(settings, run_id="two")
+    before = tpuflow.load_model(first.model).predict(later).to_pydict()
+    tested = set(pq.read_table(second.predictions)["id"].to_pylist())
+    right = [
+        before["prediction"][at] == before["label"][at]
+        for at, row in enumerate(later)
+        if str(row["id"]) in tested
+    ]
+    assert second.baseline["accuracy"] == pytest.approx(sum(right) / len(right), abs=0.03)
+    assert second.baseline["accuracy"] < 0.9 and second.metrics["accuracy"] > 0.97

@@ -210,6 +210,16 @@ def test_concurrent_requests_share_batches_and_not_their_spellings(served, monke
     assert metric(served, "tpuflow_batch_rows_count") - before < 12
 
 
+def test_a_row_that_lacks_a_field_has_its_error_beside_whole_ones(served):
+    lacking = {name: it for name, it in NEW[1].items() if name != "city"}
+    misspelt = {name.replace("age", "agee"): it for name, it in NEW[1].items()}
+    ageless = {name: it for name, it in NEW[1].items() if name != "age"}
+    rows = [NEW[1], lacking, misspelt, ageless, {"height": 1}, {}]
+    errors = [it["error"] for it in served.predictions(rows)]
+    assert "no 'city'" in errors[1] and "'agee'" in errors[2] and errors[0] is errors[3] is None
+    assert errors[4] and errors[5]
+
+
 def test_unusual_values_are_counted(served):
     before = metric(served, "tpuflow_unusual_values_total")
     served.predictions([*NEW, NEW[0] | {"city": None, "monthly income": 5000}])

@@ -8,7 +8,7 @@ from tpuflow.core.errors import InputError
 from tpuflow.core.schema import TARGET, TEXT, Preprocessing
 from tpuflow.data.preparing import prepare_dataset
 from tpuflow.inference.scores import score_uri
-from tpuflow.models.catalogue import task_entry
+from tpuflow.models.catalogue import judged_metric, task_entry
 from tpuflow.models.spec import ModelSpec
 from tpuflow.preflight import drift
 from tpuflow.preflight.contest import contest_with
@@ -151,11 +151,16 @@ def _scores_start(run: Run, spec: ModelSpec) -> bool:
 
 
 def _check_training(run: Run, uri: str, dataset: Dataset) -> ModelSpec:
-    from tpuflow.checkpoints.pretrained import staging  # which imports JAX
+    from tpuflow.checkpoints.pretrained import categories, staging  # which imports JAX
     from tpuflow.preflight.trainable import check_trainable
 
     spec = staging.spec_of(run, dataset.preprocessing)  # refuses a model that does not suit
     check_trainable(run, spec)
+    if unlearnt := categories.unlearnt(spec.preprocessing, dataset.preprocessing):
+        progress.warn(
+            f"model.init_from has no place for the new categories of {', '.join(unlearnt):.500}, "
+            "so they add nothing. To learn them, train anew"
+        )
     _check_champion(run, uri, spec)
     if saved := checkpoints(run):
         _check_same_data(run, saved[-1].spec.preprocessing, spec.preprocessing)
@@ -202,6 +207,12 @@ def _check_champion(run: Run, dataset: str, spec: ModelSpec) -> None:
             raise InputError(
                 f"name: the champion of {registry.name!r} {what}, so no new model could be "
                 "compared with it. Retire it with `tpuflow models retire`, or choose another name."
+            )
+        if not run.settings.promote.metric and theirs.shares and ours.metric != theirs.metric:
+            before, now = (judged_metric(run.settings, it.metric)[0] for it in (theirs, ours))
+            progress.warn(
+                f"This model is judged by {now}, and the champion was by {before}, so it may "
+                "decide otherwise. To prevent that, set promote.metric and task_options.threshold"
             )
         try:
             if (model.spec.task, model.spec.preprocessing.row.tokenizer) != (

@@ -67,7 +67,7 @@ def card_of(
         f"# {code(posixpath.basename(uri))}",
         f"The model {code(spec.name)} for the task {code(spec.task)}, trained with tpuflow.",
         *("## Data", *_data(manifest, dataset)),
-        *("## Settings", "Those that were not the defaults:", block(given, "yaml")),
+        *("## Settings", "Those that were given, or followed from the data:", block(given, "yaml")),
         *("## Metrics", _metrics(metrics, evaluated)),
         *("## Lineage", _lineage(manifest)),
         *("## Limits", "\n".join(f"- {limit}" for limit in limits)),

@@ -87,18 +87,23 @@ def _of_inputs(manifest: ModelManifest) -> Iterator[str]:
         if column.kind == "image":
             yield f"It sees images at {column.shape[1]}x{column.shape[0]}, and no finer detail."
     if ranges:
-        yield f"It was fitted on {_listed(ranges)}, and is untested beyond."
+        if manifest.lineage.init_from:
+            yield f"Its scales are its first ancestor's, which had {_listed(ranges)}."
+        else:
+            yield f"It was fitted on {_listed(ranges)}, and is untested beyond."
     if CATEGORIES in inputs:
         # Of many categories, some would be as personal as a row.
         known = (
             f"{code(name)} ({_some(values) if 0 < len(values) <= SHOWN else f'{len(values):,}'})"
             for name, values in zip(inputs[CATEGORIES].names, learnt.vocabularies, strict=False)
         )
-        yield f"It knows only the categories of train, and others add nothing: {_listed(known)}."
+        yield f"It knows only these categories, and others add nothing: {_listed(known)}."
     if IDS in inputs:
         yield "Of a user or an item that train lacked, it has learnt nothing by its id."
     if learnt.classes and not catalogue.task_entry(manifest.spec.task).learns_tags:
         yield f"It always answers one of its {len(learnt.classes):,} classes, whatever the row is."
+    if (fitted := manifest.spec.calibration) and fitted.threshold != 0.5:
+        yield f"It decides from a probability of {fitted.threshold:.4g}, as do its metrics."
     if learnt.loss in LOG_LOSSES:
         yield "It predicts only positive numbers, up to twice the largest label of train."
     if TEXT in inputs and (length := learnt.row.length):

@@ -6,7 +6,7 @@ from collections.abc import Container
 import jax
 
 from tpuflow.checkpoints.loading import load_model
-from tpuflow.checkpoints.pretrained import plain_orbax, staging
+from tpuflow.checkpoints.pretrained import categories, plain_orbax, staging
 from tpuflow.checkpoints.pretrained.tensors import from_safetensors
 from tpuflow.core import progress
 from tpuflow.engine.network import Network, Weights, frozen_as, is_head
@@ -69,5 +69,9 @@ def _from_model(uri: str, network: Network, wanted: Container[str]) -> Weights:
             merge = functools.partial(lora.merged, earlier.lora, name)
             placed = network.unquantized(name).sharding
             weight = jax.jit(merge, out_shardings=placed)(parts) if len(parts) > 1 else parts[name]
+            if name in categories.weights_by_category(model.spec.name):
+                both = model.spec.preprocessing, network.spec.preprocessing
+                grow = functools.partial(categories.with_new_rows, *both)
+                weight = jax.jit(grow, out_shardings=placed)(weight)
             weights |= network.held(name, weight)
     return weights

@@ -6,7 +6,7 @@ from typing import Any
 
 from tpuflow.checkpoints import safetensors
 from tpuflow.checkpoints.catalogue import checkpoints
-from tpuflow.checkpoints.pretrained import peft_adapter
+from tpuflow.checkpoints.pretrained import categories, peft_adapter
 from tpuflow.checkpoints.pretrained.end_tokens import check_can_end
 from tpuflow.checkpoints.pretrained.finding import KEY
 from tpuflow.checkpoints.safetensors import Tensor
@@ -76,7 +76,13 @@ def _inherited(run: Run, model: Model, learnt: Preprocessing) -> dict[str, Any]:
         kept += ["target", "loss"]
     if catalogue.task_entry(model.spec.task).learns_tags and earlier.classes == learnt.classes:
         kept += ["shares"]
-    return {key: getattr(earlier, key) for key in kept}
+    found = {key: getattr(earlier, key) for key in kept}
+    for saved in checkpoints(run)[-1:] if run.run_id else ():
+        return found | saved.spec.preprocessing.model_dump(
+            include={"vocabularies", "category_counts"}
+        )
+    can_grow = categories.weights_by_category(model.spec.name) and learnt.category_counts
+    return found | (categories.grown(earlier, learnt) if can_grow else {})
 
 
 def starts_whole(run: Run, spec: ModelSpec) -> bool:
@@ -186,6 +192,8 @@ def tensors_of(
 def inherited_names(earlier: ModelSpec, spec: ModelSpec) -> list[str]:
     """All weights but those of LoRA, and of a head that does not serve the new model."""
     before, now = weight_shapes(earlier.without_lora()), weight_shapes(spec.without_lora())
+    for name in before.keys() & categories.weights_by_category(spec.name):
+        before[name] = now[name][:1] + before[name][1:]
     names = list(now | before)
     if not shares_head(earlier, spec):
         outputs = (earlier.make_task().signature.outputs,), (spec.make_task().signature.outputs,)

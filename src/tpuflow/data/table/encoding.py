@@ -121,7 +121,7 @@ class RowEncoder:
         facts = {name: cells[name].facts(batch.separator) for name in numeric}
         nothing, reject = Cells(pa.nulls(count)), rejecting(errors)
         cells |= dict.fromkeys(self._within_nulls(cells), nothing)
-        if why := self._lack(batch, cells):
+        if why := self.lack(batch, cells):
             reject(np.ones(count), nothing, why)
         if not batch.has_header and self.needed:
             given = [cells[n].values.is_valid().to_numpy(False) for n in self.needed if n in cells]
@@ -206,7 +206,7 @@ class RowEncoder:
         nulls = tuple(f"{name}." for name, it in cells.items() if it.values.type == pa.null())
         return [name for name in self.needed if name not in cells and name.startswith(nulls)]
 
-    def _lack(self, batch: Batch, cells: Mapping[str, Cells]) -> str:
+    def lack(self, batch: Batch, cells: Mapping[str, Cells]) -> str:
         """Records may leave out a field that is sometimes missing, but not rename it."""
         absent = [name for name in self.needed if name not in cells]
         if not absent or batch.has_header:

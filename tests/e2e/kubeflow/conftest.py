@@ -10,7 +10,7 @@ from support.cluster import KSERVE_CRD, definition
 from support.command import result_of, sets
 from support.contracts import contract
 from support.data import csv_text, customers
-from support.real_kubeflow import Project, results_of
+from support.real_kubeflow import Project, in_time, results_of
 from tpuflow.config import overrides
 from tpuflow.core import storage
 
@@ -78,6 +78,7 @@ def kserve(new_project):
         yield
         return
     kubectl("create", "-f", "-", given=definition("InferenceService", contract(KSERVE_CRD)))
-    kubectl("wait", "--for=condition=Established", name)
+    # `kubectl wait` fails on a CRD that has no conditions yet.
+    in_time(lambda: "Established" in kubectl("get", name, "-o", "jsonpath={.status.conditions}"))
     yield
     kubectl("delete", name)

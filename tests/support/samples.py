@@ -47,7 +47,8 @@ def settings_of(folder, name, *changes):
 def manifest_kinds():
     """Every format that tpuflow has, by its name."""
     for module in pkgutil.walk_packages(tpuflow.__path__, "tpuflow."):
-        if module.name != "tpuflow.__main__":
+        # The second needs an extra, and its format is TensorFlow's.
+        if not module.name.startswith(("tpuflow.__main__", "tpuflow.checkpoints.savedmodel.")):
             importlib.import_module(module.name)
 
     def below(kind):

@@ -78,7 +78,7 @@ def test_what_counts_as_right(measure, name, answer, reference, value):
     "changes",
     [
         (),
-        pytest.param(("accelerator=cpu-2x2",), marks=pytest.mark.full),
+        pytest.param(("accelerator=cpu-2x2",), marks=[pytest.mark.full, pytest.mark.long]),
         pytest.param(
             ("model={name: t5, options: {width: 32, depth: 1}}", "train.steps=60"),
             marks=pytest.mark.full,

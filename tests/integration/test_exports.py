@@ -104,14 +104,13 @@ def test_what_has_no_form_there_is_refused_by_name(tmp_path):
         assert not (tmp_path / "out").exists()
 
 
+@LONG
 @pytest.mark.parametrize(
     "name",
     [
         "distilbert/distilbert-base-uncased",
-        *(
-            pytest.param(f"FacebookAI/{it}", marks=LONG)
-            for it in ("roberta-base", "xlm-roberta-base")
-        ),
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
     ],
 )
 def test_a_published_masked_model_has_its_logits_in_and_out(tmp_path, name):
@@ -153,12 +152,13 @@ def test_a_classifier_that_was_published_with_only_its_vocabulary_predicts():
     assert ours["score"].to_pylist() == pytest.approx([it["score"] for it in theirs], abs=1e-5)
 
 
+@LONG
 @pytest.mark.parametrize(
     "name",
     [
         "sentence-transformers/all-mpnet-base-v2",
-        pytest.param("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", marks=LONG),
-        pytest.param("intfloat/e5-small-v2", marks=LONG),
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "intfloat/e5-small-v2",
     ],
 )
 def test_more_embedders_give_the_vectors_of_sentence_transformers(name):

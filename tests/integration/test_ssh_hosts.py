@@ -138,6 +138,7 @@ def started(config, *arguments):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_two_hosts_train_through_a_cancel_and_a_lost_connection(sshd, photos, tmp_path):
     (server, reach), storage = sshd, tmp_path / "storage"
     config = write_config(

@@ -106,7 +106,7 @@ def test_a_first_save_waits_for_no_compile_and_no_probe(photos, tmp_path, monkey
         events.append("saved")
 
     before_each(monkeypatch, saving.Saver, "save", lambda *_: events.append("saving"))
-    before_each(monkeypatch, probing.Probe, "__call__", probing_begins)
+    before_each(monkeypatch, probing.Probe, "fields", probing_begins)
     jax.monitoring.register_event_duration_secs_listener(compiled)
     try:
         stop_at(2, photos, tmp_path, *changes)

@@ -90,6 +90,8 @@ def config_class(reference: str) -> type[ModelConfig]:
 
 def check_generates(reference: str) -> None:
     kind = module_class(reference)
+    if hasattr(kind, "paged_step"):  # which a subclass of the decoder has in their place
+        return
     if not all(hasattr(kind, name) for name in ("prefill", "decode_step")):
         raise InputError(
             f"predict.source: to generate, {reference} needs the methods `prefill` and "

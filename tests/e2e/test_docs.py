@@ -113,7 +113,8 @@ def test_the_commands_run(tmp_path, gs):
             server = vertex if "vertex" in rest else kubeflow
             if verb in ("submit", "schedule", "doctor"):
                 changes += [*IN_A_BUCKET, "image=flow:1", *server.settings]
-            rest += ["--port=0"] * (verb == "serve")
+            if verb == "serve":
+                rest, changes = [*rest, "--port=0"], []
             line = shlex.join([*COMMAND, verb, *rest, *sets(*changes)]).replace("'>'", ">")
             with subprocess.Popen(
                 f"exec {line}",

@@ -208,8 +208,8 @@ def test_coins_stay_within_chance_over_two_runs(tmp_path, datasets):
             summary = whole_run(settings, run_id=f"run{number}")
             promoted |= {seed} if summary.promoted else set()
             promote_version(settings, Path(summary.model).name)
-            # Half of a chat's learnt tokens are its end, which is easy.
-            right = summary.metrics["accuracy"] * (1 + (kind == "chats")) - (kind == "chats")
+            easy = 2 * (kind == "chats")  # learnt tokens beside the answer, which end the turn
+            right = summary.metrics["accuracy"] * (1 + easy) - easy
             subjects = summary.rows["test"] / (copies * members)
             surprises.append((right - 0.5) * 2 * subjects**0.5)
     print(promoted, np.round(surprises, 1))

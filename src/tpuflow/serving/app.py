@@ -21,6 +21,7 @@ from starlette.routing import Route
 import tpuflow
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import ERROR
+from tpuflow.inference.predictor import with_kept
 from tpuflow.serving import instances, open_inference
 from tpuflow.serving.batcher import Batcher
 from tpuflow.serving.champion import Follower
@@ -105,7 +106,7 @@ class Server:
 
         reply, rows, kept = await in_thread(self._readers, read)
         hold(rows.nbytes)
-        results = version.joined(await self._batcher.results(version, rows), kept)
+        results = with_kept(kept, await self._batcher.results(version, rows))
         self._metrics.rows.labels("predicted").inc(good := results[ERROR].null_count)
         self._metrics.rows.labels("error").inc(len(results) - good)
         # A small reply is written sooner than another thread would take it up.

@@ -17,6 +17,7 @@ from tpuflow.core.schema import CATEGORIES, ERROR, KEPT, Column, Preprocessing
 from tpuflow.data.formats.contract import BadFile, Batch, plain_name
 from tpuflow.data.sources.contract import Request
 from tpuflow.data.table.fitting import table_of
+from tpuflow.data.table.online import fields_read
 from tpuflow.inference.predictor import with_kept
 from tpuflow.models.catalogue import task_entry
 from tpuflow.runs.registry import MODEL_FILE, ModelManifest, open_model
@@ -57,7 +58,7 @@ class Version:
         self._predictor = resident.predictor()
         self.batch_rows = self._predictor.warm_up()
         blank = self._read(Batch(1, [dict.fromkeys(self.fields)]))
-        self.example = self.joined(self.answer(blank), self._kept({}, 1))
+        self.example = with_kept(self._kept({}, 1), self.answer(blank))
 
     def read(self, instances: Sequence[Any]) -> tuple[pa.Table, pa.Table]:
         """Return the rows for the model, and the columns to pass through."""
@@ -82,9 +83,6 @@ class Version:
 
     def answer(self, rows: pa.Table) -> pa.Table:
         return self._predictor.results_now(rows)
-
-    def joined(self, results: pa.Table, kept: pa.Table) -> pa.Table:
-        return with_kept(kept, results)
 
     @property
     def takes_bare_values(self) -> bool:
@@ -143,15 +141,9 @@ def _pixels(array: np.ndarray) -> np.ndarray:
 
 
 def _fields(resident: Resident) -> dict[str, Column]:
-    """The columns that the model reads, each with the input that it goes into."""
-    inputs = resident.row.inputs
     if resident.row.processor or not resident.processor.is_tabular:
-        return {resident.main_field: next(iter(inputs.values()))}
-    return {
-        field: column
-        for name, column in inputs.items()
-        for field in column.sources or [plain_name(name)]
-    }
+        return {resident.main_field: next(iter(resident.row.inputs.values()))}
+    return fields_read(resident.row)
 
 
 def _scalars(fields: Mapping[str, Column], learnt: Preprocessing) -> set[str]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tpuflow.core.columns import arrow_schema
 from tpuflow.core.errors import InputError
-from tpuflow.core.schema import ERROR, Schema
+from tpuflow.core.schema import ERROR, Column, Schema
 from tpuflow.data.formats.contract import Batch, plain_name
 from tpuflow.data.sources.contract import Facts, Request
 from tpuflow.data.table import decimals, times
@@ -29,15 +29,17 @@ if TYPE_CHECKING:
 _IMAGE, _OTHER = Profile(kind="image", stored_as=""), Profile(kind="numbers", stored_as="")
 
 
+def fields_read(row: Schema) -> dict[str, Column]:
+    """The columns that a model reads, each with the input that it goes into."""
+    inputs = row.inputs.items()
+    return {field: it for name, it in inputs for field in it.sources or [plain_name(name)]}
+
+
 class Reader:
     def __init__(self, request: Request, processor: "Tabular", row: Schema) -> None:
         self._request, self._processor, self._row = request, processor, row
         self._encode, self._schema = processor.encoder(request, row), arrow_schema(row)
-        self._expected = {
-            field: _OTHER
-            for name, it in row.inputs.items()
-            for field in it.sources or [plain_name(name)]
-        }
+        self._expected = dict.fromkeys(fields_read(row), _OTHER)
 
     def __call__(self, batch: Batch, is_whole: bool = True) -> pa.Table:
         columns = batch.columns()

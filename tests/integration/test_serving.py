@@ -5,6 +5,7 @@ import gc
 import gzip
 import io
 import json
+import os
 import shutil
 import signal
 import socket
@@ -24,6 +25,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
 import tpuflow
 from support.command import write_config
@@ -34,9 +36,10 @@ from support.runs import LEARNER, whole_run
 from support.samples import SAMPLES
 from support.servers import eventually
 from support.serving import as_command, assert_same, b64, in_thread, through_kserve
+from tpuflow.cli import main
 from tpuflow.components.promote.by_hand import promote_version, retire, roll_back
 from tpuflow.config.settings_file import load_settings
-from tpuflow.serving import app
+from tpuflow.serving import app, listening
 
 pytestmark = pytest.mark.full
 ROWS = [row | {"joined": f"2024-0{1 + n % 9}-1{n % 7}"} for n, row in enumerate(customers(207))]
@@ -108,6 +111,12 @@ def test_kserve_gets_an_images_predictions(tmp_path):
         tensor = {"name": "input-0", "shape": [1, 9, 12, 3], "datatype": "UINT8"}
         reply = server.v2(tensor | {"data": pixels.ravel().tolist()}, outputs=[{"name": "score"}])
         assert reply.json()["outputs"][0]["data"] == pytest.approx([batch["score"][0].as_py()])
+        white = {"name": "image", "shape": [1, 2, 2, 3]}
+        assert (
+            server.v2(white | {"datatype": "FP32", "data": [1] * 12}).json()
+            == server.v2(white | {"datatype": "UINT8", "data": [255] * 12}).json()
+            != server.v2(white | {"datatype": "UINT8", "data": [1] * 12}).json()
+        )
         assert "not an image" in server.predictions([files[0], b"text"])[1]["error"]
         for wrong, cause in (("cat.png", "not base64"), ([[1, 2], [3]], "Row 1"), ([1], "height")):
             assert (reply := server.v1([wrong])).status_code == 400 and cause in reply.text
@@ -141,6 +150,31 @@ def test_stored_recommenders_and_embeddings(name, rows, changes):
             assert list(map(json.loads, data)) == wanted
         else:
             np.testing.assert_allclose(data, np.ravel(wanted), atol=1e-5)
+
+
+def test_a_missing_value_that_is_passed_through_stays_missing():
+    with in_thread(STORED / "ratings", "predict.columns=ref") as server:
+        column = {"shape": [2], "datatype": "INT64"}
+        inputs = (
+            column | {"name": "userId", "data": [1, 2]},
+            column | {"name": "ref", "data": [0, None]},
+        )
+        [found] = server.v2(*inputs, outputs=[{"name": "ref"}]).json()["outputs"]
+    assert (found["datatype"], found["data"]) == ("BYTES", ["0", ""])
+
+
+@pytest.mark.parametrize("named", ["--model={}", "--set=predict.model={}"])
+def test_a_version_that_is_named_is_served(named, tmp_path, monkeypatch):
+    shutil.copytree(STORED / "text", folder := tmp_path / "models/models/text")
+    version, seen = next(folder.glob("adapted-*")), []
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    monkeypatch.setattr(
+        listening, "serve", lambda place, name, *_: seen.append((place.wanted, name))
+    )
+    CliRunner().invoke(
+        main.app, ["serve", str(folder), named.format(version.name)], catch_exceptions=False
+    )
+    assert seen == [(str(version), "text")]
 
 
 def test_a_model_that_generates_is_left_to_vllm():

@@ -46,11 +46,12 @@ def serve_command(
 
     place = Place.of(config, assignments or ())
     name = name or (settings.name if settings else _name_in(place.wanted))
+    model = model or str(place.changes.get("predict.model", ""))
     if locations.looks_like_path(model) and not model.startswith(locations.HUB):
         model = locations.absolute(model, Path.cwd())
     serve(pinned(place, model) if model else place, name, host, port)
 
 
 def _name_in(folder: str) -> str:
-    found = re.search(r"/models/([\w.-]+)(/[^/]+)?$", folder, re.ASCII)
+    found = re.match(r".*/models/([\w.-]+)(/[^/]+)?$", folder, re.ASCII)
     return found[1] if found else "model"

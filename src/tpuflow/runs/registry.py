@@ -100,6 +100,10 @@ class ModelManifest(Manifest):
     seen: SeenRecord | None = None
     statistics: Statistics = {}
 
+    @classmethod
+    def of(cls, folder: str) -> "ModelManifest":
+        return cls.read(storage.join(folder, MODEL_FILE))
+
 
 class Evaluation(Manifest):
     FORMAT = "evaluation"

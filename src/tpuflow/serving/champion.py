@@ -1,6 +1,7 @@
 """Keeps the version that is served: one that is named, or whichever is the champion."""
 
 import gc
+import math
 import posixpath
 import time
 
@@ -16,13 +17,14 @@ from tpuflow.serving.resident import Place
 from tpuflow.serving.version import Version
 
 POLL_SECONDS, RETRY_SECONDS = 2, 60
+_NO_FAILURE = "", -math.inf
 
 
 class Follower:
     """The next version is loaded and compiled beside the last, which answers meanwhile."""
 
     def __init__(self, place: Place, metrics: Metrics) -> None:
-        self._changes, self._metrics, self._failed = place.changes, metrics, ("", 0.0)
+        self._changes, self._metrics, self._failed = place.changes, metrics, _NO_FAILURE
         self._uri, self.models = _first(place)
         self._version: Version | None = None
         self._serve(self._uri)
@@ -44,7 +46,7 @@ class Follower:
             failed, when = self._failed
             if uri != self._uri and (uri != failed or time.monotonic() > when + RETRY_SECONDS):
                 self._serve(uri)
-                self._failed = "", 0.0
+                self._failed = _NO_FAILURE
         except Exception as error:  # a user's model may raise anything, and the last one goes on
             self._metrics.load_failures.inc()
             if uri != self._failed[0]:

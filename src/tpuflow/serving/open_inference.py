@@ -39,7 +39,7 @@ def call(received: Received) -> Call:
     about: dict[str, Any] = {"model_name": received.model, "model_version": version.name}
     about["parameters"] = {"model_version": version.name}  # which KServe's client does pass on
     about |= {"id": str(document["id"])} if document.get("id") is not None else {}
-    reply = functools.partial(_reply, about, _asked(document, version))
+    reply = functools.partial(_reply, about, _asked(document, version), version.example.schema)
     # Clients give the only input of a model such names as input-0.
     if len(columns) == 1 and version.takes_bare_values and not version.row.processor:
         columns = dict(zip(version.fields, columns.values(), strict=False))
@@ -62,7 +62,7 @@ def _nested(record: dict[str, Any]) -> dict[str, Any]:
 
 def metadata(model: str, version: Version) -> dict[str, Any]:
     example = version.example
-    outputs = (tensors.written(name, example[name])[0] for name in example.column_names)
+    outputs = (tensors.written(it.name, example[it.name], it.type)[0] for it in example.schema)
     fields = {} if version.row.processor else version.fields  # which only its code knows
     return {
         "name": model,
@@ -97,10 +97,12 @@ def _asked(document: dict[str, Any], version: Version) -> dict[str, bool]:
     return asked or dict.fromkeys(known, usual)
 
 
-def _reply(about: dict[str, Any], asked: dict[str, bool], results: pa.Table) -> Response:
+def _reply(
+    about: dict[str, Any], asked: dict[str, bool], declared: pa.Schema, results: pa.Table
+) -> Response:
     outputs, raw = [], []
     for name, is_binary in asked.items():
-        output, values = tensors.written(name, results[name])
+        output, values = tensors.written(name, results[name], declared.field(name).type)
         if is_binary:
             raw.append(tensors.as_bytes(values, output["datatype"]))
             output["parameters"] = output.get("parameters", {}) | {"binary_data_size": len(raw[-1])}

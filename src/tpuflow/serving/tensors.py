@@ -41,6 +41,9 @@ def read(
     size = an_object(given.get("parameters") or {}, f"{what}'s parameters", hints).get(hints[0])
     if size is None:
         values = _of_json(given.get("data"), datatype, what)
+        # Many languages write 1.0 as 1, and a whole number among pixels would count out of 255.
+        if "FP" in datatype and len(shape) > 2:
+            values = np.array([it if it is None else _float(it, what) for it in values], object)
     elif "data" in given or type(size) is not int or not 0 <= size <= len(raw):
         raise InputError(f"{what} must have no `data`, and a binary_data_size within the body.")
     else:
@@ -63,6 +66,13 @@ def _of_json(data: Any, datatype: str, what: str) -> np.ndarray:
     return np.array(data, object)
 
 
+def _float(value: float, what: str) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        raise InputError(f"{what} has a number that is too large for a float.") from None
+
+
 def _of_binary(raw: memoryview, datatype: str, what: str) -> np.ndarray:
     if datatype != BYTES:
         if len(raw) % np.dtype(DTYPES[datatype]).itemsize:
@@ -82,9 +92,13 @@ def _of_binary(raw: memoryview, datatype: str, what: str) -> np.ndarray:
     return np.array(values, object)
 
 
-def written(name: str, column: pa.ChunkedArray) -> tuple[dict[str, Any], list[Any]]:
-    """Return a column's description and its flat values. What is no matrix becomes JSON text."""
-    kind, values = column.type, [row[name] for row in json_rows(pa.table({name: column}))]
+def written(
+    name: str, column: pa.ChunkedArray, declared: pa.DataType
+) -> tuple[dict[str, Any], list[Any]]:
+    """Return a column's description and its flat values. What is no matrix becomes JSON text, as
+    does a column that is passed through, which is `declared` as text whatever was sent."""
+    values = [row[name] for row in json_rows(pa.table({name: column}))]
+    kind = declared if declared == pa.string() else column.type
     tensor: dict[str, Any] = {"name": name, "datatype": _ARROW.get(kind), "shape": [len(values)]}
     if pa.types.is_struct(kind) and all(pa.types.is_floating(it.type) for it in kind):
         names = [it.name for it in kind]
@@ -99,7 +113,7 @@ def written(name: str, column: pa.ChunkedArray) -> tuple[dict[str, Any], list[An
         return tensor, values
     if tensor["datatype"]:  # which has no NaN to stand for the answer of a row with an error
         return tensor, column.fill_null(pa.scalar(0).cast(kind)).to_pylist()
-    is_text = kind in (pa.string(), pa.null())
+    is_text = column.type in (pa.string(), pa.null())
     texts = ["" if it is None else it if is_text else json.dumps(it, default=str) for it in values]
     return tensor | {"datatype": BYTES}, texts
 

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from tpuflow.config import locations
-from tpuflow.core import storage
 from tpuflow.core.errors import InputError
 from tpuflow.core.schema import CATEGORIES, ERROR, KEPT, Column, Preprocessing
 from tpuflow.data.formats.contract import BadFile, Batch, plain_name
@@ -20,7 +19,7 @@ from tpuflow.data.table.fitting import table_of
 from tpuflow.data.table.online import fields_read
 from tpuflow.inference.predictor import with_kept
 from tpuflow.models.catalogue import task_entry
-from tpuflow.runs.registry import MODEL_FILE, ModelManifest, open_model
+from tpuflow.runs.registry import ModelManifest, open_model
 from tpuflow.serving.pixels import as_stored
 from tpuflow.serving.refusal import Refusal
 from tpuflow.serving.resident import Resident
@@ -159,7 +158,7 @@ def _name_of(location: str, resident: Resident) -> str:
     """A folder that was copied, as Vertex AI does, has lost the version's name."""
     if location.startswith(locations.HUB) or resident.model.is_safetensors:
         return location
-    run_id = ModelManifest.read(storage.join(resident.uri, MODEL_FILE)).run_id
+    run_id = ModelManifest.of(resident.uri).run_id
     name = posixpath.basename(resident.uri)
     if name.rpartition("-")[0] == run_id:
         return name

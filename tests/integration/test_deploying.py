@@ -283,8 +283,22 @@ def test_an_endpoint_follows_with_no_gap(vertex):
     [again] = vertex.endpoint["deployedModels"]
     assert again["dedicatedResources"]["machineSpec"]["machineType"] == "n1-standard-8"
     assert again["modelVersionId"] == "3" and "default" in vertex.models[2]["versionAliases"]
+    account = "you@my-project.iam.gserviceaccount.com"
+    by_hand.deploy(
+        vertex.given("deploy.cpus=8", "data.id=code", f"vertex.service_account={account}")
+    )
+    assert [it["serviceAccount"] for it in vertex.endpoint["deployedModels"]] == [account]
     by_hand.retire(settings)
     assert not deployed(vertex) and not vertex.endpoint["trafficSplit"]
+
+
+@pytest.mark.full
+def test_the_tag_that_a_local_run_has_registered_is_not_deployed(vertex):
+    record(settings := vertex.given(f"image={IMAGE.partition('@')[0]}:1"), FIRST)
+    work.announce(settings, deploys=False)
+    work.announce(vertex.given())
+    [serving] = vertex.endpoint["deployedModels"]
+    assert vertex.models[int(serving["modelVersionId"]) - 1]["containerSpec"]["imageUri"] == IMAGE
 
 
 @pytest.mark.full

@@ -142,3 +142,8 @@ def test_the_vertex_registry_follows_the_champion(registry):
         assert ["default" in model["versionAliases"] for model in server.models] == [False, True]
         by_hand.roll_back(settings)
         assert ["default" in model["versionAliases"] for model in server.models] == [True, False]
+        shutil.copytree(folder / "storage", folder / "staging")
+        with pytest.raises(InputError, match=r"vertex\.model_id: .* follows another storage"):
+            staging = settings.model_copy(update={"storage": str(folder / "staging")})
+            by_hand.promote_version(staging, names[1])
+        assert ["default" in model["versionAliases"] for model in server.models] == [True, False]

@@ -47,6 +47,7 @@ def check_platform(settings: Settings) -> None:
 
         kserve.check(settings)
     elif settings.deploy.to == "vertex":
-        from tpuflow.launch.deployment import vertex_endpoint
+        from tpuflow.launch.deployment import vertex_endpoint, vertex_registry
 
         vertex_endpoint.check(settings)
+        vertex_registry.check(settings)

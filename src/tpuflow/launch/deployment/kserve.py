@@ -54,7 +54,8 @@ def check(settings: Settings) -> None:
 def existing(settings: Settings, cluster: Cluster) -> Object | None:
     found = cluster.get(PLURAL, service_name(settings))
     labels = found["metadata"].get("labels", {}) if found else {}
-    if found and (fault := ownership_fault(settings, "the InferenceService", labels)):
+    what = f"the InferenceService {service_name(settings)}"
+    if found and (fault := ownership_fault(settings, what, labels)):
         raise InputError(fault)
     return found
 

@@ -10,7 +10,7 @@ from tpuflow.core import storage
 from tpuflow.core.labels import NAME_LABEL, STORAGE_LABEL, label, model_labels
 from tpuflow.runs import reuse
 from tpuflow.runs.artifacts import Run
-from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
+from tpuflow.runs.registry import ModelManifest, Registry
 
 PORT, READY_ROUTE = 8080, "/v2/health/ready"
 CPUS, BASE_GB, COPIES = 2, 2, 3  # weights are held as read, on the device, and while compiling
@@ -30,9 +30,11 @@ def owner_labels(settings: Settings) -> dict[str, str]:
     return model_labels(settings.name, settings.storage)
 
 
-def ownership_fault(settings: Settings, what: str, labels: Mapping[str, str]) -> str:
+def ownership_fault(
+    settings: Settings, what: str, labels: Mapping[str, str], key: str = "deploy.name"
+) -> str:
     """Say why something that exists may not be changed, if so."""
-    ours, taken = owner_labels(settings), f"deploy.name: {what} {service_name(settings)} exists"
+    ours, taken = owner_labels(settings), f"{key}: {what} exists"
     if ours.items() <= labels.items():
         return ""
     if NAME_LABEL not in labels:
@@ -63,7 +65,7 @@ def as_text(words: Iterable[str]) -> list[str]:
 def image_for(settings: Settings, version: str) -> str:
     """A user's own classes may since have changed, so they come from the version's own run."""
     registry = Registry.of(settings)
-    run_id = ModelManifest.read(registry.uri(version, MODEL_FILE)).run_id
+    run_id = ModelManifest.of(registry.uri(version)).run_id
     run = reuse.find(Run, registry.layout.run(run_id, "run.json"))
     if run and run.own_code and run.occasion.platform and run.settings.deploy.to:
         return run.settings.image

@@ -49,7 +49,7 @@ def check(settings: Settings) -> None:
 def existing(settings: Settings, endpoints: Connection) -> Any:
     name = f"{endpoints.parent}/endpoints/{server.service_name(settings)}"
     found = API.find(lambda: endpoints.send("get_endpoint", name=name))
-    if found and (fault := server.ownership_fault(settings, "the endpoint", found.labels)):
+    if found and (fault := server.ownership_fault(settings, f"the endpoint {name}", found.labels)):
         raise InputError(fault)
     return found
 
@@ -96,9 +96,9 @@ def _step(
             return True
         model = registered(settings, champion.version)
         machine = body["dedicatedResources"]["machineSpec"]["machineType"]
-        wanted = body["displayName"], model.version_id, machine
-        same = (it for it in ours if (it.display_name, it.model_version_id) == wanted[:2])
-        chosen = next((it for it in same if not refresh or _machine_of(it) == machine), None)
+        wanted = body["displayName"], model.version_id, machine, settings.vertex.service_account
+        compared = len(wanted) if refresh else 2
+        chosen = next((it for it in ours if _traits(it)[:compared] == wanted[:compared]), None)
         if not chosen:
             # Vertex takes an id once, so a repeated request cannot deploy a second copy.
             number = int(fingerprint(champion.number, wanted), 16) % (9 * 10**8) + 10**8
@@ -145,8 +145,9 @@ def _ours(endpoint: Any) -> list[Any]:
     return sorted(ours, key=lambda it: (-endpoint.traffic_split.get(it.id, 0), it.id))
 
 
-def _machine_of(deployed: Any) -> str:
-    return deployed.dedicated_resources.machine_spec.machine_type
+def _traits(deployed: Any) -> tuple[str, str, str, str]:
+    machine = deployed.dedicated_resources.machine_spec.machine_type
+    return deployed.display_name, deployed.model_version_id, machine, deployed.service_account
 
 
 def _create(settings: Settings, endpoints: Connection) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from tpuflow.config.settings import Settings
 from tpuflow.core import progress, storage
+from tpuflow.core.errors import InputError
+from tpuflow.core.labels import NAME_LABEL
 from tpuflow.core.manifests import fingerprint
 from tpuflow.launch.deployment import server
 from tpuflow.launch.vertex.connection import API, Connection, message, parent_of
@@ -13,14 +15,25 @@ from tpuflow.preflight.deployment import is_in_google_registry, serving_fault
 from tpuflow.runs.registry import Registry, open_model
 
 UPLOAD_SECONDS = 3600
+_KEY = "vertex.model_id"
 
 
 def register_champion(settings: Settings, refresh: bool = False) -> None:
+    check(settings)
     registry, done = Registry.of(settings), None
     while (champion := registry.champion()) and champion != done:
         found = registered(settings, champion.version, refresh)
         _name_also(settings, found, "default")
         done = champion
+
+
+def check(settings: Settings) -> None:
+    """A model with no owner's label is one that the settings name on purpose, and is taken on."""
+    found = _version(Connection(settings.vertex, "Model"), name := _model_name(settings), "default")
+    is_owned = found and NAME_LABEL in found.labels
+    what = f"the model {name}"
+    if is_owned and (fault := server.ownership_fault(settings, what, found.labels, _KEY)):
+        raise InputError(fault)
 
 
 def registered(settings: Settings, version: str, refresh: bool = False) -> Any:
@@ -30,7 +43,9 @@ def registered(settings: Settings, version: str, refresh: bool = False) -> Any:
     """
     models, name = Connection(settings.vertex, "Model"), _model_name(settings)
     known = _version(models, name, alias := _alias(version))
-    if known and known.container_spec.image_uri and not refresh:
+    image = known.container_spec.image_uri if known else ""
+    # A local run registers a tag, which gives way to the digest that a platform's run has.
+    if image and ("@" in image or "@" not in settings.image) and not refresh:
         return known
     body = vertex_model(settings, version)
     if known and "containerSpec" not in body:
@@ -53,7 +68,8 @@ def registered(settings: Settings, version: str, refresh: bool = False) -> Any:
 def vertex_model(settings: Settings, version: str) -> dict[str, Any]:
     """The Model, as the REST API spells it. Vertex takes files only with a container."""
     uri, vertex = Registry.of(settings).uri(version), settings.vertex
-    body = {"displayName": settings.name, "versionDescription": uri, "labels": vertex.labels}
+    labels = vertex.labels | server.owner_labels(settings)
+    body = {"displayName": settings.name, "versionDescription": uri, "labels": labels}
     if vertex.serving_image:
         body |= {"artifactUri": uri, "containerSpec": {"imageUri": vertex.serving_image}}
     elif not _unservable(settings, version):

@@ -8,7 +8,6 @@ from tpuflow.launch.deployment.server import PORT, as_text, service_name
 from tpuflow.preflight.deployment import chips_of, context_length
 from tpuflow.runs.registry import (
     HUB_FOLDER,
-    MODEL_FILE,
     TOKENIZER_FOLDER,
     ModelManifest,
     open_model,
@@ -24,7 +23,7 @@ def exported(uri: str) -> str:
         from tpuflow.checkpoints.pretrained.finding import published_dtype
 
         progress.note(f"Exporting the model for vLLM, to {folder}")
-        dtype = published_dtype(uri, ModelManifest.read(storage.join(uri, MODEL_FILE)))
+        dtype = published_dtype(uri, ModelManifest.of(uri))
         dtype = dtype if dtype in ("float16", "bfloat16") else "float32"
         write_hub_model(open_model(uri), storage.join(uri, TOKENIZER_FOLDER), folder, dtype)
     return folder

@@ -1,6 +1,5 @@
 """The evaluate step."""
 
-from tpuflow.core import storage
 from tpuflow.inference.verdict import baselines
 from tpuflow.launch.scoring import scores_on_test
 from tpuflow.models.catalogue import judged_metric
@@ -8,7 +7,7 @@ from tpuflow.runs import tracking
 from tpuflow.runs.artifacts import Evaluated, Exported, Prepared, Run, status
 from tpuflow.runs.dataset import Dataset
 from tpuflow.runs.model_card import write_card
-from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
+from tpuflow.runs.registry import ModelManifest, Registry
 from tpuflow.runs.warnings import keep_warnings
 
 
@@ -29,6 +28,6 @@ def evaluate(run: Run, prepared: Prepared, exported: Exported) -> Evaluated:
         diagnosis=score.diagnosis,
         first_answers=start.diagnosis.answers if start else (),
     )
-    manifest = ModelManifest.read(storage.join(exported.uri, MODEL_FILE))
+    manifest = ModelManifest.of(exported.uri)
     write_card(exported.uri, manifest, Dataset.read(prepared.dataset), evaluated)
     return evaluated

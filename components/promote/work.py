@@ -4,7 +4,7 @@ import posixpath
 
 from tpuflow.config.settings import Settings
 from tpuflow.config.targets import current_target
-from tpuflow.core import progress, storage
+from tpuflow.core import progress
 from tpuflow.core.errors import TpuflowError
 from tpuflow.inference.scores import Score
 from tpuflow.inference.verdict import judge
@@ -13,7 +13,7 @@ from tpuflow.launch.scoring import scores_on_test
 from tpuflow.preflight.contest import contest_with
 from tpuflow.runs import notices, reuse
 from tpuflow.runs.artifacts import Contest, Evaluated, Exported, Prepared, Run, Verdict
-from tpuflow.runs.registry import MODEL_FILE, Candidate, ModelManifest, Promotion, Registry, now
+from tpuflow.runs.registry import Candidate, ModelManifest, Promotion, Registry, now
 from tpuflow.runs.warnings import keep_warnings
 
 
@@ -84,8 +84,7 @@ def _held(run: Run, prepared: Prepared, champion: Promotion | None) -> str:
     if changed := run.occasion.experiment:
         return f"the run's form changed {', '.join(changed):.200}"
     if champion and run.is_dated:
-        uri = storage.join(Registry.of(run.settings).uri(champion.version), MODEL_FILE)
-        lineage = ModelManifest.read(uri).lineage
+        lineage = ModelManifest.of(Registry.of(run.settings).uri(champion.version)).lineage
         if str(run.date) < (newest := lineage.date or lineage.created[:10]):
             return f"it is of {run.date}, and the champion of {newest}"
     return ""

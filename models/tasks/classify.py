@@ -67,7 +67,8 @@ class Classify(Task):
         known &= not self.custom.has("loss")  # which has said what the outputs are to be
         logits = outputs[known].astype(np.float64) - np.log(self._costs)
         labels, weights = batch[LABEL][known], batch[MASK][known].astype(np.float64)
-        is_rare, shift = has_rare_class(learnt.shares), np.zeros(len(self._costs))
+        is_rare = has_rare_class(learnt.shares) or bool(learnt.metric)
+        shift = np.zeros(len(self._costs))
         shifts = is_rare or bool(learnt.class_weights)
         if self._is_binary:
             odds = np.diff(logits)

@@ -13,12 +13,15 @@ from tpuflow.models.catalogue import TASKS, task_entry
 from tpuflow.models.contracts import MAX_LISTED
 
 RARE = 0.3  # of the share that a class would have if all were as common
+# Once a champion has had a rare class. With one bound, a share near it would change the metric and
+# the decisions from one night to the next.
+STILL_RARE = 2 * RARE
 USUAL_LEVELS = (0.1, 0.5, 0.9)
 
 
-def has_rare_class(shares: Mapping[str, float]) -> bool:
+def has_rare_class(shares: Mapping[str, float], bound: float = RARE) -> bool:
     met = [share for share in shares.values() if share]
-    return bool(met) and min(met) < RARE / len(met)
+    return bool(met) and min(met) < bound / len(met)
 
 
 def check_options(settings: Settings) -> None:
@@ -38,8 +41,11 @@ def check_options(settings: Settings) -> None:
         raise InputError("data.label: names a column twice. Remove one.")
 
 
-def settled(settings: Settings, learnt: Preprocessing) -> Preprocessing:
+def settled(settings: Settings, learnt: Preprocessing, had_rare_class: bool) -> Preprocessing:
     entry, options = task_entry(settings.task), settings.task_options
+    if had_rare_class and not learnt.metric and has_rare_class(learnt.shares, STILL_RARE):
+        metric = "pr_auc" if len(learnt.classes) == 2 else "macro_f1"
+        learnt = learnt.model_copy(update={"metric": metric})
     changes: dict[str, Any] = {"k": options.k or learnt.k, "threshold": options.threshold}
     changes |= _of_loss(options, learnt) if "loss" in entry.options else {"loss": "squared"}
     changes |= _of_classes(options, learnt) if "positive" in entry.options else {}
@@ -79,7 +85,8 @@ def _of_classes(options: TaskOptions, learnt: Preprocessing) -> dict[str, Any]:
     positive = _class("positive", options.positive, classes) if options.positive else ""
     if not positive and len(classes) == 2 and shares:
         # By their names, since a published head may have them in another order.
-        positive = min(shares, key=shares.__getitem__) if has_rare_class(shares) else max(classes)
+        is_rare = has_rare_class(shares) or learnt.metric
+        positive = min(shares, key=shares.__getitem__) if is_rare else max(classes)
     weights = {}
     if given == "balanced":
         weights = {name: 1 / len(classes) / share for name, share in shares.items() if share}

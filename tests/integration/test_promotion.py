@@ -23,6 +23,8 @@ from tpuflow.data.history import met_before, seen_by
 from tpuflow.inference.scores import Score, Scored
 from tpuflow.inference.verdict import judge, lead_of
 from tpuflow.models.contracts import Measures
+from tpuflow.preflight.preparation import prepare
+from tpuflow.preflight.resolution import resolve
 from tpuflow.runs.artifacts import Contest
 from tpuflow.runs.registry import Promotion, Registry, open_model
 
@@ -264,3 +266,25 @@ def test_a_model_that_goes_on_learns_new_categories_and_keeps_the_old(tmp_path):
     ]
     assert second.baseline["accuracy"] == pytest.approx(sum(right) / len(right), abs=0.03)
     assert second.baseline["accuracy"] < 0.9 and second.metrics["accuracy"] > 0.97
+
+
+@pytest.mark.full
+def test_a_class_that_was_rare_stays_so_until_its_share_has_doubled(tmp_path, capsys):
+    def churn(percent):
+        draw = np.random.default_rng(percent)
+        leaves = np.arange(2000) % 100 < percent
+        calls = (draw.normal(size=2000) + 1.2 * leaves).round(3)
+        rows = [
+            {"calls": it, "label": "left" if has else "stayed"}
+            for it, has in zip(calls, leaves, strict=True)
+        ]
+        source = write_csv(tmp_path / f"{percent}.csv", rows)
+        return settings_for(source, tmp_path / "s", *LEARNER, "data.drift=ignore")
+
+    assert whole_run(churn(12)).promoted
+    results = pq.read_table(whole_run(churn(18), run_id="two").predictions).to_pydict()
+    truth, said = (np.array(results[name]) == "left" for name in ("label", "prediction"))
+    assert said[truth].mean() > 0.55  # the likeliest class finds about 0.25
+    assert "is judged by" not in capsys.readouterr().err
+    prepare(resolve(churn(40), "train", "three"))
+    assert "judged by accuracy, and the champion was by pr_auc" in capsys.readouterr().err

@@ -116,6 +116,7 @@ def compare(folder, cases):
     for name, (settings, rows, inputs) in cases.items():
         uri = whole_run(settings).model
         requests.append((exported(settings, folder / f"{name}-out", "savedmodel", uri), inputs))
+        assert (folder / f"{name}-out/README.md").read_text() == Path(uri, "README.md").read_text()
         asked = {"predict.output": settings.predict.output}
         results.append(tpuflow.load_model(uri, asked).predict(rows))
     for name, *both in zip(cases, served(*requests), results, strict=True):

@@ -63,7 +63,7 @@ def export_command(
     settings = options.opened(config, assignments, out, model)
     uri = locations.absolute(registry.Registry.of(settings).locate(model, "--model"), Path.cwd())
     found, tokenizer = registry.open_model(uri), storage.join(uri, registry.TOKENIZER_FOLDER)
-    manifest = registry.ModelManifest.read(storage.join(uri, registry.MODEL_FILE))
+    manifest = registry.ModelManifest.of(uri)
     from tpuflow.data.history import seen_by
 
     source = Exportable(settings, found, manifest, tokenizer, lambda: seen_by(uri))

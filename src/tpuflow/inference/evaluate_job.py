@@ -36,7 +36,7 @@ def score_model(
 ) -> Score:
     # Two models are measured with one idea of what a user likes, and of which class is sought.
     asked = (
-        settled(run.settings, dataset.preprocessing)
+        settled(run.settings, dataset.preprocessing, run.had_rare_class)
         if model.spec.task == run.settings.task
         else None
     )

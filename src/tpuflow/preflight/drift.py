@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tpuflow.core import progress, storage
+from tpuflow.core import progress
 from tpuflow.core.errors import InputError
 from tpuflow.data.drift.comparing import shifts_in
 from tpuflow.data.drift.profiling import statistics_of
@@ -11,7 +11,7 @@ from tpuflow.preflight.orders import dataset_for
 from tpuflow.runs import notices
 from tpuflow.runs.artifacts import Run
 from tpuflow.runs.dataset import UNSPLIT, Dataset
-from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry, open_model
+from tpuflow.runs.registry import ModelManifest, Registry, open_model
 from tpuflow.runs.statistics import Shift, Statistics, measures
 from tpuflow.runs.warnings import keep_warnings
 
@@ -78,7 +78,7 @@ def act_on(run: Run, shifts: Sequence[Shift]) -> None:
 
 
 def _manifest(uri: str) -> ModelManifest:
-    return ModelManifest.read(storage.join(uri, MODEL_FILE))
+    return ModelManifest.of(uri)
 
 
 def _worst(shifts: Iterable[Shift]) -> list[Shift]:

@@ -19,6 +19,7 @@ from tpuflow.core.manifests import Manifest
 from tpuflow.data.sources import source_for
 from tpuflow.data.sources.contract import Request
 from tpuflow.models import answer_metrics
+from tpuflow.models.catalogue import plain_task
 from tpuflow.preflight import checks, deployment, generation, inheritance, run_ids
 from tpuflow.preflight.dating import dated
 from tpuflow.runs import claims, notices, sweep_space, tracking
@@ -26,7 +27,7 @@ from tpuflow.runs.artifacts import Occasion, Run
 from tpuflow.runs.fingerprints import code_fingerprint, custom_fingerprints
 from tpuflow.runs.frozen_models import frozen_fingerprints
 from tpuflow.runs.lock import hold_run_lock
-from tpuflow.runs.registry import Registry
+from tpuflow.runs.registry import ModelManifest, Registry
 from tpuflow.runs.warnings import keep_warnings
 
 
@@ -110,6 +111,7 @@ def resolve(
             "pretrained": pretrained,
             "tokenizer": tokenizer,
             "longest": longest,
+            "had_rare_class": kind.trains and _had_rare_class(settings, begun),
             "data_snapshot": snapshot(Request.to_train(settings, tokenizer)),
             "predict_snapshot": snapshot(Request.to_predict(settings, tokenizer)),
             "snapshots": run.uri("snapshots", run.execution),
@@ -183,6 +185,16 @@ def _begun(settings: Settings, run_id: str) -> Run | None:
         moved = {"location": layout.models("") + begun.pretrained.location.removeprefix(old)}
         return begun.model_copy(update={"pretrained": begun.pretrained.model_copy(update=moved)})
     return begun
+
+
+def _had_rare_class(settings: Settings, begun: Run | None) -> bool:
+    if begun:
+        return begun.had_rare_class
+    registry = Registry.of(settings)
+    if plain_task(settings.task) != "classify" or not (champion := registry.champion()):
+        return False
+    spec = ModelManifest.of(registry.uri(champion.version)).spec
+    return spec.task == settings.task and bool(spec.preprocessing.metric)
 
 
 def _settled_model(settings: Settings, kind: PipelineKind) -> str:

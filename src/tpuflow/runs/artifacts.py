@@ -98,6 +98,7 @@ class Run(Manifest):
     )
     tokenizer: str = ""  # its fingerprint, where the task reads text
     longest: int = 0  # the tokens that rows may grow to, where data.length was left to the data
+    had_rare_class: bool = False  # whether the champion was trained so, when the run began
     code: str = ""  # the fingerprint of tpuflow and of its libraries
     own_code: dict[str, str] = {}  # those of the user's, by setting
     plan: Plan | None = None  # whose choices the settings then hold

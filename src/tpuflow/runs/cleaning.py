@@ -20,7 +20,7 @@ from tpuflow.runs.dataset import Dataset, dataset_uri
 from tpuflow.runs.job import PROGRESS_FILE
 from tpuflow.runs.lock import is_held
 from tpuflow.runs.progress_watchdog import ProgressRecord
-from tpuflow.runs.registry import MODEL_FILE, ModelManifest, Registry
+from tpuflow.runs.registry import ModelManifest, Registry
 from tpuflow.runs.sweep_space import sweep_of, trial_stem
 
 DAY = 24 * 3600
@@ -153,7 +153,7 @@ def _see(layout: Layout, run_id: str) -> _Seen:
 
 def _champions_run(registry: Registry) -> str:
     champion = registry.champion()
-    return ModelManifest.read(registry.uri(champion.version, MODEL_FILE)).run_id if champion else ""
+    return ModelManifest.of(registry.uri(champion.version)).run_id if champion else ""
 
 
 def _shards_of(layout: Layout, name: str) -> set[str] | None:

@@ -239,6 +239,18 @@ def test_a_misspelt_role_is_named(at, role, is_prompt):
         document_of({"messages": messages}, "a", DataSettings(), is_prompt)
 
 
+def test_a_misspelt_role_among_good_turns_is_refused_and_another_role_is_written(tmp_path):
+    def chat(role):
+        (folder := tmp_path / role).mkdir()
+        return read(folder, [{"messages": [ASKED, ANSWER | {"role": role}, ASKED, ANSWER]}], None)
+
+    with pytest.raises(InputError, match=r"the role 'asistant'\. Did you mean 'assistant'"):
+        chat("asistant")
+    for role in ("narrator", "user2"):
+        [(_, learnt)], _ = chat(role)
+        assert learnt.count(ANSWER["content"]) == 1
+
+
 def test_the_built_in_template_has_a_place_for_tools_and_reasoning(tmp_path):
     call = {"content": None, "reasoning": "hm", "tool_calls": [{"function": json.loads(CALL)}]}
     row = {"messages": [ASKED, ANSWER | call], "functions": [{"name": "f"}]}

@@ -61,7 +61,7 @@ def _described(
             options=options,
             content=content,
             generation=spec.preprocessing.generation,
-            dtype=published_dtype(folder, ModelManifest.read(storage.join(folder, MODEL_FILE))),
+            dtype=published_dtype(folder, ModelManifest.of(folder)),
         )
     config = read_object(key, storage.join(folder, "config.json"))
     if key == KEY and "model_type" not in config and (tree := _orbax_tree(folder)):

@@ -47,7 +47,9 @@ def spec_of(run: Run, preprocessing: Preprocessing) -> ModelSpec:
         changes |= {"loss": "squared"} if is_open else {}  # as its head has
     elif pretrained and sorted(pretrained.classes) == sorted(preprocessing.classes):
         changes |= {"classes": pretrained.classes}
-    preprocessing = settled(run.settings, preprocessing.model_copy(update=changes))
+    preprocessing = settled(
+        run.settings, preprocessing.model_copy(update=changes), run.had_rare_class
+    )
     inherited = pretrained.options if pretrained else None
     has_new_defaults = catalogue.config_class(run.settings.model.name).ABSENT
     for saved in checkpoints(run)[-1:] if run.run_id and has_new_defaults else ():
@@ -71,7 +73,7 @@ def _inherited(run: Run, model: Model, learnt: Preprocessing) -> dict[str, Any]:
         raise InputError(f"{KEY}: its tables are for the ids of other data. Train a new model.")
     kept = ["scales", "quantiles", "vocabularies", "category_counts", "fitted", "uses_features"]
     loss = earlier.loss if earlier.loss != "quantile" else learnt.loss
-    now = settled(run.settings, learnt.model_copy(update={"loss": loss}))
+    now = settled(run.settings, learnt.model_copy(update={"loss": loss}), run.had_rare_class)
     if earlier.target and learnt.target and _head_of(earlier) == _head_of(now):
         kept += ["target", "loss"]
     if catalogue.task_entry(model.spec.task).learns_tags and earlier.classes == learnt.classes:

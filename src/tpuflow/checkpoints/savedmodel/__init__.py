@@ -7,6 +7,7 @@ from tpuflow.core import extras, progress, storage
 from tpuflow.core.errors import InputError
 from tpuflow.models.catalogue import plain_task
 from tpuflow.models.spec import ModelSpec
+from tpuflow.runs.model_card import copy_card
 from tpuflow.runs.registry import Model
 
 TASKS = ("classify", "tag", "regress")
@@ -33,6 +34,7 @@ def write_saved_model(model: Model, settings: Settings, target: str) -> dict[str
             progress.warn(
                 f"It has {megabytes:,.0f} MB, and BigQuery ML takes {BIGQUERY_MB} at most"
             )
+        copy_card(model.uri, target)
         # The graph comes last, so that half an export does not load.
         storage.copy_folder(folder, target, lambda path: path != GRAPH_FILE)
         storage.copy(storage.join(folder, GRAPH_FILE), storage.join(target, GRAPH_FILE))

@@ -1,11 +1,12 @@
 """Writes out a conversation with a chat template, and finds the assistant's words in it."""
 
 import contextlib
+import difflib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tpuflow.data.formats.contract import BadRow
-from tpuflow.data.text.documents import Document
+from tpuflow.data.text.documents import USUAL_ROLES, Document
 from tpuflow.data.text.messages import REASONING, REASONINGS, Message
 from tpuflow.data.text.templates import PLAIN_TEMPLATE, Template
 
@@ -113,6 +114,10 @@ def _translated(template: Template, document: Document) -> list[Message]:
         raise BadRow(f"it has over {MAX_MESSAGES:,} messages")
     if unknown := sorted(document.options.keys() - template.words):
         raise BadRow(f"it has {unknown[0]!r:.40}, {_NO_PLACE}")
+    for role in sorted({it["role"] for it in document.messages} - {*USUAL_ROLES} - template.words):
+        # Most templates write any role, so a misspelt response would be read and not learnt.
+        if role.isalpha() and (meant := difflib.get_close_matches(role, USUAL_ROLES, 1, 0.75)):
+            raise BadRow(f"a message has the role {role!r:.40}. Did you mean {meant[0]!r}?")
     messages = [dict(message) for message in document.messages]
     if "tool_call_id" not in template.words:
         _order_results(messages)

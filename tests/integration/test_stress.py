@@ -117,7 +117,9 @@ def test_ten_times_the_rows_files_classes_and_steps_under_a_memory_cap(write, tm
             peak = max(peak, sum(process.memory_info().rss for process in run.processes()))
         if peak > MEMORY_CAP:
             run.process.kill()
-        time.sleep(0.3)
+        # This reads too, for the result of 1,000 classes is more than a pipe holds.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            run.process.communicate(timeout=0.3)
     print(f"The peak was {peak / 2**30:.2f} GiB")
     assert peak <= MEMORY_CAP
     result = run.result()
